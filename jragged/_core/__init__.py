@@ -1,0 +1,1 @@
+"""Layer 1: options, run-time checks, placement and dtypes."""

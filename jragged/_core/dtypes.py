@@ -1,0 +1,161 @@
+"""Dtype rules, and the one door through which host numbers enter."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+MAX_SLOTS = 2**31 - 1
+"""Totals saturate at this value, so reaching it means that int32 offsets overflowed."""
+
+_ALIGNMENT = 64
+
+
+def canonical(dtype: DTypeLike) -> np.dtype:
+    """`dtype` as JAX stores it: 64-bit types narrow unless x64 is on."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def optional(dtype: DTypeLike | None) -> np.dtype | None:
+    """A `dtype=` argument in canonical, hashable form."""
+    return None if dtype is None else canonical(dtype)
+
+
+def is_inexact(dtype: DTypeLike) -> bool:
+    """Whether arrays of `dtype` carry gradients."""
+    return jnp.issubdtype(dtype, jnp.inexact)
+
+
+def inexact(dtype: DTypeLike) -> np.dtype:
+    """The dtype of `jnp.mean` over `dtype`."""
+    dtype = np.dtype(dtype)
+    return dtype if is_inexact(dtype) else canonical(np.float64 if dtype.itemsize == 8 else np.float32)
+
+
+def accumulator(dtype: DTypeLike) -> np.dtype:
+    """The dtype, of at least 32 bits, in which sums of `dtype` are taken."""
+    dtype = np.dtype(dtype)
+    return dtype if dtype.itemsize >= 4 else np.dtype(np.float32 if is_inexact(dtype) else np.int32)
+
+
+def identity(op: str, dtype: DTypeLike) -> np.ndarray:
+    """The result of reducing nothing by `"sum"`, `"prod"`, `"max"` or `"min"`."""
+    if op in ("sum", "prod"):
+        return np.array(op == "prod", dtype)
+    if is_inexact(dtype):
+        return np.array(-np.inf if op == "max" else np.inf, dtype)
+    if dtype == np.bool_:
+        return np.array(op == "min")
+    return np.array(jnp.iinfo(dtype).min if op == "max" else jnp.iinfo(dtype).max, dtype)
+
+
+def static_int(op: str, name: str, value: Any, minimum: int | None = 0) -> int:
+    """`value` as a Python int, for an argument that fixes a shape."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        hint = " Under jit, list it in static_argnames." if isinstance(value, jax.core.Tracer) else ""
+        raise TypeError(f"jragged.{op}: {name} must be a Python int, but is {value!r}.{hint}") from None
+    if minimum is not None and number < minimum:
+        raise ValueError(f"jragged.{op}: {name} is {number}, but must be at least {minimum}.")
+    if number >= MAX_SLOTS:
+        raise OverflowError(f"jragged.{op}: {name} is {number}, but int32 offsets need fewer than {MAX_SLOTS}.")
+    return number
+
+
+def require_numeric(op: str, dtype: np.dtype) -> None:
+    """Refuse strings, objects, dates and the like."""
+    if dtype.kind not in "biufc" and not (dtype.kind == "V" and jnp.issubdtype(dtype, jnp.number)):
+        kind = {"U": "strings", "S": "strings", "T": "strings", "O": "Python objects"}.get(dtype.kind, f"dtype {dtype}")
+        raise TypeError(f"jragged.{op}: found {kind}, but only numbers and booleans can be stored. Encode them first.")
+
+
+def require_fit(op: str, array: np.ndarray, dtype: np.dtype) -> None:
+    """Refuse host integers that `dtype` would wrap."""
+    if array.dtype.kind in "iuO" and dtype.kind in "iu" and array.size and not np.can_cast(array.dtype, dtype):
+        limits = np.iinfo(dtype)
+        for extreme in (int(array.min()), int(array.max())):
+            if not limits.min <= extreme <= limits.max:
+                raise OverflowError(
+                    f"jragged.{op}: the integer {extreme} does not fit in {dtype}. "
+                    "Choose a wider dtype; 64-bit ones need jax.config.update('jax_enable_x64', True)."
+                )
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """A host buffer that a CPU device adopts without copying."""
+    size = int(np.prod(shape, dtype=np.int64)) * np.dtype(dtype).itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def private_copy(op: str, array: np.ndarray, dtype: DTypeLike | None = None) -> np.ndarray:
+    """A checked, aligned copy of `array` that nobody else can write to."""
+    require_numeric(op, array.dtype)
+    target = canonical(array.dtype.newbyteorder("=") if dtype is None else dtype)
+    require_fit(op, array, target)
+    out = aligned_empty(array.shape, target)
+    np.copyto(out, array, casting="unsafe")
+    return out
+
+
+def as_operand(op: str, value: Any) -> Any:
+    """`value` as one pytree leaf: a list becomes a NumPy array, and all else stays."""
+    if not isinstance(value, (list, tuple, range)):
+        return value
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+        return jnp.asarray(value)
+    try:
+        return np.asarray(value)
+    except ValueError:
+        raise ValueError(f"jragged.{op}: got a list whose rows differ in length. Pass it to jragged.asarray.") from None
+
+
+def as_integers(op: str, name: str, value: Any) -> Any:
+    """`value` as a host or JAX array of integers."""
+    value = as_operand(op, value)
+    array = value if isinstance(value, jax.Array) else np.asarray(value)
+    if not isinstance(array, jax.Array) and array.size == 0:
+        return array.astype(np.int32)
+    if array.dtype == object and all(isinstance(number, int) for number in array.flat):
+        require_fit(op, np.asarray(array), np.dtype(np.int32))
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"jragged.{op}: {name} must hold integers, but has dtype {array.dtype}.")
+    return array
+
+
+def to_int32(array: jax.Array) -> jax.Array:
+    """Integers as int32. Those that do not fit saturate, so that a range check still sees them."""
+    if not np.can_cast(array.dtype, np.int32):
+        array = jnp.clip(array, max(jnp.iinfo(array.dtype).min, -MAX_SLOTS), MAX_SLOTS)
+    return array.astype(jnp.int32)
+
+
+def as_fill(op: str, value: Any, dtype: Any) -> Any:
+    """`value` as an operand, refused if it is a host number that the integer `dtype`, or one of a dict, cannot hold."""
+    value = as_operand(op, value)
+    if isinstance(value, (int, float, np.ndarray, np.generic)):
+        for target in map(canonical, jax.tree.leaves(dtype)):
+            if target.kind in "iu":
+                if np.asarray(value).dtype.kind == "f" and not np.isfinite(value).all():
+                    raise ValueError(f"jragged.{op}: {target} cannot hold the fill value {value}. Use x.astype(float).")
+                require_fit(op, np.asarray(value), target)
+        if type(value) is int and not -MAX_SLOTS <= value <= MAX_SLOTS and np.dtype(np.uint32) == dtype:
+            return np.uint32(value)
+    return value
+
+
+def as_indices(op: str, value: Any) -> Any:
+    """`value` as an array of integers. Host ones beyond int32 saturate, so that they are reported as out of range."""
+    if type(value) is int:
+        value = max(-MAX_SLOTS, min(value, MAX_SLOTS))
+    array = as_integers(op, "the index", value)
+    if isinstance(array, jax.Array) or np.can_cast(array.dtype, np.int32):
+        return array
+    return np.asarray(np.clip(array, -MAX_SLOTS if array.dtype.kind == "i" else 0, MAX_SLOTS)).astype(np.int32)

@@ -1,0 +1,104 @@
+"""Puts the operands of a call on one device."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from jragged._core import dtypes
+
+Device = jax.Device | Sharding
+T = TypeVar("T")
+
+SCALARS = (bool, int, float, complex)
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf of `tree` is a tracer."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+@contextlib.contextmanager
+def outside_traces() -> Iterator[None]:
+    """Compute on concrete arrays now, even while a caller is being traced."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(jax.core.eval_context())
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            stack.enter_context(jax.sharding.use_abstract_mesh(AbstractMesh((), ())))
+        yield
+
+
+def _describe(sharding: Sharding) -> str:
+    return ", ".join(str(device) for device in sorted(sharding.device_set, key=lambda device: device.id))
+
+
+def committed_sharding(op: str, leaves: Iterable[Any]) -> Sharding | None:
+    """Where the committed arrays among `leaves` lie, or None if there are none."""
+    found = None
+    for leaf in leaves:
+        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
+            if found is None:
+                found = leaf.sharding
+            elif leaf.sharding.device_set != found.device_set:
+                raise ValueError(
+                    f"jragged.{op}: one input is on {_describe(found)} and another on {_describe(leaf.sharding)}. "
+                    "Move one with x.to_device(...) or jax.device_put."
+                )
+    return found
+
+
+def require_device(op: str, device: Any) -> None:
+    """Refuse a `device=` that is neither a device nor a sharding."""
+    if not isinstance(device, (jax.Device, Sharding)):
+        raise TypeError(f"jragged.{op}: device must be one of jax.devices() or a sharding, but is {device!r}.")
+
+
+def require_whole_rows(op: str, device: Device, stack_ndim: int) -> None:
+    """Refuse a sharding that splits any axis but the `stack_ndim` leading ones."""
+    if isinstance(device, NamedSharding) and device.mesh.size > 1 and any(tuple(device.spec)[stack_ndim:]):
+        raise ValueError(
+            f"jragged.{op}: the sharding {device.spec} would cut through rows. "
+            "Use jragged.shard(x, sharding), which gives each device whole rows."
+        )
+
+
+def _put(op: str, leaf: Any, target: Device | None) -> Any:
+    if isinstance(leaf, (np.ndarray, np.generic)):
+        leaf = dtypes.private_copy(op, np.asarray(leaf))
+    elif not isinstance(leaf, (jax.Array, *SCALARS)):
+        raise TypeError(f"jragged.{op}: expected an array or a number, but got {type(leaf).__name__}.")
+    elif target is None:
+        return leaf
+    if isinstance(leaf, jax.core.Tracer):
+        return jax.device_put(leaf, target)
+    with outside_traces():
+        return jax.device_put(leaf, target)
+
+
+def place(op: str, tree: T, device: Device | None = None) -> T:
+    """`tree` with every leaf on `device`, or else beside its committed leaves.
+
+    Host arrays are copied, so a later write to them changes nothing. Python scalars stay as they are unless there is
+    a place to put them.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    placed: dict[int, Any] = {}
+    if device is not None:
+        require_device(op, device)
+    elif (found := committed_sharding(op, leaves)) is not None and not is_traced(leaves):
+        placed = {id(leaf): leaf for leaf in leaves if getattr(leaf, "committed", False)}
+        device = found
+        if isinstance(found, NamedSharding):
+            device = NamedSharding(found.mesh, PartitionSpec())
+        elif not isinstance(found, SingleDeviceSharding):
+            device = None
+    for leaf in leaves:
+        # Leaves that were one object stay one: shared offsets need no check.
+        if id(leaf) not in placed:
+            placed[id(leaf)] = _put(op, leaf, device)
+    return structure.unflatten(placed[id(leaf)] for leaf in leaves)

@@ -1,0 +1,26 @@
+"""Layer 2: the closed set of segment kernels, on plain arrays and one batch member.
+
+`values` is `[capacity, *item]` and `offsets` is `int32[nrows + 1]`. No kernel lets a spare slot reach a result or a
+gradient.
+"""
+
+from jragged._kernels.attention import attention
+from jragged._kernels.bag import bag_max, bag_sum
+from jragged._kernels.copy import compress, copy_ranges
+from jragged._kernels.gather import gather, gather_columns, group, scatter_add
+from jragged._kernels.matmul import row_matmul, row_outer
+from jragged._kernels.pairs import reduce_pairs
+from jragged._kernels.segments import argreduce, expand, mirrored, positions, prefix, reduce, row_ids, scan
+from jragged._kernels.softmax import centered_sum, softmax
+from jragged._kernels.sort import argsort, sort, top
+from jragged._kernels.threefry import threefry
+from jragged._kernels.xla.segments import head_flags, scan_from_heads
+from jragged._kernels.xla.slots import column, iota, keep, keep_live
+from jragged._kernels.xla.sweep import Tile
+
+__all__ = [
+    "Tile", "argreduce", "argsort", "attention", "bag_max", "bag_sum", "centered_sum", "column", "compress",
+    "copy_ranges", "expand", "gather", "gather_columns", "group", "head_flags", "iota", "keep", "keep_live",
+    "mirrored", "positions", "prefix", "reduce", "reduce_pairs", "row_ids", "row_matmul", "row_outer", "scan",
+    "scan_from_heads", "scatter_add", "softmax", "sort", "threefry", "top",
+]  # fmt: skip

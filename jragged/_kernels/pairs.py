@@ -1,0 +1,152 @@
+"""A reduction over all pairs of items that share a row, in linear memory.
+
+The derivative of such a sum is another, so this one kernel is differentiable any number of times in either mode.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jragged._kernels.primitive import Kernel, Spec, jvp_of
+from jragged._kernels.xla.slots import keep
+from jragged._kernels.xla.sweep import Band, Side, Tile, sweep
+
+LEFT, RIGHT, SHARED = range(3)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    """`function(frame, *operands)` gives a tile's share of each result; `frame` is both tiles, without their arrays."""
+
+    function: Callable[..., Sequence[Array]]
+    operands: tuple[int, ...]  # LEFT, RIGHT or SHARED, for each.
+    results: tuple[tuple[int, Spec], ...]
+    tiles: tuple[int, int]
+    band: Band
+    op: str
+    lanes: int
+
+
+def _pairs_xla(left_offsets: Array, right_offsets: Array, *operands: Array, job: _Job) -> list[Array]:
+    groups = [[x for x, kind in zip(operands, job.operands, strict=True) if kind == k] for k in (LEFT, RIGHT, SHARED)]
+    sides = [Side(groups[LEFT], left_offsets, job.tiles[0]), Side(groups[RIGHT], right_offsets, job.tiles[1])]
+    results: dict[int, Array] = {}
+
+    def run(own: int, with_shared: bool) -> None:
+        mine = [i for i, (kind, _) in enumerate(job.results) if kind == own]
+        shared = [i for i, (kind, _) in enumerate(job.results) if kind == SHARED and with_shared]
+
+        def visit(*tiles: Tile) -> tuple[list[Array], list[Array]]:
+            left, right = tiles if own == LEFT else tiles[::-1]
+            arrays = [iter(left.arrays), iter(right.arrays), iter(groups[SHARED])]
+            frame = left._replace(arrays=()), right._replace(arrays=())
+            shares = job.function(frame, *(next(arrays[kind]) for kind in job.operands))
+            return [shares[i] for i in mine], [shares[i] for i in shared]
+
+        if mine or shared:
+            band = job.band if own == LEFT else job.band[::-1]
+            found = sweep(visit, sides[own], sides[1 - own], band=band, op=job.op, lanes=job.lanes)
+            results.update(zip(mine + shared, itertools.chain(*found), strict=True))
+
+    run(LEFT, True)
+    run(RIGHT, False)
+    return [results[i] for i in range(len(job.results))]
+
+
+_pairs = Kernel("pairs", _pairs_xla, lambda *_, job: [spec for _, spec in job.results], loops=True)
+
+
+def reduce_pairs(
+    function: Callable[..., Sequence[Array]],
+    left: Sequence[Array],
+    left_offsets: Array,
+    right: Sequence[Array],
+    right_offsets: Array,
+    shared: Sequence[Array] = (),
+    *,
+    op: str = "sum",
+    tiles: tuple[int, int] = (32, 32),
+    band: Band = (None, None),
+    lanes: int = 32,
+) -> list[Array]:
+    """For each left item, combine a function of it and each right item of the same row.
+
+    Args:
+        function: `function(left_tile, right_tile, *shared)` returns a list of `[tiles[0], ...]` arrays, already
+            reduced over the right tile. It must leave out every pair in which either slot is not `live`, by `where`,
+            and must close over no traced array.
+        left: One or more arrays of one capacity, with rows `left_offsets`. Results have this capacity.
+        left_offsets: The rows of `left`.
+        right: One or more arrays of one capacity, with rows `right_offsets`.
+        right_offsets: The rows of `right`, as many as of `left`.
+        shared: Arrays that every tile sees whole.
+        op: `"sum"`, or `"max"` or `"min"`, which carry no gradient. Items with no partner get its identity.
+        tiles: The number of slots in a left and a right tile.
+        band: How far before and after its own position a left item looks. Tiles beyond that are skipped.
+        lanes: How many tile pairs are computed side by side.
+    """
+    operands = [*left, *right, *shared]
+    a, b = len(left), len(left) + len(right)
+
+    def flat(frame: tuple[Tile, Tile], *xs: Array) -> Sequence[Array]:
+        return function(frame[0]._replace(arrays=xs[:a]), frame[1]._replace(arrays=xs[a:b]), *xs[b:])
+
+    kinds = (LEFT,) * len(left) + (RIGHT,) * len(right) + (SHARED,) * len(shared)
+    frame = tuple(Tile((), Spec((n,), jnp.int32), Spec((n,), bool)) for n in tiles)  # type: ignore[arg-type]
+    shapes = [x.shape if k == SHARED else (tiles[k], *x.shape[1:]) for x, k in zip(operands, kinds, strict=True)]
+    shares = jax.eval_shape(flat, frame, *(Spec(shape, x.dtype) for shape, x in zip(shapes, operands, strict=True)))
+    results = tuple((LEFT, Spec((len(left[0]), *share.shape[1:]), share.dtype)) for share in shares)
+    if op != "sum":
+        operands = jax.lax.stop_gradient(operands)
+    return _pairs.bind(left_offsets, right_offsets, *operands, job=_Job(flat, kinds, results, tiles, band, op, lanes))
+
+
+@_pairs.defjvp
+def _pairs_jvp(primals: Sequence[Array], tangents: Sequence[Array | None], *, job: _Job) -> Any:
+    count = len(job.operands)
+    moving = [i for i in range(count) if tangents[2 + i] is not None]
+    smooth = [i for i, (_, spec) in enumerate(job.results) if jnp.issubdtype(spec.dtype, jnp.inexact)]
+
+    def function(frame: Any, *xs: Array) -> list[Array]:
+        given = dict(zip(moving, xs[count:], strict=True))
+        slopes = jvp_of(lambda *xs: job.function(frame, *xs), xs[:count], [given.get(i) for i in range(count)])[1]
+        return [slopes[i] for i in smooth]
+
+    kinds = job.operands + tuple(job.operands[i] for i in moving)
+    slope = dataclasses.replace(job, function=function, operands=kinds, results=tuple(job.results[i] for i in smooth))
+    found = dict(zip(smooth, _pairs.bind(*primals, *(tangents[2 + i] for i in moving), job=slope), strict=True))
+    return _pairs.bind(*primals, job=job), [found.get(i) for i in range(len(job.results))]
+
+
+@_pairs.deftranspose
+def _pairs_transpose(cotangents: Any, left_offsets: Array, right_offsets: Array, *operands: Any, job: _Job) -> Any:
+    linear = {i: x for i, x in enumerate(operands) if isinstance(x, Spec)}
+    known = [i for i in range(len(operands)) if i not in linear]
+
+    def function(frame: Any, *xs: Array) -> Sequence[Array]:
+        def forward(*values: Array) -> list[Array]:
+            given = dict(zip([*known, *linear], [*xs[: len(known)], *values], strict=True))
+            return list(job.function(frame, *(given[i] for i in range(len(given)))))
+
+        def zeros(kind: int, spec: Spec) -> Array:
+            return jnp.zeros(spec.shape if kind == SHARED else (job.tiles[kind], *spec.shape[1:]), spec.dtype)
+
+        def live_part(kind: int, cotangent: Array) -> Array:
+            # Slots past a row's end repeat a real cotangent, which must count once.
+            return cotangent if kind == SHARED else keep(frame[kind].live, cotangent)
+
+        pull = jax.vjp(forward, *(zeros(job.operands[i], spec) for i, spec in linear.items()))[1]
+        return pull([live_part(kind, x) for (kind, _), x in zip(job.results, xs[len(known) :], strict=True)])
+
+    kinds = tuple(job.operands[i] for i in known) + tuple(kind for kind, _ in job.results)
+    results = tuple((job.operands[i], spec) for i, spec in linear.items())
+    transposed = dataclasses.replace(job, function=function, operands=kinds, results=results)
+    found = _pairs.bind(left_offsets, right_offsets, *(operands[i] for i in known), *cotangents, job=transposed)
+    return {2 + i: cotangent for i, cotangent in zip(linear, found, strict=True)}

@@ -1,0 +1,39 @@
+"""Sorting inside rows, as one sort keyed by row."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jragged._kernels.xla import slots
+
+
+def _sorted_by_row(offsets: Array, keys: Array, *payload: Array, descending: bool) -> Array:
+    rows = slots.keep_live(slots.row_ids(offsets, len(keys)), offsets[-1], len(offsets))
+    operands = [jnp.broadcast_to(slots.column(rows, keys), keys.shape), keys, *payload]
+    if descending:
+        # Sorting the mirror image and mirroring back keeps ties in order and puts NaN first.
+        operands = [operand[::-1] for operand in (-operands[0], *operands[1:])]
+    result = lax.sort(operands, dimension=0, is_stable=True, num_keys=2)[-1]
+    return slots.keep_live(result[::-1] if descending else result, offsets[-1])
+
+
+def sort(values: Array, offsets: Array, *, descending: bool) -> Array:
+    """Each row in order."""
+    return _sorted_by_row(offsets, values, descending=descending)
+
+
+def argsort(values: Array, offsets: Array, *, descending: bool) -> Array:
+    """The positions that put each row in stable order."""
+    positions = slots.iota(len(values)) - slots.expand(offsets[:-1], offsets, capacity=len(values))
+    payload = jnp.broadcast_to(slots.column(positions, values), values.shape)
+    return _sorted_by_row(offsets, values, payload, descending=descending)
+
+
+def group(ids: Array, *, nrows: int) -> tuple[Array, Array]:
+    """The stable order of `ids`, with those outside `[0, nrows)` last, and the offsets of the groups."""
+    size = len(ids)
+    ids, order = lax.sort([jnp.where((ids < 0) | (ids > nrows), nrows, ids), slots.iota(size)], is_stable=True)
+    is_first = (slots.iota(size) == 0) | (ids != jnp.roll(ids, 1))
+    starts = slots.put(jnp.full(nrows + 1, size, jnp.int32), is_first, ids, slots.iota(size))
+    return order, lax.cummin(starts, reverse=True)

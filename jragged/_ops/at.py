@@ -1,0 +1,126 @@
+"""`x.at[key].set(value)` and its relatives."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jragged import _kernels as K
+from jragged._core import dtypes, placement
+from jragged._core.dispatch import compiled
+from jragged._ops.broadcast import align, pad_axes
+from jragged._ops.indexing import getitem
+from jragged._ops.records import get_field, with_field
+from jragged._ops.structure import map_stack, numbers, rowwise, with_flat
+from jragged._ragged import Ragged, is_ragged, levels, stack_ndim, wrap
+
+
+@compiled
+def _addresses(x: Ragged, *, op: str) -> Ragged:
+    """`x` with each element replaced by its flat position plus one, so that the zeros of spare slots mean nothing."""
+    values = numbers(op, x)
+    return with_flat(x, K.iota(dtypes.static_int(op, "the number of elements", values.size)).reshape(values.shape) + 1)
+
+
+def _updates(op: str, chosen: Any, value: Any) -> tuple[Array, Array]:
+    """Equal shapes of addresses and of what goes there."""
+    if not is_ragged(chosen):
+        if is_ragged(value):
+            raise ValueError(f"jragged.{op}: the selection is dense, of shape {chosen.shape}, but the value is ragged.")
+        return chosen, jnp.broadcast_to(value, chosen.shape)
+
+    def member(chosen: Ragged, value: Any) -> tuple[Array, Array]:
+        offsets, (addresses, updates) = align(op, [chosen, value])
+        if len(offsets) > len(levels(chosen)):
+            raise ValueError(f"jragged.{op}: a value of shape {value.shape} does not fit the selection {chosen.shape}.")
+        return K.keep_live(addresses, offsets[-1][-1]), jnp.broadcast_to(updates, addresses.shape)
+
+    return map_stack(op, member, *pad_axes(op, [chosen, value]))
+
+
+@compiled
+def _scatter(x: Ragged, chosen: Any, value: Any, *, op: str, how: str, one_row: bool) -> Ragged:
+    values = x.flat_values
+    if is_ragged(value):
+        numbers(op, value)
+    elif one_row and jnp.ndim(value) == chosen.ndim - 1 and len(value) != 1:
+        value = wrap(value, jnp.array([0, len(value)], jnp.int32))
+    addresses, updates = _updates(op, chosen, value)
+    index, updates, flat = addresses.ravel() - 1, updates.ravel().astype(values.dtype), values.ravel()
+    if how == "add" and values.dtype != np.bool_:
+        flat = flat + K.scatter_add(updates, index, flat.size)
+    elif flat.size:
+        flat = getattr(flat.at[index], "max" if how == "add" else how)(
+            updates, mode="drop", wrap_negative_indices=False
+        )
+    return with_flat(x, flat.reshape(values.shape))
+
+
+def _update(x: Ragged, key: Any, value: Any, how: str) -> Ragged:
+    op = f"at.{how}"
+    if isinstance(key, str):
+        return with_field(x, key, _update(get_field(x, key), ..., value, how))
+    if x.fields:
+        given = value.fields if is_ragged(value) else tuple(sorted(value)) if isinstance(value, dict) else None
+        if given != x.fields:
+            raise TypeError(
+                f"jragged.{op}: x has the fields {x.fields}, so the value must be a record or dict of those."
+            )
+        for name in x.fields:
+            x = with_field(x, name, _update(get_field(x, name), key, value[name], how))
+        return x
+    first, *rest = key if isinstance(key, tuple) and key else (key,)
+    is_scalar = isinstance(first, (int, np.integer, jax.Array)) and not isinstance(first, bool) and np.ndim(first) == 0
+    # One row is dense only when its length is concrete; as a batch of one it can always be traced.
+    one_row = is_scalar and not stack_ndim(x) and (not rest or isinstance(rest[0], slice) or rest[0] is Ellipsis)
+    if one_row:
+        key = (dtypes.as_indices(op, first)[None], *rest)
+        if is_ragged(value):
+            value = _as_row(value, op=op)
+    value = value if is_ragged(value) else dtypes.as_fill(op, value, x.dtype)
+    x, value = placement.place(op, (x, value))
+    return _scatter(x, getitem(_addresses(x, op=op), key), value, op=op, how=how, one_row=one_row)
+
+
+@rowwise
+def _as_row(value: Ragged, *, op: str) -> Ragged:
+    return wrap(value, jnp.array([0, value.nrows], jnp.int32))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Selection:
+    """The elements `x[key]`, to be updated. The value broadcasts against them and is cast to the dtype of `x`."""
+
+    x: Ragged
+    key: Any
+
+    def set(self, value: Any, /) -> Ragged:
+        """Replace them. Which value wins where an element is named twice is unspecified."""
+        return _update(self.x, self.key, value, "set")
+
+    def add(self, value: Any, /) -> Ragged:
+        """Add to them, once for each time that they are named."""
+        return _update(self.x, self.key, value, "add")
+
+    def min(self, value: Any, /) -> Ragged:
+        """Lower them to `value`."""
+        return _update(self.x, self.key, value, "min")
+
+    def max(self, value: Any, /) -> Ragged:
+        """Raise them to `value`."""
+        return _update(self.x, self.key, value, "max")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class At:
+    """`x.at`, which takes the same keys as `x`."""
+
+    x: Ragged
+
+    def __getitem__(self, key: Any) -> Selection:
+        return Selection(self.x, key)

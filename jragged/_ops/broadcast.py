@@ -1,0 +1,131 @@
+"""Lines operands up slot by slot: equal row lengths, and NumPy's broadcasting with ragged axes."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jragged import _kernels as K
+from jragged._core import checks
+from jragged._ops.capacity import resize, resize_offsets
+from jragged._ops.structure import map_fields, through
+from jragged._ragged import Ragged, Values, is_ragged, levels, stack_ndim, wrap
+
+# Traced offsets that have passed a check, by id, with the offsets that they were found equal to. A chain such as
+# (a + b) * b - a is then checked once.
+_proofs: dict[int, list[weakref.ref[Array]]] = {}
+
+
+def _is_proven(checked: Array, other: Array) -> bool:
+    return checked is other or any(ref() is other for ref in _proofs.get(id(checked), ()))
+
+
+def _first_difference(a: Array, b: Array) -> list[Array]:
+    return checks.at_first(a[1:] != b[1:], jnp.diff(a), jnp.diff(b))
+
+
+def same_offsets(op: str, a: Array, b: Array) -> Array:
+    """Offsets that raise when used unless `a` and `b` are equal."""
+    if len(a) != len(b):
+        raise ValueError(f"jragged.{op}: one operand has {len(a) - 1} rows and another {len(b) - 1}. They must agree.")
+    if _is_proven(a, b):
+        return a
+    if _is_proven(b, a):
+        return b
+    message = (
+        f"jragged.{op}: the operands have different row lengths: row {{0}} has {{1}} items in one and {{2}} in the "
+        "other. Select the same items from both."
+    )
+    checked = a + checks.require(jnp.any(a != b), ValueError, message, a, b, explain=_first_difference)
+    if isinstance(checked, jax.core.Tracer):
+        _proofs[id(checked)] = [weakref.ref(a), weakref.ref(b), *_proofs.get(id(a), ()), *_proofs.get(id(b), ())]
+        weakref.finalize(checked, _proofs.pop, id(checked), None)
+    return checked
+
+
+def _shared_levels(op: str, chains: Sequence[Sequence[Ragged]]) -> list[Ragged]:
+    """For each depth, the first chain's level there, with offsets that are checked against all the others'."""
+    shared: list[Ragged] = []
+    outer_check: Array | None = None
+    for depth in range(max(map(len, chains))):
+        present = [chain[depth] for chain in chains if len(chain) > depth]
+        own = [resize_offsets(x.offsets, shared[-1].capacity) if shared else x.offsets for x in present]
+        offsets = functools.reduce(functools.partial(same_offsets, op), own)
+        if outer_check is not None:
+            # Whoever reads only the inner offsets must meet the outer check too.
+            offsets = offsets + outer_check
+        if offsets is not own[0]:
+            outer_check = jnp.minimum(offsets[0], 0)
+        shared.append(wrap(present[0].values, offsets))
+    return shared
+
+
+def share_rows(op: str, xs: Sequence[Ragged], rank: int) -> tuple[list[Array], list[Values]]:
+    """The common offsets of the outer `rank` ragged axes, and each operand's values below them in one capacity."""
+    if rank == 0:
+        return [], list(xs)
+    chains = [levels(x)[:rank] for x in xs]
+    shared = _shared_levels(op, chains)
+    return [level.offsets for level in shared], [resize(chain[-1].values, shared[-1].capacity) for chain in chains]
+
+
+def nest(offsets: Sequence[Array], values: Values) -> Any:
+    """`values` inside these offsets, outermost first."""
+    for level in reversed(offsets):
+        values = wrap(values, level)
+    return values
+
+
+def pad_axes(op: str, operands: Sequence[Any]) -> list[Any]:
+    """The operands with every dense array given as many axes as the `Ragged` ones, after checking their shapes."""
+    lead = max(filter(is_ragged, operands), key=lambda x: (x.ndim - stack_ndim(x), len(levels(x)), x.ndim))
+    ndim = max(x.ndim for x in operands if is_ragged(x))
+    padded = []
+    for x in operands:
+        shape = x.shape if is_ragged(x) else jnp.shape(x)
+        prefix = f"jragged.{op}: cannot broadcast shapes {lead.shape} and {shape}:"
+        if len(shape) > ndim or (is_ragged(x) and x.ndim - stack_ndim(x) != lead.ndim - stack_ndim(lead)):
+            raise ValueError(f"{prefix} axes align from the right. Add item axes to the shorter with a[..., None].")
+        for size, own in zip(reversed(lead.shape), reversed(shape), strict=False):
+            if size is None and own not in (None, 1):
+                raise ValueError(
+                    f"{prefix} a dense size of {own} meets a ragged axis. For one value a row, use a[:, None]; "
+                    "for one an item, use jragged.asarray(a) or x.with_values(a)."
+                )
+        padded.append(lax.expand_dims(x, range(ndim - len(shape))) if shape and not is_ragged(x) else x)
+    return padded
+
+
+def align(op: str, operands: Sequence[Any]) -> tuple[list[Array], list[Any]]:
+    """The result's offsets, outermost first, and each operand's buffer, for one member and after `pad_axes`.
+
+    A buffer is a scalar, or has the result's innermost capacity or 1 as its first size.
+    """
+    shared = _shared_levels(op, [levels(x) for x in operands if is_ragged(x)])
+    rank = len(shared)
+
+    def spread(array: Array, depth: int) -> Array:
+        """`array` has an item for each row of level `depth`, and then a 1 for each ragged axis from there on."""
+        array = lax.squeeze(array, range(1, 1 + rank - depth))
+        return K.expand(array, through(shared[depth:]), shared[-1].capacity)
+
+    def buffer(x: Any) -> Any:
+        if is_ragged(x):
+            depth = len(levels(x))
+            flat = resize(x.flat_values, shared[depth - 1].capacity)
+            return flat if depth == rank else map_fields(lambda field: spread(field, depth), flat)
+        if jnp.ndim(x) == 0:
+            return x
+        if len(x) == 1:
+            return lax.squeeze(x, range(1, 1 + rank))
+        if len(x) != shared[0].nrows:
+            raise ValueError(f"jragged.{op}: a dense operand of shape {x.shape} meets {shared[0].nrows} rows.")
+        return spread(x, 0)
+
+    return [level.offsets for level in shared], [buffer(x) for x in operands]

@@ -1,0 +1,92 @@
+"""Random bits for each element, which depend on its place in its row and not on the buffer around it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jragged import _kernels as K
+from jragged._core.dispatch import compiled
+from jragged._ops.structure import map_stack, require_ragged, through
+from jragged._ragged import Ragged
+
+
+class Draws(NamedTuple):
+    """The randomness of one call on one member: `key` is two words, or two for each row."""
+
+    op: str
+    key: Array
+
+    def words(self, chain: Sequence[Ragged], shape: tuple[int, ...]) -> tuple[Array, Array]:
+        """Two uint32 for each element of a buffer of `shape` below the levels `chain`."""
+        key, count = self.key, K.iota(shape[0])
+        if key.ndim == 2:
+            offsets = through(chain)
+            key, count = K.expand(key, offsets, shape[0]), K.positions(offsets, shape[0])
+        width = math.prod(shape[1:])
+        slot = lax.expand_dims(count.astype(jnp.uint32), range(1, len(shape)))
+        within = K.iota(width).astype(jnp.uint32).reshape(1, *shape[1:])
+        first, second = (K.column(key[..., i], slot) if key.ndim == 2 else key[i] for i in (0, 1))
+        return K.threefry(first, second, within, slot)
+
+    def uniform(self, chain: Sequence[Ragged], shape: tuple[int, ...], dtype: Any) -> Array:
+        """Floats in `[0, 1)`, with as many random bits as `dtype` has after the point."""
+        high, low = self.words(chain, shape)
+        bits = jnp.finfo(dtype).nmant
+        if bits <= 32:
+            return (((high ^ low) >> np.uint32(32 - bits)).astype(jnp.int32).astype(jnp.float32) * 2.0**-bits).astype(
+                dtype
+            )
+        return high.astype(dtype) * 2.0**-32 + (low >> np.uint32(64 - bits)).astype(dtype) * 2.0**-bits
+
+
+def as_key(op: str, key: Any) -> Any:
+    """`key`, if it is a typed or a legacy key."""
+    dtype = getattr(key, "dtype", None) if isinstance(key, (jax.Array, np.ndarray)) else None
+    if dtype is None or not (jnp.issubdtype(dtype, jax.dtypes.prng_key) or (dtype == np.uint32 and key.ndim)):
+        raise TypeError(
+            f"jragged.{op}: the first argument must be a PRNG key, but is {type(key).__name__}"
+            f"{'' if dtype is None else f' of {dtype}'}. There is no global random state: pass jax.random.key(seed)."
+        )
+    return key
+
+
+def _member_words(op: str, key: Array, x: Ragged) -> Array:
+    """Key data `[*stack, 2]` or `[*stack, nrows, 2]`."""
+    words = jax.random.key_data(key) if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else key
+    stack, given = x.offsets.shape[:-1], words.shape[:-1]
+    if given not in ((), stack, (*stack, x.nrows)) or words.shape[-1] not in ((2,) if given else (2, 4)):
+        raise ValueError(
+            f"jragged.{op}: got keys of shape {given} for rows of shape {x.shape}. Pass one key, or one threefry key "
+            f"a row, as from jax.random.split(jax.random.key(seed), {(*stack, x.nrows)})."
+        )
+    if words.shape[-1] == 4:
+        # Other generators differ between backends, so their keys only seed ours.
+        words = jnp.stack(K.threefry(*words))
+    if stack and not given:
+        member = K.iota(math.prod(stack)).astype(jnp.uint32).reshape(stack)
+        words = jnp.stack(K.threefry(words[0], words[1], jnp.zeros_like(member), member), axis=-1)
+    return words
+
+
+def keyed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate `function(draws, x, *others, **static)` for one member. The result takes a key and the keyword `op`."""
+
+    @compiled
+    @functools.wraps(function)
+    def mapped(key: Array, x: Ragged, *others: Any, op: str, **static: Any) -> Any:
+        def member(words: Array, *xs: Any) -> Any:
+            return function(Draws(op, words), *xs, **static)
+
+        return map_stack(op, member, _member_words(op, key, x), x, *others)
+
+    return lambda key, x, *others, op, **static: mapped(
+        as_key(op, key), require_ragged(op, x), *others, op=op, **static
+    )

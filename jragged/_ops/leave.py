@@ -1,0 +1,156 @@
+"""From ragged to dense arrays and Python lists."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jragged import _kernels as K
+from jragged._core import checks, dtypes, placement
+from jragged._core.dispatch import compiled
+from jragged._ops.capacity import require_room
+from jragged._ops.structure import map_fields, map_stack, require_ragged, rowwise, with_flat
+from jragged._ragged import Ragged, Values, is_ragged, levels, stack_ndim
+
+MaxLength = int | tuple[int | None, ...] | None
+Side = Literal["left", "right"]
+
+
+def _all_offsets(values: Values) -> list[list[Array]]:
+    """The offsets in `values`, grouped by depth."""
+    found = [field for field in jax.tree.leaves(values, is_leaf=is_ragged) if is_ragged(field)]
+    return [[x.offsets for x in found], *_all_offsets([x.values for x in found])] if found else []
+
+
+@compiled
+def _longest(*offsets: Array) -> Array:
+    return functools.reduce(jnp.maximum, [jnp.diff(one).max(initial=0) for one in offsets])
+
+
+def max_lengths(op: str, x: Ragged, max_length: MaxLength) -> tuple[int, ...]:
+    """A bound for each ragged axis: the one given, or the longest row if the offsets are concrete."""
+    groups = _all_offsets(x)
+    given = tuple(max_length) if isinstance(max_length, (tuple, list)) else (max_length,)
+    if len(given) > len(groups):
+        raise ValueError(f"jragged.{op}: max_length has {len(given)} entries, but x has {len(groups)} ragged axes.")
+    sizes = []
+    for offsets, size in itertools.zip_longest(groups, given):
+        if size is None and placement.is_traced(offsets):
+            raise checks.TracedSizeError(
+                f"jragged.{op}: the size of the result depends on row lengths that are being traced. "
+                "Pass max_length=, a Python int, or a tuple with one for each ragged axis."
+            )
+        sizes.append(dtypes.static_int(op, "max_length", jax.device_get(_longest(*offsets)) if size is None else size))
+    return tuple(sizes)
+
+
+def require_length(op: str, offsets: Array, max_length: int) -> Array | int:
+    """A check that no row is longer than `max_length`."""
+    return require_room(op, jnp.diff(offsets).max(initial=0), max_length, "the longest row has", "max_length")
+
+
+def _pad(x: Ragged, fill: Any, sizes: tuple[int, ...], side: Side, op: str) -> Values:
+    nrows, width = x.nrows, sizes[0]
+    capacity = dtypes.static_int(op, "nrows * max_length", nrows * width)
+    counts = jnp.minimum(jnp.diff(x.offsets), width) + require_length(op, x.offsets, width)
+    gaps = width - counts if side == "left" else jnp.zeros_like(counts)
+    slots = jnp.append(K.iota(nrows) * width + gaps, np.int32(capacity))
+
+    def one(array: Array) -> Array:
+        dense = K.copy_ranges([array], x.offsets[:-1], slots, capacity, counts=counts)
+        dense = dense.reshape(nrows, width, *array.shape[1:])
+        if fill is None:
+            return dense
+        position = K.iota(width)[None] - gaps[:, None]
+        is_real = K.column((position >= 0) & (position < counts[:, None]), dense)
+        return jnp.where(is_real, dense, jnp.full_like(dense, fill))
+
+    inner = map_fields(lambda field: _pad(field, fill, sizes[1:], side, op) if is_ragged(field) else field, x.values)
+    return jax.tree.map(one, inner)
+
+
+@compiled
+def _to_padded(x: Ragged, fill: Any, *, op: str, sizes: tuple[int, ...], side: Side, mask: bool = False) -> Values:
+    def member(x: Ragged) -> Values:
+        return _pad(with_flat(x, jnp.ones(levels(x)[-1].capacity, bool)) if mask else x, fill, sizes, side, op)
+
+    if side not in ("left", "right"):
+        raise ValueError(f"jragged.{op}: side must be 'left' or 'right', but is {side!r}.")
+    return map_stack(op, member, x)
+
+
+def to_padded(x: Ragged, /, *, max_length: MaxLength = None, fill_value: ArrayLike = 0, side: Side = "right") -> Values:
+    """A dense array in which each row is padded to one length. Records give a dict of such arrays.
+
+    Args:
+        x: The rows.
+        max_length: The padded length, or a tuple with one for each ragged axis. It is the longest row by default, and
+            required under `jit`. A longer row is an error.
+        fill_value: What to pad with.
+        side: Where the padding goes.
+
+    Examples:
+        >>> jrg.to_padded(jrg.asarray([[1, 2], [], [3]]), fill_value=-1).tolist()
+        [[1, 2], [-1, -1], [3, -1]]
+    """
+    op = "to_padded"
+    sizes = max_lengths(op, require_ragged(op, x), max_length)
+    is_zero = type(fill_value) in (int, bool) and fill_value == 0
+    return _to_padded(x, None if is_zero else dtypes.as_fill(op, fill_value, x.dtype), op=op, sizes=sizes, side=side)
+
+
+def padding_mask(x: Ragged, /, *, max_length: MaxLength = None, side: Side = "right") -> Array:
+    """True where `to_padded` has a real item. The mask has no item axes.
+
+    Examples:
+        >>> jrg.padding_mask(jrg.asarray([[1, 2], [3]]), max_length=3).tolist()
+        [[True, True, False], [True, False, False]]
+    """
+    op = "padding_mask"
+    sizes = max_lengths(op, with_flat(require_ragged(op, x), None), max_length)
+    return _to_padded(x, None, op=op, sizes=sizes, side=side, mask=True)
+
+
+@rowwise
+def _segment_ids(x: Ragged, *, op: str) -> Array:
+    return K.row_ids(x.offsets, x.capacity)
+
+
+def segment_ids(x: Ragged, /) -> Array:
+    """The row of each slot of `x.values`. Spare slots get `nrows`, which `jax.ops.segment_sum` drops.
+
+    Examples:
+        >>> jrg.segment_ids(jrg.asarray([[1, 2], [], [3]], capacity=4)).tolist()
+        [0, 0, 2, 3]
+    """
+    return _segment_ids(x, op="segment_ids")
+
+
+def _items(values: Values, count: int) -> list[Any]:
+    if isinstance(values, dict):
+        columns = [_items(field, count) for field in values.values()]
+        return [dict(zip(values, record, strict=True)) for record in zip(*columns, strict=True)]
+    if isinstance(values, Ragged):
+        offsets = values.offsets[: count + 1].tolist()
+        items = _items(values.values, offsets[-1])
+        return [items[start:stop] for start, stop in itertools.pairwise(offsets)]
+    return values[:count].tolist()
+
+
+def tolist(x: Ragged) -> list[Any]:
+    """The rows as nested Python lists."""
+    if placement.is_traced(x):
+        raise checks.TracedSizeError(
+            "jragged.tolist: x is being traced. Return it from the transformed function first."
+        )
+    x = jax.device_get(x)
+    if stack_ndim(x):
+        return [tolist(jax.tree.map(lambda leaf, i=i: leaf[i], x)) for i in range(len(x))]
+    return _items(x, x.nrows)

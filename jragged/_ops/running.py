@@ -1,0 +1,189 @@
+"""Ops that run along each row and keep its length: softmax, cumulative ops and positions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jragged import _kernels as K
+from jragged._core import dtypes
+from jragged._core.closures import run_once
+from jragged._ops.broadcast import nest, share_rows
+from jragged._ops.formulas import namesake_dtype
+from jragged._ops.mapping import fill_spares
+from jragged._ops.structure import (
+    has_ragged,
+    map_flat,
+    map_stack,
+    member_axis,
+    numbers,
+    ragged_member_axis,
+    rebuild,
+    require_innermost,
+    require_ragged,
+    rowwise,
+    with_flat,
+)
+from jragged._ragged import Ragged, is_ragged, levels
+
+
+def along(op: str, x: Ragged, axis: int, rows: Callable[[Array, Array], Array], dense: Callable[..., Array]) -> Ragged:
+    """`rows(values, offsets)` if `axis` is the innermost ragged one, and `dense(values, axis)` for an item axis."""
+    values, chain = numbers(op, x), levels(x)
+    require_innermost(op, x, axis)
+    if axis == len(chain):
+        return with_flat(x, rows(values, chain[-1].offsets))
+    return map_flat(x, lambda flat: dense(flat, axis - len(chain)))
+
+
+@rowwise
+def _softmax(x: Ragged, *, op: str, axis: int) -> Ragged:
+    def rows(values: Array, offsets: Array) -> Array:
+        return K.softmax(values.astype(dtypes.inexact(values.dtype)), offsets, log=op == "log_softmax")
+
+    return along(op, x, axis, rows, getattr(jax.nn, op))
+
+
+def softmax(x: Ragged, /, axis: int = -1) -> Ragged:
+    """`exp(x) / sum(exp(x))` along `axis`, without overflow.
+
+    Examples:
+        >>> jrg.softmax(jrg.asarray([[1000.0, 1000.0], [], [3.0]]), axis=1).tolist()
+        [[0.5, 0.5], [], [1.0]]
+    """
+    return _softmax(x, op="softmax", axis=axis)
+
+
+def log_softmax(x: Ragged, /, axis: int = -1) -> Ragged:
+    """`x - logsumexp(x)` along `axis`.
+
+    Examples:
+        >>> jrg.log_softmax(jrg.asarray([[0.0, -1000.0], [3.0]]), axis=1).tolist()
+        [[0.0, -1000.0], [0.0]]
+    """
+    return _softmax(x, op="log_softmax", axis=axis)
+
+
+@rowwise
+def _cumulative(x: Ragged, *, op: str, axis: int, reverse: bool, dtype: Any = None) -> Ragged:
+    kind = op.removeprefix("cum")
+    values = numbers(op, x)
+    if kind in ("sum", "prod"):
+        x = with_flat(x, values.astype(namesake_dtype(getattr(jnp, op), values, dtype=dtype)))
+
+    def rows(values: Array, offsets: Array) -> Array:
+        if reverse:
+            return K.mirrored(lambda values, offsets: K.scan(values, offsets, kind), values, offsets)
+        return K.scan(values, offsets, kind)
+
+    def dense(values: Array, axis: int) -> Array:
+        wide = values.astype(dtypes.accumulator(values.dtype))
+        return getattr(lax, op)(wide, axis, reverse=reverse).astype(values.dtype)
+
+    return along(op, x, axis, rows, dense)
+
+
+def cumsum(x: Ragged, /, axis: int, *, dtype: DTypeLike | None = None, reverse: bool = False) -> Ragged:
+    """Running sums along `axis`, from each row's start or, with `reverse`, from its end.
+
+    Examples:
+        >>> jrg.cumsum(jrg.asarray([[1, 2, 3], [], [4, 5]]), axis=1).tolist()
+        [[1, 3, 6], [], [4, 9]]
+    """
+    return _cumulative(x, op="cumsum", axis=axis, reverse=reverse, dtype=dtypes.optional(dtype))
+
+
+def cumprod(x: Ragged, /, axis: int, *, dtype: DTypeLike | None = None, reverse: bool = False) -> Ragged:
+    """Running products along `axis`, from each row's start or, with `reverse`, from its end.
+
+    Examples:
+        >>> jrg.cumprod(jrg.asarray([[1, 2, 3], [], [4, 5]]), axis=1).tolist()
+        [[1, 2, 6], [], [4, 20]]
+    """
+    return _cumulative(x, op="cumprod", axis=axis, reverse=reverse, dtype=dtypes.optional(dtype))
+
+
+def cummax(x: Ragged, /, axis: int, *, reverse: bool = False) -> Ragged:
+    """Running maxima along `axis`. Among equal elements of a row, the latest gets the gradient.
+
+    Examples:
+        >>> jrg.cummax(jrg.asarray([[1, 3, 2], [0]]), axis=1).tolist()
+        [[1, 3, 3], [0]]
+    """
+    return _cumulative(x, op="cummax", axis=axis, reverse=reverse)
+
+
+def cummin(x: Ragged, /, axis: int, *, reverse: bool = False) -> Ragged:
+    """Running minima along `axis`. Among equal elements of a row, the latest gets the gradient.
+
+    Examples:
+        >>> jrg.cummin(jrg.asarray([[2, 3, 1], [5]]), axis=1).tolist()
+        [[2, 2, 1], [5]]
+    """
+    return _cumulative(x, op="cummin", axis=axis, reverse=reverse)
+
+
+def associative_scan(fn: Callable[[Any, Any], Any], x: Any, /, axis: int, *, reverse: bool = False) -> Any:
+    """`[lax.associative_scan(fn, row) for row in x]`: running results of any associative function.
+
+    Args:
+        fn: Combines an earlier and a later element, each shaped like one element of `x`.
+        x: A `Ragged`, which may hold records, or a tuple or other pytree of several with the same row lengths.
+        axis: The innermost ragged axis. For one `Ragged` of numbers, an item axis will do too.
+        reverse: Run from each row's end.
+
+    Examples:
+        A decaying sum, `h = a * h + b`:
+
+        >>> a, b = jrg.asarray([[0.5, 0.5, 0.5], [0.5]]), jrg.asarray([[8.0, 0.0, 1.0], [3.0]])
+        >>> _, h = jrg.associative_scan(lambda l, r: (l[0] * r[0], l[1] * r[0] + r[1]), (a, b), axis=1)
+        >>> h.tolist()
+        [[8.0, 4.0, 3.0], [3.0]]
+    """
+    op = "associative_scan"
+    xs, tree = jax.tree.flatten(x, is_leaf=is_ragged)
+    for one in xs or [x]:
+        require_ragged(op, one)
+    axis, rank = member_axis(op, xs[0], axis), len(levels(xs[0]))
+    if any(len(levels(one)) != rank or has_ragged(one.flat_values) for one in xs):
+        raise ValueError(f"jragged.{op}: every array and field must have the same ragged axes.")
+
+    def member(*xs: Ragged) -> Any:
+        require_innermost(op, xs[0], axis)
+        offsets, buffers = share_rows(op, xs, rank)
+        rows, count = offsets[-1], offsets[-1][-1]
+        items = jax.tree.map(lambda buffer: fill_spares(buffer, count), tree.unflatten(buffers))
+        if axis > rank:
+            running = lax.associative_scan(fn, items, reverse, axis - rank)
+        else:
+            capacity = levels(xs[0])[-1].capacity
+            flip = (lambda array: array[::-1]) if reverse else (lambda array: array)
+            # Each spare slot starts afresh, so that nothing builds up there to overflow.
+            heads = K.head_flags(capacity - rows[::-1] if reverse else rows, capacity) | flip(K.iota(capacity) >= count)
+            running = jax.tree.map(flip, K.scan_from_heads(fn, jax.tree.map(flip, items), heads))
+        running = jax.tree.map(lambda buffer: K.keep_live(buffer, count), running)
+        return tree.unflatten(nest(offsets, buffer) for buffer in tree.flatten_up_to(running))
+
+    return run_once(op, lambda *xs: map_stack(op, member, *xs), *xs)
+
+
+@rowwise
+def _positions(x: Ragged, *, op: str, depth: int | None) -> Ragged:
+    chain = levels(x)[:depth]
+    offsets = chain[-1].offsets
+    return rebuild(chain, K.keep_live(K.positions(offsets, chain[-1].capacity), offsets[-1]))
+
+
+def positions(x: Ragged, /, axis: int | None = None) -> Ragged:
+    """Each item's int32 position along a ragged `axis`, by default the innermost. The result ends with that axis.
+
+    Examples:
+        >>> jrg.positions(jrg.asarray([[7, 8, 9], [], [5]])).tolist()
+        [[0, 1, 2], [], [0]]
+    """
+    return _positions(x, op="positions", depth=None if axis is None else ragged_member_axis("positions", x, axis))

@@ -1,0 +1,281 @@
+"""Selection by index."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jragged import _kernels as K
+from jragged._core import checks, dtypes, placement
+from jragged._core.dispatch import compiled
+from jragged._ops.broadcast import align, nest, pad_axes, share_rows
+from jragged._ops.build import as_values
+from jragged._ops.capacity import Room, sized, with_capacity
+from jragged._ops.items import gather_items, take_rows
+from jragged._ops.structure import (
+    at_axis,
+    equal_offsets,
+    has_ragged,
+    live_count,
+    map_fields,
+    map_flat,
+    map_stack,
+    member_axis,
+    numbers,
+    require_ragged,
+    with_flat,
+)
+from jragged._ragged import Capacity, Ragged, Values, is_ragged, levels, stack_ndim, wrap
+
+
+def _outside(index: Array, size: Any) -> Array:
+    return (index < -size) | (index >= size)
+
+
+def in_range(op: str, index: Array, size: Any, what: str, *, live: Any = None, check: bool = True) -> Array:
+    """`index` counted from 0, with -1 where it is out of range or from slot `live` on.
+
+    With `check`, a live index that is out of range raises. `what` describes the thing indexed; `{2}` is its size.
+    """
+    index = dtypes.to_int32(jnp.asarray(index))
+    position = jnp.where(_outside(index, size), -1, jnp.where(index < 0, index + size, index))
+    if live is not None:
+        position = K.keep_live(position, live, -1)
+    if not check:
+        return position
+
+    def is_bad(index: Array, size: Array, live: Array) -> Array:
+        return K.keep_live(_outside(index, size), live) if index.ndim else _outside(index, size)
+
+    operands = index, size, dtypes.MAX_SLOTS if live is None else live
+    return position + checks.require(
+        is_bad(*operands).any(),
+        IndexError,
+        f"jragged.{op}: index {{1}} is out of range for {what}. Mend the index, or pass fill_value= to jragged.take.",
+        *operands,
+        explain=lambda *operands: checks.at_first(is_bad(*operands), *operands[:2]),
+    )
+
+
+def _filled(values: Values, index: Array, fill: Any) -> Values:
+    """`values` with `fill` where `index` is -1. Inner rows are empty there already."""
+
+    def one(field: Any) -> Any:
+        return field if is_ragged(field) else jnp.where(K.column(index < 0, field), jnp.full_like(field, fill), field)
+
+    return values if fill is None else map_fields(one, values)
+
+
+def _pick(x: Ragged, index: Ragged, fill: Any, room: Room, axis: int) -> Values:
+    """For each slot of `index`, the item at that position in the same row of `x`."""
+    positions, count = index.values, index.offsets[-1]
+    starts, lengths = (K.expand(a, index.offsets, index.capacity) for a in (x.offsets[:-1], jnp.diff(x.offsets)))
+    if positions.size == len(positions):
+        positions = positions.reshape(len(positions))
+    position = in_range(
+        room.op, positions, K.column(lengths, positions), "a row of length {2}", live=count, check=fill is None
+    )
+    slot = jnp.where(position < 0, -1, position + K.column(starts, position))
+    if slot.ndim == 1:
+        return _filled(gather_items(x.values, slot, room, axis), slot, fill)
+    values = numbers(room.op, x)
+    if is_ragged(x.values) or slot.ndim != values.ndim:
+        raise ValueError(f"jragged.{room.op}: an index of shape {index.shape} does not fit shape {x.shape}.")
+    item = jnp.broadcast_shapes(slot.shape[1:], values.shape[1:])
+    values, slot = (jnp.broadcast_to(array, (len(array), *item)) for array in (values, slot))
+    return _filled(K.gather_columns(values, slot), slot, fill)
+
+
+def _pick_dense(x: Ragged, index: Array, live: Any, fill: Any, room: Room, axis: int) -> Values:
+    """`_pick` for an index `[nrows, k, ...]`. The axis of size `k` is dense unless ragged ones follow it."""
+    nrows, width = index.shape[:2]
+    offsets = equal_offsets(nrows, width, live)
+    values = _pick(x, wrap(lax.collapse(index, 0, 2), offsets), fill, room, axis)
+    if has_ragged(values):
+        return wrap(values, offsets)
+    return jax.tree.map(lambda array: array.reshape(nrows, width, *array.shape[1:]), values)
+
+
+@sized
+def _take_rows(x: Ragged, index: Any, *, room: Room, check: bool) -> Ragged:
+    what = f"{x.nrows} rows"
+    if not is_ragged(index):
+        return take_rows(x, in_range(room.op, index, x.nrows, what, check=check).ravel(), room)
+    rows = in_range(room.op, index.flat_values, x.nrows, what, live=live_count(index), check=check)
+    return with_flat(index, take_rows(x, rows, room, len(levels(index)) + 1))
+
+
+@sized
+def _take_inside(x: Ragged, index: Array, fill: Any, *, room: Room, axis: int) -> Any:
+    index = jnp.asarray(index)
+
+    def inside(level: Ragged, live: Any) -> Values:
+        if index.ndim:
+            return _pick_dense(level, jnp.broadcast_to(index, (level.nrows, len(index))), live, fill, room, axis)
+        one_each = wrap(jnp.broadcast_to(index, (level.nrows,)), equal_offsets(level.nrows, 1, live))
+        return _pick(level, one_each, fill, room, axis - 1)
+
+    rank = len(levels(x))
+    if axis <= rank:
+        return at_axis(x, axis, inside)
+    position = in_range(room.op, index, x.shape[axis], "an axis of size {2}", check=fill is None)
+
+    def items(flat: Array) -> Array:
+        taken = _filled(K.gather(jnp.moveaxis(flat, axis - rank, 0), position), position, fill)
+        return jnp.moveaxis(taken, 0, axis - rank) if index.ndim else taken
+
+    return map_flat(x, items)
+
+
+@compiled
+def _take_table(table: Values, index: Ragged, fill: Any, *, op: str) -> Ragged:
+    def member(index: Ragged) -> Ragged:
+        size = len(jax.tree.leaves(table)[0])
+        what = f"a table of {size} rows"
+        rows = in_range(op, index.flat_values, size, what, live=live_count(index), check=fill is None)
+        return with_flat(index, _filled(jax.tree.map(lambda array: K.gather(array, rows), table), rows, fill))
+
+    return map_stack(op, member, index)
+
+
+def as_index(op: str, index: Any) -> Any:
+    """`index` as a `Ragged` or an array of integers."""
+    if is_ragged(index):
+        dtypes.as_integers(op, "the index", numbers(op, require_ragged(op, index)))
+        return index
+    return index if type(index) is int and abs(index) <= dtypes.MAX_SLOTS else dtypes.as_indices(op, index)
+
+
+def shared_by_members(x: Ragged, index: Any) -> Any:
+    """A vector index, with a leading 1 for each stack axis of `x`."""
+    return index[(None,) * stack_ndim(x)] if not is_ragged(index) and jnp.ndim(index) == 1 and stack_ndim(x) else index
+
+
+def row(x: Ragged, index: Any, op: str, check: bool = True) -> Values:
+    """One row, whose length must be concrete."""
+    if stack_ndim(x) or placement.is_traced((x.offsets, index)):
+        raise checks.TracedSizeError(
+            f"jragged.{op}: one row is a dense array, so its length must be concrete and x no stack. "
+            "Use x[jnp.array([i])], which stays ragged, or jragged.vmap."
+        )
+    return _take_rows(x, index, op=op, check=check).values
+
+
+def take(
+    x: Any, idx: Ragged | ArrayLike, /, axis: int, *, capacity: Capacity = None, fill_value: ArrayLike | None = None
+) -> Any:
+    """Select along one axis. Negative indices count from the end, and one out of range raises.
+
+    Args:
+        x: A `Ragged`; or, with a ragged `idx` and `axis=0`, a dense table or a dict of them.
+        idx: A scalar or a vector. For `axis=0` it may be a `Ragged`, which gives its ragged axes to the result.
+        axis: 0 chooses rows. Along a ragged axis the same positions are read from every row.
+        capacity: The result's capacity: by default exact, or that of `x` when `x` or `idx` is traced.
+        fill_value: What an index out of range gives, instead of an error. A row out of range is then empty.
+
+    Examples:
+        >>> x = jrg.asarray([[1, 2], [], [3]])
+        >>> jrg.take(x, [2, 0, 0], axis=0).tolist()
+        [[3], [1, 2], [1, 2]]
+        >>> jrg.take(x, 1, axis=1, fill_value=0).tolist()
+        [2, 0, 0]
+        >>> jrg.take(jnp.array([0, 10, 20, 30]), x, axis=0).tolist()
+        [[10, 20], [], [30]]
+    """
+    op = "take"
+    index = as_index(op, idx)
+    if not is_ragged(x):
+        table = as_values(op, x)
+        if not is_ragged(index) or has_ragged(table) or axis not in (0, -jax.tree.leaves(table)[0].ndim):
+            raise ValueError(f"jragged.{op}: a dense table needs a Ragged index and axis=0. Otherwise use jnp.take.")
+        fill = dtypes.as_fill(op, fill_value, jax.tree.map(lambda array: array.dtype, table))
+        return with_capacity(_take_table(table, index, fill, op=op), capacity, op)
+    axis = member_axis(op, require_ragged(op, x), axis)
+    if (
+        (axis > 0 or index.ndim - stack_ndim(index) > len(levels(index)) + 1)
+        if is_ragged(index)
+        else jnp.ndim(index) not in (0, 1, 1 + stack_ndim(x))
+    ):
+        raise IndexError(
+            f"jragged.{op}: the index has shape {index.shape}, but must be a scalar or a vector. "
+            "For positions inside each row, use jragged.take_along_axis."
+        )
+    index = shared_by_members(x, index)
+    if axis > 0:
+        fill = dtypes.as_fill(op, fill_value, x.dtype)
+        return _take_inside(x, index, fill, op=op, capacity=capacity, axis=axis)
+    if not is_ragged(index) and jnp.ndim(index) == 0:
+        return row(x, index, op, fill_value is None)
+    level = len(levels(index)) + 1 if is_ragged(index) else 1
+    return _take_rows(x, index, op=op, capacity=capacity, level=level, check=fill_value is None)
+
+
+@sized
+def _take_along_rows(data: tuple[Ragged, Any], index: Any, *, room: Room, axis: int) -> Any:
+    x, fill = data
+    if not is_ragged(index):
+        if axis > 1 or index.ndim < 2 or len(index) not in (1, x.nrows):
+            raise ValueError(
+                f"jragged.{room.op}: for shape {x.shape} a dense index must be [nrows, k], not {index.shape}."
+            )
+        return _pick_dense(x, jnp.broadcast_to(index, (x.nrows, *index.shape[1:])), None, fill, room, axis)
+    rank = len(levels(index))
+    if index.nrows != x.nrows or rank not in (axis - 1, axis) or (rank < axis and index.flat_values.ndim < 2):
+        raise ValueError(f"jragged.{room.op}: an index of shape {index.shape} does not fit axis {axis} of {x.shape}.")
+    outer, (positions, rows) = share_rows(room.op, [index, x], axis - 1)
+    if rank < axis:
+        return nest(outer, _pick_dense(rows, positions, outer[-1][-1], fill, room, axis))
+    return nest([*outer, positions.offsets], _pick(rows, positions, fill, room, axis))
+
+
+@compiled
+def _take_along_items(x: Ragged, index: Any, fill: Any, *, op: str, axis: int) -> Ragged:
+    def member(x: Ragged, index: Any) -> Ragged:
+        offsets, (values, positions) = align(op, [x, index])
+        own, count = axis - len(offsets), offsets[-1][-1]
+        positions = jnp.broadcast_to(positions, (len(values), *positions.shape[1:]))
+        position = in_range(op, positions, values.shape[own], "an axis of size {2}", live=count, check=fill is None)
+        taken = jnp.take_along_axis(values, position, own, mode="fill", fill_value=0, wrap_negative_indices=False)
+        return nest(offsets, _filled(taken, position, fill))
+
+    numbers(op, x)
+    return map_stack(op, member, *pad_axes(op, [x, index]))
+
+
+def take_along_axis(x: Ragged, idx: Ragged | ArrayLike, /, axis: int, *, fill_value: ArrayLike | None = None) -> Any:
+    """Select by positions that differ from row to row: `[row[i] for row, i in zip(x, idx)]` for `axis=1`.
+
+    Args:
+        x: The rows. Records and inner rows are taken whole.
+        idx: Positions relative to each row: a `Ragged` with as many rows as `x`, or a dense `[nrows, k]`. If it has
+            the item axes of `x`, each column has its own positions. The result has its rows and capacity.
+        axis: A ragged axis or an item axis.
+        fill_value: What an index out of range gives, instead of an error.
+
+    Examples:
+        >>> x = jrg.asarray([[1, 9], [7, 2, 8]])
+        >>> jrg.take_along_axis(x, x.argmax(axis=1, keepdims=True), axis=1).tolist()
+        [[9], [8]]
+    """
+    op = "take_along_axis"
+    axis, index = member_axis(op, require_ragged(op, x), axis), as_index(op, idx)
+    fill = dtypes.as_fill(op, fill_value, x.dtype)
+    if axis == 0 or (not is_ragged(index) and jnp.ndim(index) == 0):
+        raise ValueError(f"jragged.{op}: needs an array of positions and an axis after the rows. Use jragged.take.")
+    if axis > len(levels(x)):
+        return _take_along_items(x, index, fill, op=op, axis=axis)
+    return _take_along_rows((x, fill), index, op=op, axis=axis)
+
+
+@sized
+def take_points(x: Ragged, rows: Any, positions: Any, *, room: Room) -> Values:
+    """`x[rows, positions]` for scalars or vectors that broadcast together."""
+    rows, positions = jnp.broadcast_arrays(rows, positions)
+    row = in_range(room.op, rows.ravel(), x.nrows, f"{x.nrows} rows")
+    position = in_range(room.op, positions.ravel(), K.gather(jnp.diff(x.offsets), row), "a row of length {2}")
+    items = gather_items(x.values, K.gather(x.offsets, row) + position, room, 0)
+    return items if has_ragged(items) else jax.tree.map(lambda a: a.reshape(rows.shape + a.shape[1:]), items)

@@ -1,0 +1,283 @@
+"""Random numbers for ragged arrays, from explicit keys.
+
+`key` is one JAX key, or one threefry key a row. The bits never depend on capacity, device or kernel set, and with one
+key a row they do not depend on the other rows either. Results lie on the key's device.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jragged import _kernels as K
+from jragged._core import checks, dtypes
+from jragged._core.dispatch import compiled
+from jragged._ops import elementwise
+from jragged._ops.broadcast import share_rows
+from jragged._ops.capacity import Room
+from jragged._ops.draws import Draws, as_key, keyed
+from jragged._ops.items import gather_items
+from jragged._ops.order import search_rows
+from jragged._ops.reduce import argmax
+from jragged._ops.structure import numbers, ragged_member_axis, rebuild, require_ragged, with_flat
+from jragged._ragged import Ragged, levels, wrap
+
+__all__ = ["bernoulli", "categorical", "choice", "dropout", "normal", "permutation", "randint", "uniform"]
+
+
+def _float(op: str, dtype: DTypeLike | None) -> np.dtype:
+    found = dtypes.canonical(float if dtype is None else dtype)
+    if not jnp.issubdtype(found, jnp.floating):
+        raise TypeError(f"jragged.{op}: dtype must be a float, but is {found}.")
+    return found
+
+
+def _shape(like: Ragged) -> tuple[int, ...]:
+    return getattr(like.flat_values, "shape", (levels(like)[-1].capacity,))
+
+
+def _uniform_like(draws: Draws, like: Ragged, dtype: Any) -> Ragged:
+    return with_flat(like, draws.uniform(levels(like), _shape(like), dtype))
+
+
+def _scaled(unit: Array, low: Any, high: Any) -> Array:
+    low, high = (jnp.asarray(bound).astype(unit.dtype) for bound in (low, high))
+    return jnp.maximum(low, unit * (high - low) + low)
+
+
+@keyed
+def _uniform(draws: Draws, like: Ragged, *, dtype: Any) -> Ragged:
+    return _uniform_like(draws, like, dtype)
+
+
+def uniform(
+    key: Array, like: Ragged, /, *, dtype: DTypeLike | None = None, minval: Any = 0.0, maxval: Any = 1.0
+) -> Ragged:
+    """Uniform numbers in `[minval, maxval)`, in the shape of `like`. The bounds broadcast against it.
+
+    Examples:
+        >>> u = jrg.random.uniform(jax.random.key(0), jrg.arange([2, 0, 3]))
+        >>> u.lengths.tolist(), bool(((u >= 0) & (u < 1)).all())
+        ([2, 0, 3], True)
+    """
+    op = "random.uniform"
+    return elementwise.apply(op, _scaled, _uniform(key, like, op=op, dtype=_float(op, dtype)), minval, maxval)
+
+
+@keyed
+def _normal(draws: Draws, like: Ragged, *, dtype: Any) -> Ragged:
+    wide = dtypes.accumulator(dtype)
+    unit = _scaled(_uniform_like(draws, like, wide).flat_values, np.nextafter(wide.type(-1), wide.type(0)), 1)
+    return with_flat(like, (math.sqrt(2) * lax.erf_inv(unit)).astype(dtype))
+
+
+def normal(key: Array, like: Ragged, /, *, dtype: DTypeLike | None = None) -> Ragged:
+    """Standard normal numbers in the shape of `like`.
+
+    Examples:
+        >>> jrg.random.normal(jax.random.key(0), jrg.arange([2, 0, 3])).lengths.tolist()
+        [2, 0, 3]
+    """
+    op = "random.normal"
+    return _normal(key, like, op=op, dtype=_float(op, dtype))
+
+
+@keyed
+def _words(draws: Draws, like: Ragged) -> tuple[Ragged, ...]:
+    return tuple(with_flat(like, word) for word in draws.words(levels(like), _shape(like)))
+
+
+def _integers(high_word: Array, low_word: Array, low: Any, high: Any, dtype: Any) -> Array:
+    """Each element's two words are a key for JAX's own unbiased `randint`."""
+    shape = jnp.broadcast_shapes(high_word.shape, jnp.shape(low), jnp.shape(high))
+    words = jnp.stack([jnp.broadcast_to(word, shape).ravel() for word in (high_word, low_word)], axis=1)
+    keys = jax.random.wrap_key_data(words, impl="threefry2x32")
+    bounds = (jnp.broadcast_to(bound, shape).ravel() for bound in (low, high))
+    return jax.vmap(lambda key, low, high: jax.random.randint(key, (), low, high, dtype))(keys, *bounds).reshape(shape)
+
+
+def randint(key: Array, like: Ragged, /, minval: Any, maxval: Any, *, dtype: DTypeLike | None = None) -> Ragged:
+    """Integers in `[minval, maxval)`, in the shape of `like`. The bounds broadcast against it.
+
+    Examples:
+        >>> dice = jrg.random.randint(jax.random.key(0), jrg.arange([2, 3]), 1, 7)
+        >>> bool(((dice >= 1) & (dice <= 6)).all())
+        True
+    """
+    op = "random.randint"
+    static = (dtypes.canonical(int if dtype is None else dtype),)
+    return elementwise.apply(op, _integers, *_words(key, like, op=op), minval, maxval, static=static)
+
+
+def _is_below(unit: Array, p: Any) -> Array:
+    return unit < jnp.asarray(p).astype(unit.dtype)
+
+
+def bernoulli(key: Array, like: Ragged, /, p: Any = 0.5) -> Ragged:
+    """Booleans that are true with probability `p`, in the shape of `like`. `p` broadcasts against it.
+
+    Examples:
+        >>> jrg.random.bernoulli(jax.random.key(0), jrg.arange([2, 1]), jnp.array([[0.0], [1.0]])).tolist()
+        [[False, False], [True]]
+    """
+    op = "random.bernoulli"
+    return elementwise.apply(op, _is_below, _uniform(key, like, op=op, dtype=_float(op, None)), p)
+
+
+def _dropped(x: Array, unit: Array, rate: Any) -> Array:
+    rate = jnp.asarray(rate).astype(unit.dtype)
+    dtype = dtypes.inexact(x.dtype)
+    scale = jnp.where(unit >= rate, 1 / jnp.where(rate < 1, 1 - rate, 1), 0)
+    return jnp.where(unit >= rate, x.astype(dtype) * scale.astype(dtype), 0)
+
+
+def dropout(key: Array, x: Ragged, /, rate: Any) -> Ragged:
+    """Zero each element with probability `rate`, and scale the others by `1 / (1 - rate)`.
+
+    Examples:
+        >>> y = jrg.random.dropout(jax.random.key(0), jrg.full([2, 3], 1.0), 0.5)
+        >>> bool(((y == 0) | (y == 2)).all())
+        True
+    """
+    op = "random.dropout"
+    if isinstance(rate, (int, float)) and not 0 <= rate <= 1:
+        raise ValueError(f"jragged.{op}: rate is {rate}, but must lie between 0 and 1.")
+    return elementwise.apply(op, _dropped, x, _uniform(key, x, op=op, dtype=np.dtype(np.float32)), rate)
+
+
+def _shuffled(draws: Draws, chain: list[Ragged]) -> Array:
+    """The slots of the last level in a random order within each row: sorted by 64 random bits, in two halves."""
+    offsets, capacity = chain[-1].offsets, chain[-1].capacity
+    high, low = draws.words(chain, (capacity,))
+    starts = K.expand(offsets[:-1], offsets, capacity)
+    order = starts + K.argsort(low, offsets)
+    return K.keep_live(K.gather(order, starts + K.argsort(K.gather(high, order), offsets)), offsets[-1], -1)
+
+
+@keyed
+def _permutation(draws: Draws, x: Ragged, *, depth: int) -> Ragged:
+    chain = levels(x)[:depth]
+    return rebuild(chain, gather_items(chain[-1].values, _shuffled(draws, chain), Room(draws.op), depth, within=True))
+
+
+def _depth(op: str, x: Ragged, axis: int | None) -> int:
+    return len(levels(require_ragged(op, x))) if axis is None else ragged_member_axis(op, x, axis)
+
+
+def permutation(key: Array, x: Ragged, /, axis: int | None = None) -> Ragged:
+    """Shuffle each row on its own, along a ragged `axis`, by default the innermost. Items move whole.
+
+    Examples:
+        >>> shuffled = jrg.random.permutation(jax.random.key(0), jrg.arange([4, 2]))
+        >>> jrg.sort(shuffled).tolist()
+        [[0, 1, 2, 3], [0, 1]]
+    """
+    op = "random.permutation"
+    return _permutation(key, x, op=op, depth=_depth(op, x, axis))
+
+
+def _gumbel(draws: Draws, chain: list[Ragged], logits: Array) -> Array:
+    """`logits` plus Gumbel noise, whose largest entries are a draw without replacement."""
+    wide = dtypes.accumulator(dtypes.inexact(logits.dtype))
+    unit = jnp.maximum(draws.uniform(chain, logits.shape, wide), jnp.finfo(wide).tiny)
+    return lax.stop_gradient(logits).astype(wide) - jnp.log(-jnp.log(unit))
+
+
+def _checked_weights(op: str, weights: Array, offsets: Array) -> Array:
+    weights = K.keep_live(
+        lax.stop_gradient(weights).astype(dtypes.accumulator(dtypes.inexact(weights.dtype))), offsets[-1]
+    )
+    largest, least = K.reduce(weights, offsets, "max"), K.reduce(weights, offsets, "min")
+    is_bad = (offsets[1:] > offsets[:-1]) & ~((least >= 0) & (largest > 0) & jnp.isfinite(largest))
+    message = f"jragged.{op}: p must be finite, not negative and not all zero in any row, but row {{0}} is not."
+    zero = checks.require(is_bad.any(), ValueError, message, is_bad, explain=checks.at_first)
+    return weights + jnp.asarray(zero, weights.dtype)
+
+
+def _with_replacement(draws: Draws, chain: list[Ragged], weights: Array | None, k: int) -> tuple[Array, Array]:
+    offsets, lengths = chain[-1].offsets, jnp.diff(chain[-1].offsets)
+    size = dtypes.static_int(draws.op, "nrows * k", len(lengths) * k)
+    kept = K.prefix(jnp.where(lengths > 0, k, 0).astype(jnp.int32))
+    result = [*chain[:-1], wrap(K.iota(size), kept)]
+    if weights is None:
+        return _integers(*draws.words(result, (size,)), 0, K.expand(lengths, kept, size), jnp.int32), kept
+    # The pure-JAX scan on both kernel sets, because the draws depend on its rounding.
+    sums = K.scan_from_heads(jnp.add, weights, K.head_flags(offsets, len(weights)))
+    sums = K.scan(jnp.where(weights > 0, sums, 0), offsets, "max")
+    totals = K.expand(K.reduce(sums, offsets, "max"), kept, size)
+    return search_rows(sums, offsets, totals * (1 - draws.uniform(result, (size,), sums.dtype)), kept, "left"), kept
+
+
+@keyed
+def _choice(draws: Draws, x: Ragged, p: Ragged | None, *, depth: int, k: int, replace: bool) -> Ragged:
+    op, chain, weights = draws.op, levels(x)[:depth], None
+    if p is not None:
+        if len(levels(p)) != depth or numbers(op, p).ndim != 1:
+            raise ValueError(f"jragged.{op}: p must have one weight an item, but has shape {p.shape} for {x.shape}.")
+        shared, (_, weights) = share_rows(op, [x, p], depth)
+        chain = [wrap(level.values, offsets) for level, offsets in zip(chain, shared, strict=True)]
+        weights = _checked_weights(op, weights, shared[-1])
+    offsets, capacity = chain[-1].offsets, chain[-1].capacity
+    if replace:
+        position, kept = _with_replacement(draws, chain, weights, k)
+    else:
+        kept = K.prefix(jnp.minimum(jnp.diff(offsets), k))
+    if not replace and weights is None:
+        slot = K.copy_ranges([_shuffled(draws, chain)], offsets[:-1], kept, capacity)
+    else:
+        if not replace and weights is not None:
+            _, position = K.top(_gumbel(draws, chain, jnp.log(weights)), offsets, kept)
+        slot = position + K.expand(offsets[:-1], kept, len(position))
+    items = gather_items(chain[-1].values, K.keep_live(slot, kept[-1], -1), Room(op), depth, within=not replace)
+    return rebuild(chain[:-1], wrap(items, kept))
+
+
+def choice(
+    key: Array, x: Ragged, /, k: int, axis: int | None = None, *, replace: bool = True, p: Ragged | None = None
+) -> Ragged:
+    """Draw items from each row.
+
+    Args:
+        key: One key, or one a row.
+        x: The rows. Items are drawn whole.
+        k: How many to draw. With replacement an empty row gives none; without, a row gives `min(k, length)`.
+        axis: The ragged axis, by default the innermost.
+        replace: Whether an item can be drawn twice.
+        p: A weight for each item; they need not add up to 1. Without replacement, items of weight 0 come last.
+
+    Examples:
+        >>> x = jrg.asarray([[1, 2, 3], [], [4]])
+        >>> jrg.random.choice(jax.random.key(0), x, 2, replace=False).lengths.tolist()
+        [2, 0, 1]
+    """
+    op = "random.choice"
+    p = None if p is None else require_ragged(op, p, "p")
+    return _choice(key, x, p, op=op, depth=_depth(op, x, axis), k=dtypes.static_int(op, "k", k), replace=bool(replace))
+
+
+@keyed
+def _noisy(draws: Draws, logits: Ragged) -> Ragged:
+    return with_flat(logits, _gumbel(draws, levels(logits), numbers(draws.op, logits)))
+
+
+@compiled
+def _categorical(key: Array, logits: Ragged, *, op: str, axis: int) -> Any:
+    return argmax(_noisy(key, logits, op=op), axis)
+
+
+def categorical(key: Array, logits: Ragged, /, axis: int = -1) -> Any:
+    """Draw a position along `axis` with probabilities `softmax(logits)`. An empty row gives -1.
+
+    Examples:
+        >>> logits = jrg.asarray([[0.0, 100.0], [], [0.0]])
+        >>> jrg.random.categorical(jax.random.key(0), logits).tolist()
+        [1, -1, 0]
+    """
+    op = "random.categorical"
+    return _categorical(as_key(op, key), require_ragged(op, logits, "logits"), op=op, axis=axis)
