@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Literal
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -18,6 +19,11 @@ from jragged._ragged import Ragged, levels
 __all__ = ["attention", "embedding_bag"]
 
 
+def _require_real(op: str, *arrays: Array) -> None:
+    if any(jnp.iscomplexobj(array) for array in arrays):
+        raise TypeError(f"jragged.{op}: the operands must be real, but have {[a.dtype.name for a in arrays]}.")
+
+
 @rowwise
 def _attention(q: Ragged, k: Ragged, v: Ragged, factor: Any, *, op: str, scale: float | None, band: Any) -> Ragged:
     rank = len(levels(q))
@@ -27,7 +33,8 @@ def _attention(q: Ragged, k: Ragged, v: Ragged, factor: Any, *, op: str, scale: 
         or any(len(shape) != 2 for shape in shapes)
         or shapes[0][1] != shapes[1][1]
         or shapes[1][0] != shapes[2][0]
-        or shapes[0][0] % max(shapes[1][0], 1)
+        or 0 in shapes[1]
+        or shapes[0][0] % shapes[1][0]
     ):
         raise ValueError(
             f"jragged.{op}: got the shapes {q.shape}, {k.shape} and {v.shape}. Each must be (nrows, None, heads, dim), "
@@ -35,6 +42,7 @@ def _attention(q: Ragged, k: Ragged, v: Ragged, factor: Any, *, op: str, scale: 
         )
     outer, (q, k, v) = share_rows(op, [q, k, v], rank - 1)
     [key_offsets], (keys, values) = share_rows(op, [k, v], 1)
+    _require_real(op, q.values, keys, values)
     dtype = dtypes.inexact(jnp.result_type(q.values, keys, values))
     queries = q.values.astype(dtype)
     if factor is not None:
@@ -77,11 +85,15 @@ def attention(
     op = "nn.attention"
     window = dtypes.MAX_SLOTS - 1 if local_window_size is None else local_window_size
     sides = window if isinstance(window, (tuple, list)) else (window, window)
+    if len(sides) != 2:
+        raise ValueError(f"jragged.{op}: local_window_size must be one int or two, but is {window}.")
+    if scale is not None and np.ndim(scale):
+        raise ValueError(f"jragged.{op}: scale must be a scalar, but has shape {np.shape(scale)}. Multiply q instead.")
     before, after = (dtypes.static_int(op, "local_window_size", side) for side in sides)
     factor = scale if isinstance(scale, Array) else None
     static = None if scale is None else 1.0 if factor is not None else float(scale)  # type: ignore[arg-type]
-    keys, values = require_ragged(op, k, "k"), require_ragged(op, v, "v")
-    return _attention(q, keys, values, factor, op=op, scale=static, band=(before, 0 if is_causal else after))
+    q, k, v = (require_ragged(op, x, name) for x, name in zip((q, k, v), "qkv", strict=True))
+    return _attention(q, k, v, factor, op=op, scale=static, band=(before, 0 if is_causal else after))
 
 
 def _checked_offsets(op: str, ids: Array, offsets: Array, size: int) -> Array:
@@ -113,6 +125,7 @@ def _embedding_bag(table: Array, ids: Ragged, weights: Ragged | None, *, op: str
                 f"jragged.{op}: ids and weights must have one scalar an item, but have {[x.shape for x in xs]}."
             )
         (*outer, offsets), (index, *given) = share_rows(op, xs, len(levels(ids)))
+        _require_real(op, table, *given)
         index = dtypes.to_int32(dtypes.as_integers(op, "ids", index))
         offsets = _checked_offsets(op, index, offsets, len(table))
         factors = given[0].astype(wide) if given else jnp.ones(len(index), wide)
@@ -146,5 +159,7 @@ def embedding_bag(
         [[0.5, 0.5], [0.0, 0.0], [2.0, 2.0]]
     """
     op = "nn.embedding_bag"
+    if isinstance(table, Ragged):
+        raise TypeError(f"jragged.{op}: table must be a dense array, but is a Ragged. The table comes before the ids.")
     weights = None if weights is None else require_ragged(op, weights, "weights")
     return _embedding_bag(dtypes.as_operand(op, table), require_ragged(op, ids, "ids"), weights, op=op, mode=mode)

@@ -78,7 +78,8 @@ def sweep(
     `-band[0] <= other position - own position <= band[1]` are skipped.
     """
     rows, numbers, firsts, work = _plan(own, other, band)
-    lanes = min(lanes, len(rows))
+    # Lanes also split one long row, which sums it in blocks, so the bound is on tile pairs and not on tiles.
+    lanes = min(lanes, len(rows) * (1 + len(other.arrays[0]) // other.tile))
     steps = _tiles_for(work[-1], lanes)
     begin = slots.iota(lanes) * steps
     head = jnp.minimum(jnp.searchsorted(work, begin, side="right", method="scan_unrolled") - 1, len(rows) - 1)
