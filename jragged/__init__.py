@@ -1,6 +1,6 @@
 """Ragged arrays for JAX: rows of different lengths that work under jit, vmap and grad."""
 
-from jragged import _display, nn, random  # noqa: F401
+from jragged import _display, nn, random, testing  # noqa: F401
 from jragged._asarray import asarray
 from jragged._core.options import kernels, options
 from jragged._ops import at as _at  # noqa: F401
@@ -235,6 +235,7 @@ __all__ = [
     "take_along_axis",
     "tan",
     "tanh",
+    "testing",
     "to_padded",
     "top_k",
     "trunc",

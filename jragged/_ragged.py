@@ -337,6 +337,9 @@ class Ragged:
     def __repr__(self) -> str:
         return jrg._display.text(self)
 
+    def _repr_html_(self) -> str:
+        return jrg._display.html(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return wrap, (self._values, self._offsets)
 

@@ -13,7 +13,9 @@ def offsets_of(lengths):
 
 def rows_of(lengths, capacity):
     """The row of each slot, and -1 for spare ones."""
-    return np.concatenate([np.repeat(np.arange(len(lengths)), lengths), np.full(capacity - sum(lengths), -1)]).astype(int)
+    return np.concatenate([np.repeat(np.arange(len(lengths)), lengths), np.full(capacity - sum(lengths), -1)]).astype(
+        int
+    )
 
 
 def normal(seed, shape, live=None, dtype=np.float32):
