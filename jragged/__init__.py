@@ -3,6 +3,13 @@
 from jragged import _display, nn, random, testing  # noqa: F401
 from jragged._asarray import asarray
 from jragged._core.options import kernels, options
+from jragged._files.batches import batches
+from jragged._files.memmap import open_memmap
+from jragged._files.whole import load, save
+from jragged._interop import export as _export  # noqa: F401
+from jragged._interop.arrow import from_arrow, to_arrow
+from jragged._interop.awkward import to_awkward
+from jragged._interop.torch import to_torch
 from jragged._ops import at as _at  # noqa: F401
 from jragged._ops import matmul as _matmul  # noqa: F401
 from jragged._ops.buffers import frombuffer
@@ -108,6 +115,7 @@ from jragged._ops.running import associative_scan, cummax, cummin, cumprod, cums
 from jragged._ops.slicing import diff, flip, roll
 from jragged._ops.take import take, take_along_axis
 from jragged._ragged import Ragged
+from jragged._sharding import shard, unshard
 
 __version__ = "0.1.0"
 
@@ -133,6 +141,7 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "batches",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",
@@ -163,6 +172,7 @@ __all__ = [
     "flip",
     "floor",
     "floor_divide",
+    "from_arrow",
     "from_lengths",
     "from_offsets",
     "from_padded",
@@ -180,6 +190,7 @@ __all__ = [
     "kernels",
     "less",
     "less_equal",
+    "load",
     "log",
     "log1p",
     "log2",
@@ -204,6 +215,7 @@ __all__ = [
     "nn",
     "not_equal",
     "ones_like",
+    "open_memmap",
     "options",
     "padding_mask",
     "positions",
@@ -217,8 +229,10 @@ __all__ = [
     "remainder",
     "roll",
     "round",
+    "save",
     "searchsorted",
     "segment_ids",
+    "shard",
     "sign",
     "signbit",
     "sin",
@@ -236,11 +250,15 @@ __all__ = [
     "tan",
     "tanh",
     "testing",
+    "to_arrow",
+    "to_awkward",
     "to_padded",
+    "to_torch",
     "top_k",
     "trunc",
     "unflatten",
     "unique",
+    "unshard",
     "unstack",
     "var",
     "where",

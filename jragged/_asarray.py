@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jragged._core import dtypes, placement
 from jragged._core.placement import Device
+from jragged._interop import foreign
 from jragged._ops import buffers, lists
 from jragged._ops.build import from_equal_rows
 from jragged._ops.capacity import with_capacity
@@ -18,6 +19,12 @@ from jragged._ops.structure import map_fields
 from jragged._ragged import Capacity, Ragged, Values, is_ragged, levels, stack_ndim, wrap
 
 _OP = "asarray"
+
+
+def _of_rank(x: Ragged, rank: int | None) -> Ragged:
+    if rank not in (None, len(levels(x))):
+        raise ValueError(f"jragged.{_OP}: ragged_rank is {rank}, but the rows have shape {x.shape}. Leave it out.")
+    return x
 
 
 def _from_ragged(x: Ragged, dtype: Any, copy: bool | None, device: Device | None) -> Ragged:
@@ -71,7 +78,9 @@ def asarray(
 
     Args:
         obj: Nested lists, in which dicts are records; a sequence of arrays, whose trailing axes stay dense; a dense
-            NumPy, JAX, DLPack or buffer-protocol array, as rows of equal length; or a `Ragged`.
+            NumPy, JAX, DLPack or buffer-protocol array, as rows of equal length; an Arrow, Polars or pandas column of
+            lists; an Awkward array; a nested tensor; a SciPy sparse matrix, as records of `data` and `indices`; or a
+            `Ragged`.
         dtype: The dtype of the elements. Empty rows have no say in the default, and integers that do not fit raise.
         copy: True always copies. False shares the values, or raises and says why it cannot; a later write to shared
             memory then changes the result. None shares only what is immutable: JAX arrays and `bytes`.
@@ -93,11 +102,7 @@ def asarray(
         placement.require_device(_OP, device)
         placement.require_whole_rows(_OP, device, stack_ndim(obj) if is_ragged(obj) else 0)
     if isinstance(obj, Ragged):
-        if rank not in (None, len(levels(obj))):
-            raise ValueError(
-                f"jragged.{_OP}: ragged_rank is {rank}, but the Ragged has shape {obj.shape}. Leave it out."
-            )
-        x = _from_ragged(obj, dtype, copy, device)
+        x = _from_ragged(_of_rank(obj, rank), dtype, copy, device)
     elif isinstance(obj, (str, Mapping)) or obj is None:
         hint = "For records of columns use jragged.zip." if isinstance(obj, Mapping) else "Pass rows of numbers."
         raise TypeError(
@@ -105,6 +110,8 @@ def asarray(
         )
     elif isinstance(obj, (list, tuple, range, Iterator)):
         x = _from_rows(obj if isinstance(obj, list) else list(obj), dtype, copy, rank, device)
+    elif (found := foreign.read(_OP, obj, dtype, copy, rank, device)) is not None:
+        x = _of_rank(found, rank)
     else:
         x = _from_dense(obj, dtype, copy, rank, device)
     fitted = with_capacity(x, capacity, _OP)

@@ -1,0 +1,1 @@
+"""Files, and batches of fixed shape from files or memory."""

@@ -1,0 +1,116 @@
+"""`batches`: one pass over the rows, in batches of one shape."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from jragged import _sharding
+from jragged._core import dtypes, placement
+from jragged._core.placement import Device
+from jragged._files import memmap, packing, shuffle
+from jragged._ops import host
+from jragged._ops.structure import map_fields
+from jragged._ragged import Capacity
+
+_OP = "batches"
+
+
+def _source(data: Any) -> tuple[Any, list[int]]:
+    """`data` as a host tree, and the longest row on each of its ragged axes."""
+    longest: list[int] = []
+
+    def one(part: Any) -> Any:
+        if isinstance(part, memmap.MappedFile):
+            tree, known = memmap.contents(part)
+        else:
+            host.require_plain(_OP, part)
+            tree = host.fetch(_OP, part)
+            known = list(host.longest(tree))
+        longest.extend(known)
+        return tree
+
+    return map_fields(one, data), longest
+
+
+class Batches:
+    """What `batches` returns: an iterable with a `len`, which gives the same batches on every pass."""
+
+    def __init__(self, data: Any, batch_size: int, key: Any, capacity: Any, device: Any) -> None:
+        self._device = device
+        self._is_stack = isinstance(device, NamedSharding) and any(tuple(device.spec))
+        shards = _sharding.shard_count(_OP, device) if self._is_stack else 1
+        self._quotas = [batch_size // shards + (i < batch_size % shards) for i in range(shards)]
+        self._packing = packing.plan(*_source(data), self._quotas[0], capacity)
+        self._order = shuffle.order(_OP, key, self._packing.count)
+
+    @functools.cached_property
+    def _length(self) -> int:
+        return sum(1 for _ in self._packing.parts(self._order, self._quotas))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[tuple[Any, jax.Array]]:
+        placed = map(self._place, self._packing.parts(self._order, self._quotas))
+        # Transfers and steps are asynchronous, so the next batch travels while the caller's step runs on this one.
+        for batch, _ in itertools.pairwise(itertools.chain(placed, [None])):
+            assert batch is not None
+            yield batch
+
+    def _read(self, real: np.ndarray) -> tuple[Any, np.ndarray]:
+        plan = self._packing
+        rows = np.concatenate([real, np.full(plan.nrows - len(real), plan.filler)])
+        return host.take(_OP, plan.tree, rows, plan.capacities), np.arange(plan.nrows) < len(real)
+
+    def _place(self, parts: list[np.ndarray]) -> Any:
+        if not self._is_stack:
+            return host.put(_OP, self._read(parts[0]), self._device)
+        members = {i: self._read(parts[i]) for i in _sharding.local_members(_OP, self._device)}
+        return _sharding.assemble(_OP, members, self._device)
+
+    def __repr__(self) -> str:
+        plan = self._packing
+        return f"<jragged.batches of {plan.count} rows, batch_size={sum(self._quotas)}, capacities={plan.capacities}>"
+
+
+def batches(
+    data: Any,
+    /,
+    batch_size: int,
+    *,
+    key: jax.Array | None = None,
+    capacity: Capacity | Mapping[str, Capacity] = None,
+    device: Device | None = None,
+) -> Batches:
+    """Every row exactly once, in pairs `(batch, is_real_row)` of one shape, so that a jitted step compiles once.
+
+    A batch takes the next rows until it has `batch_size` or its slots are full. The rest are filler rows, on which
+    `is_real_row` is False: copies of a short, non-empty row, so that a masked loss has finite gradients. The result
+    has a `len`, which can differ a little from key to key. Shapes never do.
+
+    Args:
+        data: A `Ragged`, an array or an opened file, or a pytree of these with equally many rows.
+        batch_size: The number of rows in a batch.
+        key: Shuffles the rows. None keeps their order. Pass a new key for each epoch.
+        capacity: The slots in a batch, or in each of its shards: an int, a tuple for nested axes, or a dict of these
+            by column. By default a little over what `batch_size` rows take on average, and enough for the longest.
+        device: Where batches are put, one ahead of their use. A `NamedSharding` that splits the first axis gives
+            stacks as `shard` does, of which each process reads only its own members.
+
+    Examples:
+        >>> x = jrg.asarray([[1, 2], [3], [4, 5, 6]])
+        >>> for batch, is_real_row in jrg.batches(x, 2, capacity=4):
+        ...     print(batch.tolist(), is_real_row.tolist())
+        [[1, 2], [3]] [True, True]
+        [[4, 5, 6], [3]] [True, False]
+    """
+    if device is not None:
+        placement.require_device(_OP, device)
+    return Batches(data, dtypes.static_int(_OP, "batch_size", batch_size, 1), key, capacity, device)

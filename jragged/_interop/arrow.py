@@ -1,0 +1,215 @@
+"""Apache Arrow, and with it Parquet, Polars, pandas and whatever offers the Arrow PyCapsule interface."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+from jax.typing import DTypeLike
+
+from jragged._core import dtypes, optional, placement
+from jragged._core.placement import Device
+from jragged._interop import transfer
+from jragged._ops import host
+from jragged._ragged import is_ragged, wrap
+
+
+def is_arrow(obj: Any) -> bool:
+    """Whether `obj` offers the Arrow PyCapsule interface."""
+    return hasattr(type(obj), "__arrow_c_array__") or hasattr(type(obj), "__arrow_c_stream__")
+
+
+def _as_pyarrow(op: str, pa: Any, obj: Any) -> Any:
+    if isinstance(obj, (pa.Array, pa.ChunkedArray, pa.Table)):
+        return obj
+    if "pandas" in sys.modules and isinstance(obj, sys.modules["pandas"].DataFrame):
+        return pa.Table.from_pandas(obj, preserve_index=False)
+    if not is_arrow(obj):
+        raise TypeError(
+            f"jragged.{op}: a {type(obj).__name__} is not Arrow data. Pass an Arrow array or table, or use "
+            "jragged.asarray. For a Hugging Face data set, pass dataset.with_format('arrow')[:]."
+        )
+    return pa.array(obj) if hasattr(obj, "__arrow_c_array__") else pa.chunked_array(obj)
+
+
+def _buffers(pa: Any, data: Any) -> Iterator[np.ndarray]:
+    if isinstance(data, pa.Array):
+        yield from (np.frombuffer(buffer, np.uint8) for buffer in data.buffers() if buffer is not None)
+    else:
+        for part in data.columns if isinstance(data, pa.Table) else data.chunks:
+            yield from _buffers(pa, part)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reader:
+    """Reads pyarrow's arrays into a host tree under one null policy."""
+
+    op: str
+    pa: Any
+    null_rows: str
+    fill_value: Any
+    dtype: np.dtype | None
+
+    def read(self, array: Any, path: tuple[str, ...] = (), *, as_rows: bool = False) -> Any:
+        """`array` as a host tree. `as_rows` makes a fixed-size list ragged, though it could be dense."""
+        pa, types = self.pa, self.pa.types
+        if isinstance(array, pa.Table):
+            return self._record(array.column_names, array.columns, path)
+        if isinstance(array, pa.ChunkedArray):
+            array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+        kind = array.type
+        if isinstance(kind, pa.FixedShapeTensorType) and not as_rows:
+            order = kind.permutation or range(len(kind.shape))
+            return self.read(array.storage, path).reshape(len(array), *kind.shape).transpose(0, *np.add(order, 1))
+        if isinstance(kind, pa.BaseExtensionType):
+            return self.read(array.storage, path, as_rows=as_rows)
+        if types.is_dictionary(kind):
+            return self.read(array.dictionary_decode(), path, as_rows=as_rows)
+        if types.is_run_end_encoded(kind):
+            return self.read(optional.require(self.op, "pyarrow.compute").run_end_decode(array), path, as_rows=as_rows)
+        if types.is_struct(kind):
+            return self._record([field.name for field in kind], array.flatten(), path)
+        if types.is_fixed_size_list(kind):
+            items = self.read(array.flatten(), path)
+            if as_rows or not isinstance(items, np.ndarray):
+                return wrap(items, self._offsets(array, path))
+            return self._filled(
+                array, items.reshape(len(array) - array.null_count, kind.list_size, *items.shape[1:]), path
+            )
+        if any(
+            test(kind) for test in (types.is_list, types.is_large_list, types.is_list_view, types.is_large_list_view)
+        ):
+            return wrap(self.read(array.flatten(), path), self._offsets(array, path))
+        if types.is_null(kind):
+            return self._filled(array, np.zeros(0, self.dtype or dtypes.canonical(float)), path)
+        if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
+            present = array.drop_null() if array.null_count else array
+            return self._filled(array, present.to_numpy(zero_copy_only=False), path)
+        raise TypeError(
+            f"jragged.{self.op}: {transfer.name_of(path)} holds {kind}, but only numbers, booleans, lists and structs "
+            "can be stored. Encode it as numbers, or leave it out, as with table.select([...])."
+        )
+
+    def _record(self, names: list[str], columns: list[Any], path: tuple[str, ...]) -> dict[str, Any]:
+        if not names or len(set(names)) < len(names):
+            raise ValueError(f"jragged.{self.op}: {transfer.name_of(path)} needs distinct fields, but has {names}.")
+        return {name: self.read(column, (*path, name)) for name, column in zip(names, columns, strict=True)}
+
+    def _offsets(self, lists: Any, path: tuple[str, ...]) -> np.ndarray:
+        if lists.null_count and self.null_rows == "raise":
+            raise ValueError(
+                f"jragged.{self.op}: {transfer.name_of(path)} has {lists.null_count} null rows. "
+                "Pass null_rows='empty' to jragged.from_arrow to read them as empty rows."
+            )
+        lengths = optional.require(self.op, "pyarrow.compute").list_value_length(lists)
+        return host.offsets_of(lengths.fill_null(0).to_numpy())
+
+    def _filled(self, array: Any, present: np.ndarray, path: tuple[str, ...]) -> np.ndarray:
+        """The items of `array`, from those that are not null."""
+        if not array.null_count:
+            return present
+        name = transfer.name_of(path)
+        if self.fill_value is None:
+            raise ValueError(
+                f"jragged.{self.op}: {name} has {array.null_count} null items. "
+                "Pass fill_value= to jragged.from_arrow to replace them."
+            )
+        dtype = self.dtype or present.dtype
+        with np.errstate(invalid="ignore"):
+            fill = np.asarray(self.fill_value).astype(dtype)
+        if dtype.kind in "biu" and fill.item() != self.fill_value:
+            raise ValueError(
+                f"jragged.{self.op}: {name} is {dtype}, which cannot hold the fill value {self.fill_value}. "
+                "Choose another, or pass dtype=."
+            )
+        dtypes.require_fit(self.op, present, dtype)
+        items = np.full((len(array), *present.shape[1:]), fill)
+        items[array.is_valid().to_numpy(zero_copy_only=False)] = present
+        return items
+
+
+def read(
+    op: str, obj: Any, copy: bool | None, null_rows: str = "raise", fill_value: Any = None, dtype: Any = None
+) -> Any:
+    """Arrow data as a host tree."""
+    pa = optional.require(op, "pyarrow")
+    data = _as_pyarrow(op, pa, obj)
+    tree = _Reader(op, pa, null_rows, fill_value, dtype).read(data, as_rows=True)
+    if copy is False:
+        transfer.require_views(op, tree, list(_buffers(pa, data)))
+    return tree
+
+
+def from_arrow(
+    obj: Any,
+    /,
+    *,
+    null_rows: Literal["raise", "empty"] = "raise",
+    fill_value: Any = None,
+    dtype: DTypeLike | None = None,
+    copy: bool | None = None,
+    device: Device | None = None,
+) -> Any:
+    """Read Arrow data: lists become a `Ragged`, numbers an array, and a table or structs a dict of these.
+
+    A fixed-size list of numbers becomes a dense axis, unless it is `obj` itself. Strings, maps and dates are refused.
+
+    Args:
+        obj: A pyarrow array, chunked array or table, or any object with the Arrow PyCapsule interface, such as a Polars
+            or pandas column or frame.
+        null_rows: Whether a null list raises or becomes an empty row, at any depth.
+        fill_value: The number that replaces a null item. Without it, one raises.
+        dtype: The dtype of all elements, by default each column's own.
+        copy: False shares the values, or raises and says why it cannot.
+        device: Where to put the result, by default on JAX's default device.
+
+    Examples:
+        >>> import pyarrow as pa
+        >>> table = pa.table({"hits": [[1, None], None, [3]], "label": [0, 1, 1]})
+        >>> columns = jrg.from_arrow(table, null_rows="empty", fill_value=-1)
+        >>> columns["hits"].tolist(), columns["label"].tolist()
+        ([[1, -1], [], [3]], [0, 1, 1])
+    """
+    op = "from_arrow"
+    if null_rows not in ("raise", "empty"):
+        raise ValueError(f"jragged.{op}: null_rows must be 'raise' or 'empty', but is {null_rows!r}.")
+    if fill_value is not None and (np.ndim(fill_value) or np.asarray(fill_value).dtype.kind in "OSU"):
+        raise TypeError(f"jragged.{op}: fill_value must be one number, but is {fill_value!r}.")
+    if device is not None:
+        placement.require_device(op, device)
+        placement.require_whole_rows(op, device, 0)
+    dtype = dtypes.optional(dtype)
+    return transfer.place(op, read(op, obj, copy, null_rows, fill_value, dtype), dtype, copy, device)
+
+
+def _write(op: str, pa: Any, part: Any) -> Any:
+    if isinstance(part, dict):
+        return pa.StructArray.from_arrays([_write(op, pa, field) for field in part.values()], list(part))
+    if is_ragged(part):
+        return pa.ListArray.from_arrays(part.offsets, _write(op, pa, part.values))
+    if part.dtype.kind not in "biuf" or part.dtype.name.startswith("float8"):
+        raise TypeError(f"jragged.{op}: Arrow has no {part.dtype}. Convert it first, as with x.astype(jnp.float32).")
+    if part.ndim == 1:
+        return pa.array(part)
+    items = _write(op, pa, part.reshape(part.shape[0] * part.shape[1], *part.shape[2:]))
+    return pa.Array.from_buffers(pa.list_(items.type, part.shape[1]), len(part), [None], children=[items])
+
+
+def to_arrow(x: Any, /) -> Any:
+    """A `Ragged` as a `pyarrow.ListArray`, or a dict of columns as a `pyarrow.Table`.
+
+    Records become structs, and item axes fixed-size lists. On a CPU the numbers are shared, not copied.
+
+    Examples:
+        >>> jrg.to_arrow(jrg.asarray([[1, 2], [], [3]])).to_pylist()
+        [[1, 2], [], [3]]
+    """
+    op = "to_arrow"
+    pa = optional.require(op, "pyarrow")
+    tree = transfer.columns(op, x)
+    if isinstance(x, dict):
+        return pa.table({name: _write(op, pa, tree[name]) for name in x})
+    return _write(op, pa, tree)

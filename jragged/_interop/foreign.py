@@ -1,0 +1,56 @@
+"""For `asarray`: recognises other libraries' ragged arrays without importing those libraries."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from jragged._core.placement import Device
+from jragged._interop import arrow, awkward, torch, transfer
+from jragged._ops import buffers
+from jragged._ragged import Ragged, wrap
+
+
+def _is(obj: Any, module: str, *names: str) -> bool:
+    # An object of a library that nobody has imported cannot exist.
+    return any(isinstance(obj, getattr(sys.modules.get(module), name, ())) for name in names)
+
+
+def _from_sparse(op: str, matrix: Any, dtype: Any, copy: bool | None, device: Device | None) -> Ragged:
+    if matrix.ndim != 2:
+        raise ValueError(f"jragged.{op}: a sparse array needs two axes, but has shape {matrix.shape}.")
+    if copy is False and matrix.format != "csr":
+        raise buffers.cannot_share(op, f"the {matrix.format} format does not keep rows together")
+    matrix = matrix.tocsr()
+    x = transfer.place(op, wrap(matrix.data[: matrix.nnz], matrix.indptr), dtype, copy, device)
+    indices = buffers.import_array(op, matrix.indices[: matrix.nnz], np.int32, True, device)
+    return wrap({"data": x.values, "indices": indices}, x.offsets)
+
+
+def read(op: str, obj: Any, dtype: Any, copy: bool | None, rank: int | None, device: Device | None) -> Ragged | None:
+    """`obj` as a `Ragged`, or None if it is not one of the arrays known here."""
+    if _is(obj, "scipy.sparse", "sparray", "spmatrix"):
+        return _from_sparse(op, obj, dtype, copy, device)
+    if _is(obj, "torch", "Tensor") and obj.is_nested:
+        tree = torch.read(op, obj, copy, rank)
+    elif _is(obj, "awkward", "Array"):
+        tree = awkward.read(op, obj, copy)
+    elif _is(obj, "pandas", "Series") and isinstance(obj.dtype, np.dtype):
+        # Python objects are read as lists are. On the way through Arrow, NaN would become null.
+        return None
+    elif arrow.is_arrow(obj):
+        tree = arrow.read(op, obj, copy)
+    else:
+        return None
+    if isinstance(tree, dict):
+        raise TypeError(
+            f"jragged.{op}: found the columns {list(tree)[:8]}, not rows. Choose one, or read a table with "
+            "jragged.from_arrow."
+        )
+    if not isinstance(tree, Ragged):
+        raise ValueError(
+            f"jragged.{op}: found numbers, where rows should be. To cut them up, use jragged.from_lengths."
+        )
+    return transfer.place(op, tree, dtype, copy, device)

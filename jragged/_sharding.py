@@ -1,0 +1,148 @@
+"""Splits rows into a stack with one member a device, and joins them again."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jragged._core import placement
+from jragged._core.placement import Device
+from jragged._ops import host
+from jragged._ragged import is_ragged, stack_ndim
+
+# A row weighs this fraction of an element, so that empty rows are spread too.
+_ROWS_AN_ELEMENT = 16
+
+
+def shard_count(op: str, sharding: Any) -> int:
+    """The number of members in a stack that `sharding` splits."""
+    example = "jax.NamedSharding(jax.make_mesh((jax.device_count(),), ('data',)), jax.P('data'))"
+    if not isinstance(sharding, NamedSharding) or not isinstance(sharding.mesh, jax.sharding.Mesh):
+        raise TypeError(f"jragged.{op}: expected a sharding such as {example}, but got {sharding!r}.")
+    first, *others = tuple(sharding.spec) or (None,)
+    if any(others):
+        raise ValueError(
+            f"jragged.{op}: the sharding {sharding.spec} would cut through rows. Split only the first axis, "
+            "as in jax.P('data')."
+        )
+    return math.prod(sharding.mesh.shape[name] for name in (first if isinstance(first, tuple) else [first]) if name)
+
+
+def _of_first_axis(sharding: NamedSharding) -> NamedSharding:
+    return sharding.update(spec=PartitionSpec(*tuple(sharding.spec)[:1]))
+
+
+def local_members(op: str, sharding: NamedSharding) -> list[int]:
+    """The members that lie on this process's devices."""
+    indices = _of_first_axis(sharding).addressable_devices_indices_map((shard_count(op, sharding),))
+    return sorted({index[0].start or 0 for index in indices.values() if index is not None})
+
+
+def assemble(op: str, members: Mapping[int, Any], sharding: NamedSharding) -> Any:
+    """The sharded stack of which this process holds these host trees."""
+    if not members:
+        raise ValueError(f"jragged.{op}: the mesh has no device of this process. Build it from jax.devices().")
+    count, sharding = shard_count(op, sharding), _of_first_axis(sharding)
+
+    def one(*leaves: np.ndarray) -> jax.Array:
+        parts = dict(zip(members, leaves, strict=True))
+        shape = (count, *leaves[0].shape)
+        return jax.make_array_from_callback(shape, sharding, lambda index: parts[index[0].start or 0][None])
+
+    with placement.outside_traces():
+        return jax.tree.map(one, *(host.narrowed(op, tree) for tree in members.values()))
+
+
+def _balanced(before: np.ndarray, count: int) -> np.ndarray:
+    """The bounds of `count` runs of rows whose heaviest is as light as can be, given the weight before each row."""
+
+    def greedy(limit: int) -> list[int]:
+        bounds = [0]
+        for _ in range(count):
+            bounds.append(int(np.searchsorted(before, before[bounds[-1]] + limit, side="right")) - 1)
+        return bounds
+
+    nrows, low, high = len(before) - 1, 0, int(before[-1])
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if greedy(middle)[-1] == nrows else (middle + 1, high)
+    return np.array(greedy(low))
+
+
+def shard(tree: Any, sharding: NamedSharding, /) -> tuple[Any, jax.Array]:
+    """Give each device a run of whole rows, with about as many elements as the others: `(stack, is_real_row)`.
+
+    Every array in the stack has a new leading axis, which `sharding` splits. Members with fewer rows end in filler
+    rows, which are empty, or zero in dense arrays. `is_real_row` is False on those, and is what `unshard` needs.
+    In a job of several processes, each passes the same tree.
+
+    Args:
+        tree: A `Ragged`, an array, or a pytree of these with equally many rows. It must be concrete.
+        sharding: A `NamedSharding` that splits the first axis over one or more mesh axes.
+
+    Examples:
+        >>> sharding = jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("data",)), jax.P("data"))
+        >>> stack, is_real_row = jrg.shard(jrg.asarray([[1, 2, 3], [4], [], [5, 6], [7]]), sharding)
+        >>> len(stack) == jax.device_count(), int(is_real_row.sum())
+        (True, 5)
+    """
+    op = "shard"
+    count = shard_count(op, sharding)
+    tree = host.fetch(op, tree)
+    rows = np.arange(host.row_count(op, tree) + 1)
+    bounds = _balanced(host.elements_before(tree, rows) * _ROWS_AN_ELEMENT + rows, count)
+    members = host.cut(op, (tree, np.ones(len(rows) - 1, bool)), bounds, local_members(op, sharding))
+    return assemble(op, members, sharding)
+
+
+def _gathered(leaf: Any) -> Any:
+    if not isinstance(leaf, jax.Array) or placement.is_traced(leaf) or leaf.is_fully_addressable:
+        return leaf
+    from jax.experimental import multihost_utils
+
+    return multihost_utils.process_allgather(leaf, tiled=True)
+
+
+def unshard(stack: Any, is_real_row: Any = None, /, *, device: Device | None = None) -> Any:
+    """The real rows of a stack from `shard` or `batches`, or of results computed from it row by row, in order.
+
+    In a job of several processes, each must call it, and each gets all the rows.
+
+    Args:
+        stack: A pytree of stacks, and of arrays whose two leading axes are members and rows.
+        is_real_row: The mask that came with the stack. Leave it out to pass the pair `(stack, is_real_row)` as one.
+        device: Where to put the result, by default on JAX's default device.
+
+    Examples:
+        >>> sharding = jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("data",)), jax.P("data"))
+        >>> stack, is_real_row = jrg.shard(jrg.asarray([[1, 2, 3], [4], [], [5, 6], [7]]), sharding)
+        >>> jrg.unshard(stack.sum(axis=-1), is_real_row).tolist()
+        [6, 4, 0, 11, 7]
+    """
+    op = "unshard"
+    if is_real_row is None and isinstance(stack, tuple) and len(stack) == 2:
+        stack, is_real_row = stack
+    if getattr(is_real_row, "dtype", None) != np.dtype(bool) or is_ragged(is_real_row) or is_real_row.ndim != 2:
+        raise TypeError(
+            f"jragged.{op}: needs the boolean mask [members, rows] that came with the stack, as in "
+            "stack, is_real_row = jragged.shard(x, sharding); jragged.unshard(stack, is_real_row)."
+        )
+    if device is not None:
+        placement.require_device(op, device)
+        placement.require_whole_rows(op, device, 0)
+    stack, mask = host.fetch(op, jax.tree.map(_gathered, (stack, is_real_row)))
+    for field in host.fields(stack):
+        if field.shape[:2] != mask.shape or (is_ragged(field) and stack_ndim(field) != 1) or not len(mask):
+            raise ValueError(
+                f"jragged.{op}: is_real_row has shape {mask.shape}, but an array has shape {field.shape}. "
+                "Pass only results that have one entry a row."
+            )
+    # Where each run of real rows starts and stops: a run is copied whole.
+    edges = [np.flatnonzero(np.diff(real, prepend=False, append=False)) for real in mask]
+    parts = [host.take_ranges(op, host.member(stack, i), at[::2], at[1::2]) for i, at in enumerate(edges)]
+    return host.put(op, host.join(parts), device)
