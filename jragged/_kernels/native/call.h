@@ -1,0 +1,52 @@
+// What runtime.cc, which talks to XLA, shares with kernels.cc, which is compiled once for each instruction set.
+//
+// Nothing here is inline: the linker would be free to keep an AVX-512 copy of it for every caller.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace jragged {
+
+enum class Type { kBool, kI8, kI16, kI32, kI64, kU8, kU16, kU32, kU64, kF16, kBF16, kF32, kF64 };
+
+// One batch member of an operand or result: `rows` items of `width` elements.
+struct Array {
+  char* data;
+  Type type;
+  int64_t rows, width;
+  int64_t dims[3];  // The first item axes, padded with ones.
+};
+
+struct Pool;
+
+struct Call {
+  const char* kernel;
+  const Array* in;
+  int operands;
+  const Array* out;
+  Pool* pool;
+  int threads;
+  // The kernels' parameters. Each reads its own.
+  const char* op;
+  int64_t log, descending, step, before, after;
+  double scale;
+};
+
+// Thrown on meeting offsets that are out of order or out of bounds, which only options(checks=False) lets through.
+// The results are then filled with zeros.
+struct Garbage {};
+
+// Runs task(context, i) for each i below count, on XLA's threads and this one, and waits. Calls may nest.
+void RunTasks(const Call& call, int64_t count, void (*task)(void*, int64_t), void* context);
+
+// Memory aligned to a cache line. Throws std::bad_alloc.
+void* Allocate(size_t bytes);
+void Release(void* memory);
+
+// Each returns false if it has no such kernel.
+bool RunBaseline(const Call& call);
+bool RunAvx2(const Call& call);
+bool RunAvx512(const Call& call);
+
+}  // namespace jragged

@@ -1,0 +1,31 @@
+// The table of kernels. This file is compiled once for each instruction set, with JRAGGED_ENTRY naming its entry point.
+// All else in it has internal linkage, so the copies cannot be mixed up.
+#include "attention.h"
+#include "bag.h"
+#include "copy.h"
+#include "matmul.h"
+#include "segments.h"
+#include "sort.h"
+
+bool jragged::JRAGGED_ENTRY(const Call& call) {
+  static constexpr struct {
+    const char* name;
+    void (*run)(const Call&);
+  } kKernels[] = {
+      {"reduce", Reduce},       {"argreduce", ArgReduce},
+      {"centered", Centered},   {"scan", ScanKernel},
+      {"softmax", Softmax},     {"softmax_slope", SoftmaxSlope},
+      {"expand", Expand},       {"prefix", PrefixKernel},
+      {"ranges", Ranges},       {"add_ranges", AddRanges},
+      {"compress", Compress},   {"group", Group},
+      {"sort", Sort},           {"argsort", ArgSort},
+      {"top", Top},             {"matmul", RowMatmul},
+      {"outer", RowOuter},      {"bag_sum", Bag<false>},
+      {"bag_max", Bag<true>},   {"bag_dots", BagDots},
+      {"attention", AttentionForward}, {"attention_backward", AttentionBackward},
+  };
+  for (const auto& kernel : kKernels) {
+    if (Is(call.kernel, kernel.name)) return kernel.run(call), true;
+  }
+  return false;
+}

@@ -1,0 +1,179 @@
+// A small float32 matrix product, and the two kernels that apply it row by row.
+#pragma once
+
+#include "rows.h"
+
+namespace jragged {
+namespace {
+
+struct Matrix {
+  const float* data;
+  int64_t down, across;  // The distances to the next row and the next column.
+  Matrix Transposed() const { return {data, across, down}; }
+};
+
+constexpr int kFloats = kLanes<float>, kPanel = kBytes == 64 ? 4 : 2, kDepth = 256;
+
+// Up to M rows and N vectors of the product, held in registers.
+template <int M, int N>
+__attribute__((noinline)) void ProductTile(Matrix a, const float* panel, int64_t rows, int64_t columns, int64_t depth,
+                                           float* c, int64_t down, bool add) {
+  Vec<float> sums[M][N];
+  const float* row[M];
+  UNROLL for (int i = 0; i < M; ++i) {
+    row[i] = a.data + Least<int64_t>(i, rows - 1) * a.down;
+    UNROLL for (int j = 0; j < N; ++j) sums[i][j] = Vec<float>{};
+  }
+  _Pragma("GCC unroll 2") for (int64_t k = 0, at = 0; k < depth; ++k, at += a.across, panel += kPanel * kFloats) {
+    UNROLL for (int i = 0; i < M; ++i) {
+      const Vec<float> x = Splat(row[i][at]);
+      UNROLL for (int j = 0; j < N; ++j) sums[i][j] += x * Load(panel + j * kFloats);
+    }
+  }
+  float edge[N * kFloats];
+  UNROLL for (int i = 0; i < M; ++i) {
+    if (i >= rows) break;
+    float* to = c + i * down;
+    if (columns == N * kFloats) {
+      UNROLL for (int j = 0; j < N; ++j) Store(to + j * kFloats, add ? Load(to + j * kFloats) + sums[i][j] : sums[i][j]);
+    } else {
+      UNROLL for (int j = 0; j < N; ++j) Store(edge + j * kFloats, sums[i][j]);
+      for (int64_t j = 0; j < columns; ++j) to[j] = add ? to[j] + edge[j] : edge[j];
+    }
+  }
+}
+
+template <int N>
+void ProductPanel(Matrix a, const float* panel, int64_t m, int64_t columns, int64_t depth, float* c, int64_t down, bool add) {
+  for (int64_t i = 0; i < m; i += 6, a.data += 6 * a.down, c += 6 * down) {
+    if (m - i > 3) ProductTile<6, N>(a, panel, m - i, columns, depth, c, down, add);
+    else ProductTile<3, N>(a, panel, m - i, columns, depth, c, down, add);
+  }
+}
+
+// Transposes a square of vectors in place.
+template <int kBit = 1>
+INLINE void Transpose(Vec<float>* v) {
+  if constexpr (kBit < kFloats) {
+    UNROLL for (int i = 0; i < kFloats; ++i) {
+      if (i & kBit) continue;
+      const Vec<float> swapped = Shuffle<Partner<kBit>>(Shuffle<SecondWhere<kBit>>(v[i + kBit], v[i]));
+      v[i + kBit] = Shuffle<SecondWhere<kBit>>(swapped, v[i + kBit]);
+      v[i] = Shuffle<SecondWhere<kBit>>(v[i], swapped);
+    }
+    Transpose<2 * kBit>(v);
+  }
+}
+
+// Copies `depth` rows and `columns` columns of b into a panel. Its other columns repeat the last or are zeros.
+void Pack(Matrix b, int64_t depth, int64_t columns, float* panel) {
+  constexpr int kWidth = kPanel * kFloats;
+  int64_t k = 0;
+  if (b.across == 1 && columns == kWidth) {
+    for (; k < depth; ++k) std::memcpy(panel + k * kWidth, b.data + k * b.down, kWidth * sizeof(float));
+  }
+  for (; b.down == 1 && k + kFloats <= depth; k += kFloats) {
+    for (int64_t j = 0; j < (columns > kFloats ? kWidth : kFloats); j += kFloats) {
+      Vec<float> v[kFloats];
+      UNROLL for (int i = 0; i < kFloats; ++i) v[i] = Load(b.data + Least(j + i, columns - 1) * b.across + k);
+      Transpose(v);
+      UNROLL for (int i = 0; i < kFloats; ++i) Store(panel + (k + i) * kWidth + j, v[i]);
+    }
+  }
+  for (; k < depth; ++k) {
+    std::memset(panel + k * kWidth, 0, kWidth * sizeof(float));
+    for (int64_t j = 0; j < columns; ++j) panel[k * kWidth + j] = b.data[k * b.down + j * b.across];
+  }
+}
+
+// c[m, n] = a[m, k] b[k, n], or with `add` c += that. With `padded`, c has room for whole vectors in each row.
+void Multiply(Matrix a, Matrix b, int64_t m, int64_t n, int64_t k, float* c, int64_t down, bool add, bool padded = false) {
+  alignas(64) float panel[kDepth * kPanel * kFloats];
+  for (int64_t first = 0; first < k || first == 0; first += kDepth, add = true) {
+    const int64_t depth = Least<int64_t>(kDepth, k - first);
+    const Matrix part{a.data + first * a.across, a.down, a.across};
+    for (int64_t j = 0; j < n; j += kPanel * kFloats) {
+      const int64_t columns = Least<int64_t>(kPanel * kFloats, n - j);
+      Pack({b.data + first * b.down + j * b.across, b.down, b.across}, depth, columns, panel);
+      if (columns <= kFloats) ProductPanel<1>(part, panel, m, padded ? kFloats : columns, depth, c + j, down, add);
+      else ProductPanel<kPanel>(part, panel, m, padded ? kPanel * kFloats : columns, depth, c + j, down, add);
+    }
+  }
+}
+
+// A whole operand or result as float32. A 16-bit one is converted, which costs little beside a product.
+class Floats {
+ public:
+  Floats(const Call& call, const Array& array, bool read)
+      : call_(call), array_(array), size_(array.type == Type::kF32 ? 0 : array.rows * array.width), copy_(size_) {
+    ParallelRanges(call, read ? size_ : 0, 4 * kTaskElements,
+                   [&](int64_t begin, int64_t end) { ReadAs<float>(array, begin, end - begin, copy_ + begin); });
+  }
+  float* operator[](int64_t item) const { return (size_ ? copy_ : Elements<float>(array_)) + item * array_.width; }
+  Array array() const { return ArrayOver((*this)[0], array_.rows, array_.width); }
+  void WriteBack() const {
+    ParallelRanges(call_, size_, 4 * kTaskElements,
+                   [&](int64_t begin, int64_t end) { WriteAs<float>(copy_ + begin, array_, begin, end - begin); });
+  }
+
+ private:
+  const Call& call_;
+  const Array& array_;
+  int64_t size_;
+  Buffer<float> copy_;
+};
+
+// Calls f(row, first item, items) in parallel on runs of at most `size` items of one row.
+template <class F>
+void ForRuns(const Call& call, const int32_t* offsets, int64_t rows, int64_t size, F f) {
+  struct Run {
+    int32_t row, first;
+  };
+  Buffer<Run> runs(rows + offsets[rows] / size + 1);
+  int64_t count = 0;
+  for (int64_t r = 0; r < rows; ++r) {
+    for (int64_t at = offsets[r]; at < offsets[r + 1]; at += size) runs[count++] = {int32_t(r), int32_t(at)};
+  }
+  ParallelRanges(call, count, 1 + count / 1024, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      f(runs[i].row, runs[i].first, Least<int64_t>(size, offsets[runs[i].row + 1] - runs[i].first));
+    }
+  });
+}
+
+const int32_t* OrderedOffsets(const Array& offsets, const Array& values) {
+  RequireOrdered(Elements<int32_t>(offsets), offsets.rows - 1, values.rows);
+  return Elements<int32_t>(offsets);
+}
+
+void RowMatmul(const Call& call) {
+  const int32_t* offsets = OrderedOffsets(call.in[2], call.in[0]);
+  const auto [heads, m, n] = call.in[1].dims;
+  const Floats values(call, call.in[0], true), matrices(call, call.in[1], true), out(call, call.out[0], false);
+  ForRuns(call, offsets, call.in[1].rows, 192, [&, heads = heads, m = m, n = n](int64_t row, int64_t first, int64_t items) {
+    for (int64_t h = 0; h < heads; ++h) {
+      Multiply({values[first] + h * m, heads * m, 1}, {matrices[row] + h * m * n, n, 1}, items, n, m, out[first] + h * n,
+               heads * n, false);
+    }
+  });
+  Zero(call, out.array(), offsets[call.in[1].rows], call.out[0].rows);
+  out.WriteBack();
+}
+
+void RowOuter(const Call& call) {
+  const int32_t* offsets = OrderedOffsets(call.in[2], call.in[0]);
+  const int64_t heads = call.out[0].dims[0], m = call.out[0].dims[1], n = call.out[0].dims[2];
+  const int64_t kBand = 96, bands = DivideUp(m, kBand), jobs = call.out[0].rows * heads * bands;
+  const Floats left(call, call.in[0], true), right(call, call.in[1], true), out(call, call.out[0], false);
+  ParallelRanges(call, jobs, 1 + jobs / 1024, [&](int64_t begin, int64_t end) {
+    for (int64_t job = begin; job < end; ++job) {
+      const int64_t i = job % bands * kBand, h = job / bands % heads, row = job / bands / heads, first = offsets[row];
+      Multiply({left[first] + h * m + i, 1, heads * m}, {right[first] + h * n, heads * n, 1}, Least(kBand, m - i), n,
+               offsets[row + 1] - first, out[row] + (h * m + i) * n, n, false);
+    }
+  });
+  out.WriteBack();
+}
+
+}  // namespace
+}  // namespace jragged

@@ -1,0 +1,218 @@
+// The FFI handlers: unpacks XLA's call, lends its threads, and picks the instruction set.
+#include <atomic>
+#include <cstring>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <new>
+#include <string>
+#include <thread>
+#include <vector>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+#include "call.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace ffi = xla::ffi;
+
+namespace jragged {
+
+struct Pool {
+  ffi::ThreadPool threads;
+};
+
+void* Allocate(size_t bytes) { return ::operator new(bytes, std::align_val_t{64}); }
+void Release(void* memory) { ::operator delete(memory, std::align_val_t{64}); }
+
+void RunTasks(const Call& call, int64_t count, void (*task)(void*, int64_t), void* context) {
+  if (count <= 1 || call.threads <= 1) {
+    for (int64_t i = 0; i < count; ++i) task(context, i);
+    return;
+  }
+  struct State {
+    std::atomic<int64_t> next{0}, done{0};
+    std::once_flag failed;
+    std::exception_ptr error;
+  };
+  // The caller works too and waits only for tasks that have begun, so a busy pool cannot deadlock it. A helper that
+  // starts late finds no task left and touches nothing but the shared state.
+  auto state = std::make_shared<State>();
+  auto work = [state, count, task, context] {
+    for (int64_t i; (i = state->next.fetch_add(1, std::memory_order_relaxed)) < count;) {
+      try {
+        task(context, i);
+      } catch (...) {
+        std::call_once(state->failed, [&] { state->error = std::current_exception(); });
+      }
+      state->done.fetch_add(1, std::memory_order_release);
+    }
+  };
+  for (int64_t i = 1; i < std::min<int64_t>(count, call.threads); ++i) call.pool->threads.Schedule([work] { work(); });
+  work();
+  while (state->done.load(std::memory_order_acquire) < count) std::this_thread::yield();
+  if (state->error) std::rethrow_exception(state->error);
+}
+
+namespace {
+
+bool (*run)(const Call&) = RunBaseline;
+int thread_limit = 0;
+
+Type TypeOf(ffi::DataType type) {
+  switch (type) {
+    case ffi::PRED: return Type::kBool;
+    case ffi::S8: return Type::kI8;
+    case ffi::S16: return Type::kI16;
+    case ffi::S32: return Type::kI32;
+    case ffi::S64: return Type::kI64;
+    case ffi::U8: return Type::kU8;
+    case ffi::U16: return Type::kU16;
+    case ffi::U32: return Type::kU32;
+    case ffi::U64: return Type::kU64;
+    case ffi::F16: return Type::kF16;
+    case ffi::BF16: return Type::kBF16;
+    case ffi::F32: return Type::kF32;
+    case ffi::F64: return Type::kF64;
+    default: throw std::invalid_argument("unsupported dtype");
+  }
+}
+
+Array Member(const ffi::AnyBuffer& buffer, size_t batch, int64_t member) {
+  auto dims = buffer.dimensions();
+  Array array{static_cast<char*>(buffer.untyped_data()), TypeOf(buffer.element_type()), dims[batch], 1, {1, 1, 1}};
+  for (size_t axis = batch + 1; axis < dims.size(); ++axis) {
+    array.width *= dims[axis];
+    if (axis - batch <= 3) array.dims[axis - batch - 1] = dims[axis];
+  }
+  array.data += member * array.rows * array.width * ffi::ByteWidth(buffer.element_type());
+  return array;
+}
+
+// Faulting a fresh result in 4 KiB at a time costs more than computing it. NumPy gives the same advice.
+void AdviseHugePages([[maybe_unused]] const ffi::AnyBuffer& buffer) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 2 << 20;
+  auto begin = reinterpret_cast<uintptr_t>(buffer.untyped_data());
+  uintptr_t first = (begin + kPage - 1) & ~(kPage - 1), last = (begin + buffer.size_bytes()) & ~(kPage - 1);
+  if (last > first + kPage) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
+template <class T>
+T Attribute(const ffi::Dictionary& attributes, std::string_view name) {
+  return attributes.contains(name) ? *attributes.get<T>(name) : T{};
+}
+
+struct Batch {
+  Call call;
+  std::vector<ffi::AnyBuffer> buffers;
+  size_t axes;
+  int64_t members, per_task;
+
+  void Run(int64_t member) const {
+    std::vector<Array> arrays;
+    for (const auto& buffer : buffers) arrays.push_back(Member(buffer, axes, member));
+    Call one = call;
+    one.in = arrays.data();
+    one.out = one.in + call.operands;
+    try {
+      if (!run(one)) throw std::invalid_argument("unknown kernel");
+    } catch (const Garbage&) {
+      for (size_t i = call.operands; i < arrays.size(); ++i) {
+        std::memset(arrays[i].data, 0, buffers[i].size_bytes() / members);
+      }
+    }
+  }
+};
+
+ffi::Error Kernel(ffi::ThreadPool threads, ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attrs) {
+  std::string kernel(Attribute<std::string_view>(attrs, "kernel")), op(Attribute<std::string_view>(attrs, "op"));
+  auto number = [&](std::string_view name) { return Attribute<int64_t>(attrs, name); };
+  Pool pool{threads};
+  Batch batch{{kernel.c_str(), nullptr, int(args.size()), nullptr, &pool,
+               thread_limit ? thread_limit : int(threads.num_threads()), op.c_str(), number("log"),
+               number("descending"), number("step"), number("before"), number("after"),
+               Attribute<double>(attrs, "scale")},
+              {}, size_t(number("batch")), 1, 1};
+  size_t bytes = 0;
+  for (size_t i = 0; i < args.size(); ++i) batch.buffers.push_back(*args.get<ffi::AnyBuffer>(i));
+  for (size_t i = 0; i < rets.size(); ++i) {
+    batch.buffers.push_back(**rets.get<ffi::AnyBuffer>(i));
+    AdviseHugePages(batch.buffers.back());
+  }
+  for (const auto& buffer : batch.buffers) bytes += buffer.size_bytes();
+  for (size_t axis = 0; axis < batch.axes; ++axis) batch.members *= batch.buffers[0].dimensions()[axis];
+  // Small members are shared out among the threads, and large ones split themselves.
+  bool large = bytes / batch.members > (1 << 20) && batch.members < 4 * batch.call.threads;
+  batch.per_task = large ? batch.members : 1 + (batch.members << 18) / int64_t(bytes + 1);
+  Call outer = batch.call;
+  if (batch.per_task < batch.members) batch.call.threads = 1;
+  try {
+    RunTasks(outer, (batch.members + batch.per_task - 1) / batch.per_task, [](void* context, int64_t task) {
+      auto& b = *static_cast<const Batch*>(context);
+      for (int64_t i = task * b.per_task; i < std::min(b.members, (task + 1) * b.per_task); ++i) b.Run(i);
+    }, &batch);
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal("jragged's " + kernel + " kernel failed: " + error.what());
+  }
+  return ffi::Error::Success();
+}
+
+// A failed check. `{0}`, `{1}` and so on in the message stand for numbers[1], numbers[2] and so on.
+ffi::Error Raise(ffi::BufferR1<ffi::S32> numbers, ffi::ResultBufferR0<ffi::S32> zero, std::string_view message) {
+  *zero->typed_data() = 0;
+  std::string text(message);
+  for (size_t i = 1; i < numbers.element_count(); ++i) {
+    std::string mark = "{" + std::to_string(i - 1) + "}";
+    for (size_t at; (at = text.find(mark)) != std::string::npos;) {
+      text.replace(at, mark.size(), std::to_string(numbers.typed_data()[i]));
+    }
+  }
+  return ffi::Error::InvalidArgument(text);
+}
+
+}  // namespace
+}  // namespace jragged
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jragged_kernel, jragged::Kernel,
+                              ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jragged_raise, jragged::Raise,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::BufferR1<ffi::S32>>()
+                                  .Ret<ffi::BufferR0<ffi::S32>>()
+                                  .Attr<std::string_view>("message"));
+
+// Chooses the named instruction set, or the best for "". Returns its name, or null if this processor lacks it.
+extern "C" const char* jragged_select_isa(const char* wanted) {
+  struct Choice {
+    const char* name;
+    bool supported;
+    bool (*run)(const jragged::Call&);
+  };
+  const Choice choices[] = {
+#ifdef JRAGGED_X86
+      {"avx512",
+       __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq"),
+       jragged::RunAvx512},
+      {"avx2", __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"), jragged::RunAvx2},
+#endif
+      {"baseline", true, jragged::RunBaseline}};
+  for (const Choice& choice : choices) {
+    if (choice.supported && (!*wanted || !std::strcmp(wanted, choice.name))) {
+      jragged::run = choice.run;
+      return choice.name;
+    }
+  }
+  return nullptr;
+}
+
+// For tests: splits work as if the pool had this many threads. 0 restores the pool's own number.
+extern "C" void jragged_set_threads(int count) { jragged::thread_limit = count; }
+
+#pragma GCC visibility pop

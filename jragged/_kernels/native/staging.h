@@ -1,0 +1,170 @@
+// Kernels compute in float, double, int32 or int64. Other dtypes are converted a cache-sized block at a time, which
+// keeps to one loop for each kernel and allocates nothing of the size of the values.
+#pragma once
+
+#include "vector.h"
+
+namespace jragged {
+namespace {
+
+// Loops read and write whole vectors, so they run this many elements past their data.
+constexpr int64_t kSlack = 4 * kBytes / 4;
+
+// Uninitialised memory with slack at its end.
+template <class T>
+class Buffer {
+ public:
+  explicit Buffer(int64_t size = 0) { Reserve(size); }
+  Buffer(Buffer&& other) noexcept : data_(other.data_), size_(other.size_) { other.data_ = nullptr; }
+  ~Buffer() { Release(data_); }
+
+  // Growing loses the contents.
+  T* Reserve(int64_t size) {
+    if (size > size_) {
+      T* fresh = static_cast<T*>(Allocate((Most(size, 2 * size_) + kSlack) * sizeof(T)));
+      Release(data_);
+      data_ = fresh;
+      size_ = Most(size, 2 * size_);
+    }
+    return data_;
+  }
+  operator T*() const { return data_; }
+
+ private:
+  T* data_ = nullptr;
+  int64_t size_ = 0;
+};
+
+struct BFloat16 {
+  uint16_t bits;
+  explicit INLINE BFloat16(float x) {
+    auto wide = BitCast<uint32_t>(x);
+    bits = (x != x ? 0x7fc00000u : wide + 0x7fffu + (wide >> 16 & 1)) >> 16;
+  }
+  INLINE operator float() const { return BitCast<float>(uint32_t{bits} << 16); }
+};
+
+struct Float16 {
+  uint16_t bits;
+  explicit INLINE Float16(float x) {
+    uint32_t sign = BitCast<uint32_t>(x) & 0x80000000u, size = BitCast<uint32_t>(x) ^ sign;
+    // Adding a half rounds a subnormal result into the low bits.
+    uint32_t subnormal = BitCast<uint32_t>(BitCast<float>(size) + 0.5f) - 0x3f000000u;
+    uint32_t normal = (size - 0x38000000u + 0xfffu + (size >> 13 & 1)) >> 13;
+    bits = sign >> 16 | (size > 0x7f800000u ? 0x7e00 : size >= 0x47800000u ? 0x7c00 : size < 0x38800000u ? subnormal : normal);
+  }
+  INLINE operator float() const {
+    int32_t size = bits & 0x7fff;
+    int32_t normal = (size << 13) + (size >= 0x7c00 ? 0x70000000 : 0x38000000);
+    return BitCast<float>((size < 0x400 ? BitCast<int32_t>(size * 0x1p-24f) : normal) | uint32_t(bits & 0x8000) << 16);
+  }
+};
+
+struct Bool {
+  uint8_t bits;
+  template <class T>
+  explicit INLINE Bool(T x) : bits(x != 0) {}
+  INLINE operator int() const { return bits; }
+};
+
+// Calls f with a null pointer to the C++ type that stores `type`.
+template <class F>
+INLINE auto WithStorage(Type type, F&& f) {
+  switch (type) {
+    case Type::kBool: return f((Bool*)nullptr);
+    case Type::kI8: return f((int8_t*)nullptr);
+    case Type::kI16: return f((int16_t*)nullptr);
+    case Type::kI32: return f((int32_t*)nullptr);
+    case Type::kI64: return f((int64_t*)nullptr);
+    case Type::kU8: return f((uint8_t*)nullptr);
+    case Type::kU16: return f((uint16_t*)nullptr);
+    case Type::kU32: return f((uint32_t*)nullptr);
+    case Type::kU64: return f((uint64_t*)nullptr);
+    case Type::kF16: return f((Float16*)nullptr);
+    case Type::kBF16: return f((BFloat16*)nullptr);
+    case Type::kF32: return f((float*)nullptr);
+    default: return f((double*)nullptr);
+  }
+}
+
+int64_t SizeOf(Type type) { return WithStorage(type, [](auto* p) { return int64_t{sizeof *p}; }); }
+int64_t ItemBytes(const Array& array) { return array.width * SizeOf(array.type); }
+bool IsFloat(Type type) { return type >= Type::kF16; }
+
+template <class T>
+constexpr Type kTypeOf = std::is_same_v<T, float>    ? Type::kF32
+                         : std::is_same_v<T, double> ? Type::kF64
+                         : sizeof(T) == 4            ? Type::kI32
+                                                     : Type::kI64;
+
+template <class T>
+Array ArrayOver(T* data, int64_t rows, int64_t width) {
+  return {reinterpret_cast<char*>(data), kTypeOf<T>, rows, width, {width, 1, 1}};
+}
+template <class T>
+INLINE T* Elements(const Array& array) { return reinterpret_cast<T*>(array.data); }
+
+// Calls f with a zero of the type to compute in. Only an `ordered` kernel needs more than int32 for uint32.
+template <class F>
+INLINE void WithCompute(Type type, bool ordered, F&& f) {
+  if (IsFloat(type)) return type == Type::kF64 ? f(double{}) : f(float{});
+  return SizeOf(type) == 8 || (ordered && type == Type::kU32) ? f(int64_t{}) : f(int32_t{});
+}
+
+template <class T>
+void ReadAs(const Array& from, int64_t first, int64_t count, T* __restrict to) {
+  WithStorage(from.type, [&](auto* type) {
+    const auto* __restrict source = reinterpret_cast<decltype(type)>(from.data) + first;
+    for (int64_t i = 0, n = count; i < n; ++i) to[i] = static_cast<T>(source[i]);
+  });
+}
+
+template <class T>
+void WriteAs(const T* __restrict from, const Array& to, int64_t first, int64_t count) {
+  WithStorage(to.type, [&](auto* type) {
+    auto* __restrict target = reinterpret_cast<decltype(type)>(to.data) + first;
+    for (int64_t i = 0, n = count; i < n; ++i) target[i] = std::remove_pointer_t<decltype(type)>(from[i]);
+  });
+}
+
+// Gives runs of items as T, with readable slack after them: in place if it can, and converted if it must.
+template <class T>
+class Reader {
+ public:
+  explicit Reader(const Array& array) : array_(array) {}
+  const T* Read(int64_t begin, int64_t end) {
+    const int64_t width = array_.width;
+    if (array_.type == kTypeOf<T> && (array_.rows - end) * width >= kSlack) return Elements<T>(array_) + begin * width;
+    ReadAs<T>(array_, begin * width, (end - begin) * width, scratch_.Reserve((end - begin) * width + 1));
+    return scratch_;
+  }
+
+ private:
+  const Array& array_;
+  Buffer<T> scratch_;
+};
+
+// Takes runs of items as T, with writable slack after them. Items before `limit` may be overwritten.
+template <class T>
+class Writer {
+ public:
+  explicit Writer(const Array& array) : array_(array) {}
+  T* Open(int64_t begin, int64_t end, int64_t limit) {
+    first_ = begin * array_.width;
+    count_ = (end - begin) * array_.width;
+    direct_ = array_.type == kTypeOf<T> && (limit - end) * array_.width >= kSlack;
+    return direct_ ? Elements<T>(array_) + first_ : scratch_.Reserve(count_ + 1);
+  }
+  void Close() {
+    if (!direct_) WriteAs<T>(scratch_, array_, first_, count_);
+  }
+
+ private:
+  const Array& array_;
+  Buffer<T> scratch_;
+  int64_t first_ = 0, count_ = 0;
+  bool direct_ = true;
+};
+
+}  // namespace
+}  // namespace jragged

@@ -1,0 +1,206 @@
+// Vectors of the compiler's own, as wide as the instruction set allows, and the four ways to combine them.
+#pragma once
+
+#include <cstring>
+#include <initializer_list>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#include "call.h"
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace jragged {
+namespace {
+
+#if defined(JRAGGED_VECTOR_BYTES)
+constexpr int kBytes = JRAGGED_VECTOR_BYTES;
+#elif defined(__AVX512F__)
+constexpr int kBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kBytes = 32;
+#else
+constexpr int kBytes = 16;
+#endif
+
+template <class T, int N>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(N * sizeof(T))));
+};
+template <class T>
+constexpr int kLanes = kBytes / sizeof(T);
+template <class T, int N = kLanes<T>>
+using Vec = typename VectorOf<T, N>::type;
+template <class V>
+using Lane = std::remove_cv_t<std::remove_reference_t<decltype(std::declval<V>()[0])>>;
+template <class T>
+using Bits = std::conditional_t<sizeof(T) == 8, int64_t, int32_t>;
+
+template <class T>
+INLINE T Least(T a, T b) { return a < b ? a : b; }
+template <class T>
+INLINE T Most(T a, T b) { return a > b ? a : b; }
+INLINE int64_t Clamp(int64_t x, int64_t low, int64_t high) { return Least(Most(x, low), high); }
+INLINE int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <class To, class From>
+INLINE To BitCast(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class T>
+INLINE Vec<T> Load(const T* from) {
+  Vec<T> v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+template <class V>
+INLINE void Store(void* to, V v) { std::memcpy(to, &v, sizeof v); }
+
+template <class T, int... I>
+INLINE Vec<T> Splat(T x, std::integer_sequence<int, I...>) { return Vec<T>{(void(I), x)...}; }
+template <class T>
+INLINE Vec<T> Splat(T x) { return Splat(x, std::make_integer_sequence<int, kLanes<T>>()); }
+
+template <class T, int... I>
+INLINE Vec<T> Iota(std::integer_sequence<int, I...>) { return Vec<T>{T(I)...}; }
+template <class T>
+INLINE Vec<T> Iota() { return Iota<T>(std::make_integer_sequence<int, kLanes<T>>()); }
+
+// Lane i of the result is lane P::From(i, lanes) of a and b side by side.
+template <class P, class V, int... I>
+INLINE V Shuffle(V a, V b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, P::From(I, sizeof...(I))...);
+#else
+  return __builtin_shuffle(a, b, Vec<Bits<Lane<V>>>{P::From(I, sizeof...(I))...});
+#endif
+}
+template <class P, class V>
+INLINE V Shuffle(V a, V b) { return Shuffle<P>(a, b, std::make_integer_sequence<int, kLanes<Lane<V>>>()); }
+template <class P, class V>
+INLINE V Shuffle(V a) { return Shuffle<P>(a, a); }
+
+template <int kMask>
+struct Partner {  // Swaps each lane with the one whose number differs in these bits.
+  static constexpr int From(int i, int) { return i ^ kMask; }
+};
+template <int kBit>
+struct SecondWhere {  // Takes b in the lanes whose number has this bit, and a in the others.
+  static constexpr int From(int i, int lanes) { return i & kBit ? i + lanes : i; }
+};
+template <int kSize>
+struct EndOfLowerHalf {  // Within each group of 2 * kSize lanes.
+  static constexpr int From(int i, int) { return (i & ~(2 * kSize - 1)) + kSize - 1; }
+};
+struct LastLane {
+  static constexpr int From(int, int lanes) { return lanes - 1; }
+};
+
+// A window slid over this table is the mask of a vector's first lanes.
+template <class T>
+struct MaskTable {
+  alignas(64) Bits<T> bits[8 * kLanes<T>];
+  constexpr MaskTable() : bits() {
+    for (int i = 0; i < 4 * kLanes<T>; ++i) bits[i] = -1;
+  }
+};
+template <class T>
+constexpr MaskTable<T> kMasks;
+
+// `v` in the first `count` lanes and `fill` in the rest. `count` lies between -3 and 4 vectors' worth.
+template <class V>
+INLINE V First(int64_t count, V v, Lane<V> fill) {
+  using T = Lane<V>;
+  using M = Vec<Bits<T>>;
+  M mask = Load(kMasks<T>.bits + 4 * kLanes<T> - count);
+  return V((M(v) & mask) | (M(Splat(fill)) & ~mask));
+}
+
+template <class T>
+constexpr T kHighest = std::is_floating_point_v<T> ? std::numeric_limits<T>::infinity() : std::numeric_limits<T>::max();
+template <class T>
+constexpr T kLowest = std::is_floating_point_v<T> ? -kHighest<T> : std::numeric_limits<T>::min();
+
+// `extreme`, or NaN where `a` is. A comparison with NaN is false, so a NaN in the other operand has won already.
+template <class V>
+INLINE V KeepNan(V a, V extreme) {
+  if constexpr (std::is_arithmetic_v<V>) {
+    return a != a ? a : extreme;
+  } else {
+    using M = Vec<Bits<Lane<V>>>;
+    return V(M(extreme) | M(a != a));
+  }
+}
+
+struct Sum {
+  template <class T> static constexpr T kIdentity = 0;
+  template <class V> static INLINE V Apply(V a, V b) { return a + b; }
+};
+struct Product {
+  template <class T> static constexpr T kIdentity = 1;
+  template <class V> static INLINE V Apply(V a, V b) { return a * b; }
+};
+struct Max {
+  template <class T> static constexpr T kIdentity = kLowest<T>;
+  template <class V> static INLINE V Apply(V a, V b) { return KeepNan(a, Most(a, b)); }
+};
+struct Min {
+  template <class T> static constexpr T kIdentity = kHighest<T>;
+  template <class V> static INLINE V Apply(V a, V b) { return KeepNan(a, Least(a, b)); }
+};
+
+// Each lane combined with all the lanes before it.
+template <class Op, int kSize = 1, class V>
+INLINE V Prefix(V v) {
+  if constexpr (kSize == kLanes<Lane<V>>) {
+    return v;
+  } else {
+    return Prefix<Op, 2 * kSize>(Shuffle<SecondWhere<kSize>>(v, Op::Apply(Shuffle<EndOfLowerHalf<kSize>>(v), v)));
+  }
+}
+
+// Lane i of the result combines the lanes of part(first + i), for kCount parts; one tree of shuffles serves them all.
+template <class Op, int kCount, class Part>
+INLINE auto FoldEach(Part&& part, int64_t first) {
+  if constexpr (kCount == 1) {
+    return part(first);
+  } else {
+    constexpr int kHalf = kCount / 2;
+    auto a = FoldEach<Op, kHalf>(part, first);
+    auto b = FoldEach<Op, kHalf>(part, first + kHalf);
+    return Op::Apply(Shuffle<SecondWhere<kHalf>>(a, b), Shuffle<Partner<kHalf>>(Shuffle<SecondWhere<kHalf>>(b, a)));
+  }
+}
+
+INLINE float Dot(const float* a, const float* b, int64_t count) {
+  Vec<float> sums = {};
+  int64_t i = 0;
+  for (; i + kLanes<float> <= count; i += kLanes<float>) sums += Load(a + i) * Load(b + i);
+  float total = Prefix<Sum>(sums)[kLanes<float> - 1];
+  for (; i < count; ++i) total += a[i] * b[i];
+  return total;
+}
+
+// exp(x) for x <= 0 or NaN, to about an ulp. Results below the normal range are 0, as in XLA.
+INLINE Vec<float> ExpOfNegative(Vec<float> x) {
+  using M = Vec<int32_t>;
+  constexpr float kRound = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
+  Vec<float> shifted = x * 0x1.715476p0f + kRound, n = shifted - kRound;
+  Vec<float> r = x - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f;
+  Vec<float> p = r * (1.f / 5040) + 1.f / 720;
+  p = ((((p * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f) * r + 1.f;
+  auto power = Vec<float>((Vec<uint32_t>(shifted) << 23) + 0x3f800000u);
+  return Vec<float>(M((p * r + 1.f) * power) & ~M(x < -87.3f));
+}
+INLINE Vec<double> ExpOfNegative(Vec<double> x) {
+  for (int i = 0; i < kLanes<double>; ++i) x[i] = __builtin_exp(x[i]);
+  return x;
+}
+
+}  // namespace
+}  // namespace jragged

@@ -1,0 +1,62 @@
+"""Builds the optional C++ kernels. If that fails, jragged installs without them and uses its XLA kernels."""
+
+import importlib.util
+import os
+import platform
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+SOURCES = Path("jragged/_kernels/native")
+# No -march=native, since a wheel must run anywhere, and no -ffast-math, which would break NaN and reorder sums.
+FLAGS = ["-std=c++17", "-O2", "-ftree-vectorize", "-g0", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=fast"]
+FLAGS += ["-fno-math-errno", "-fno-trapping-math", "-fvisibility=hidden", "-w"]
+AVX2 = ["-mavx2", "-mfma"]
+
+
+def instruction_sets() -> dict[str, list[str]]:
+    """The entry point and the flags of each copy of the kernels."""
+    sets: dict[str, list[str]] = {"RunBaseline": []}
+    is_universal = "arm64" in os.environ.get("ARCHFLAGS", sysconfig.get_config_var("CFLAGS") or "")
+    if platform.machine().lower() in ("x86_64", "amd64") and not is_universal:
+        sets["RunAvx2"] = AVX2
+        sets["RunAvx512"] = [*AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
+    return sets
+
+
+class BuildKernels(build_ext):
+    """Builds a plain shared library for ctypes, which needs no Python headers and serves every Python version."""
+
+    def get_ext_filename(self, fullname: str) -> str:
+        return os.path.join(*fullname.split(".")) + ".so"
+
+    def build_extension(self, ext: Extension) -> None:
+        jaxlib = importlib.util.find_spec("jaxlib")
+        if jaxlib is None or jaxlib.origin is None or self.compiler.compiler_type != "unix":
+            raise CompileError("the native kernels need jaxlib's headers, and GCC or Clang")
+        sets = instruction_sets()
+        runtime = [f"-I{Path(jaxlib.origin).parent / 'include'}", *(["-DJRAGGED_X86"] if len(sets) > 1 else [])]
+        jobs = [("runtime.cc", "runtime", runtime)]
+        jobs += [("kernels.cc", entry, [f"-DJRAGGED_ENTRY={entry}", *flags]) for entry, flags in sets.items()]
+
+        def compile_one(job: tuple[str, str, list[str]]) -> str:
+            source, name, flags = job
+            folder = os.path.join(self.build_temp, name)
+            return self.compiler.compile([str(SOURCES / source)], folder, extra_postargs=[*FLAGS, *flags])[0]
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = list(pool.map(compile_one, jobs))
+        self.compiler.link_shared_object(objects, self.get_ext_fullpath(ext.name), target_lang="c++")
+
+
+if __name__ == "__main__":
+    sources = sorted(map(str, SOURCES.glob("*.cc")))
+    headers = sorted(map(str, SOURCES.glob("*.h")))
+    setup(
+        ext_modules=[Extension("jragged._kernels.libjragged", sources, depends=headers, optional=True)],
+        cmdclass={"build_ext": BuildKernels},
+    )
