@@ -70,7 +70,8 @@ void Bag(const Call& call) {
     for (int64_t first = start; first < stop; first += kBagRun) {
       const int64_t items = Least(kBagRun, stop - first);
       const float* const* rows = table.Read(first, first + items);
-      ForColumns<float>(width, [&](auto count, int64_t c) {
+      ForColumns<float>(width, [&](auto vectors, int64_t c) {
+        constexpr int count = vectors;
         Vec<float> own[count];
         Vec<int32_t> slot[count];
         UNROLL for (int k = 0; k < count; ++k) {

@@ -95,7 +95,8 @@ void Fold(const Block& block, int64_t width, const T* v, const T* centers, T* ou
   }
   for (int64_t r = 0; r < rows; ++r) {
     const int64_t start = block.offsets[r] - begin, length = block.offsets[r + 1] - block.offsets[r];
-    ForColumns<T>(width, [&](auto count, int64_t c) {
+    ForColumns<T>(width, [&](auto vectors, int64_t c) {
+      constexpr int count = vectors;
       Vec<T> sums[count], position = {};
       UNROLL for (int k = 0; k < count; ++k) sums[k] = Splat(kIdentity);
       const T* item = v + start * width + c;
@@ -131,7 +132,8 @@ void Spread(const Block& block, int64_t width, const T* centers, T* out, F f) {
   for (int64_t r = 0; r < rows; ++r) {
     const T* center = centers + r * width;
     for (int64_t i = (offsets[r] - begin) * width, stop = (offsets[r + 1] - begin) * width; i < stop; i += width) {
-      ForColumns<T>(width, [&](auto count, int64_t c) {
+      ForColumns<T>(width, [&](auto vectors, int64_t c) {
+        constexpr int count = vectors;
         UNROLL for (int k = 0; k < count; ++k) Store(out + i + c + k * L, f(i + c + k * L, Load(center + c + k * L)));
       });
     }
@@ -169,7 +171,8 @@ void Scan(const Block& block, int64_t width, const T* v, T* out) {
     } else if (i < stop) {
       for (int64_t c = 0; c < width; c += L) Store(out + i + c, Load(v + i + c));
       for (i += width; i < stop; i += width) {
-        ForColumns<T>(width, [&](auto count, int64_t c) {
+        ForColumns<T>(width, [&](auto vectors, int64_t c) {
+          constexpr int count = vectors;
           UNROLL for (int k = 0; k < count; ++k) {
             Store(out + i + c + k * L, Op::Apply(Load(out + i - width + c + k * L), Load(v + i + c + k * L)));
           }

@@ -1,0 +1,102 @@
+"""Every native kernel as a function of values and offsets, shared by the comparison and the memory-safety tests."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import grad, vjp
+
+from jragged import _kernels as K
+
+NROWS, CAPACITY = 48, 14_000
+
+
+def layouts(rng, capacity=CAPACITY):
+    """Offsets that reach each path: short rows, rows of a few vectors, rows cut into pieces, and no items at all."""
+    for lengths in (
+        rng.poisson(4, NROWS),
+        rng.integers(0, min(280, capacity // NROWS), NROWS),
+        rng.permutation([capacity * 5 // 8, capacity * 3 // 10, *rng.integers(0, 3, NROWS - 2)]),
+        rng.multinomial(capacity, rng.dirichlet(np.full(NROWS, 0.2))),
+        np.zeros(NROWS, int),
+    ):
+        yield np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+
+
+def _kept(offsets, k):
+    return K.prefix(jnp.minimum(jnp.diff(offsets), k))
+
+
+def _reversed_rows(values, offsets):
+    return K.copy_ranges([values], offsets[:-1][::-1], K.prefix(jnp.diff(offsets)[::-1]), len(values))
+
+
+def _flipped(values, offsets):
+    return K.copy_ranges([values], offsets[1:] - 1, offsets, len(values), step=-1)
+
+
+def exact(values, offsets):
+    """Results that do not depend on the order of operations."""
+    size = len(values)
+    return {
+        **{op: K.reduce(values, offsets, op) for op in ("max", "min", "count")},
+        **{f"arg{op}": K.argreduce(values, offsets, op) for op in ("max", "min")},
+        **{f"cum{op}": K.scan(values, offsets, op) for op in ("max", "min")},
+        "expand": K.expand(values[:NROWS], offsets, size),
+        "sort": K.sort(values, offsets),
+        "sort down": K.sort(values, offsets, descending=True),
+        "argsort": K.argsort(values, offsets),
+        "argsort down": K.argsort(values, offsets, descending=True),
+        "top 3": K.top(values, offsets, _kept(offsets, 3)),
+        "top 20": K.top(values, offsets, _kept(offsets, 20)),
+        "rows": _reversed_rows(values, offsets),
+        "flip": _flipped(values, offsets),
+        "pad": K.copy_ranges([values[:7], values], offsets[:-1] + 7, offsets, size, counts=jnp.diff(offsets) // 2),
+        "compress": K.compress(values, K.positions(offsets, size) % 3 == 1),
+        "group": K.group(K.positions(offsets, size), 100),
+    }
+
+
+def rounded(values, offsets):
+    """Sums, products and what is made of them."""
+    results = {"sum": K.reduce(values, offsets, "sum"), "cumsum": K.scan(values, offsets, "sum")}
+    if not jnp.issubdtype(values.dtype, jnp.floating):
+        return {**results, "prod": K.reduce(values, offsets, "prod"), "cumprod": K.scan(values, offsets, "prod")}
+    wide = jnp.promote_types(values.dtype, jnp.float32)
+    # Exact in bfloat16, since XLA may skip the rounding of a value that only it reads.
+    near_one, peak = 1 + jnp.sign(values) / 128, K.reduce(values, offsets, "max").astype(wide)
+    return {
+        **results,
+        "prod": K.reduce(near_one, offsets, "prod"),
+        "cumprod": K.scan(near_one, offsets, "prod"),
+        "softmax": K.softmax(values, offsets),
+        "log_softmax": K.softmax(values, offsets, log=True),
+        "softmax slope": vjp(lambda v: K.softmax(v, offsets), values)[1](values)[0],
+        "square": K.centered_sum(values, peak, offsets, "square"),
+        "exp": K.centered_sum(values, peak, offsets, "exp"),
+        "add rows": vjp(lambda v: _reversed_rows(v, offsets), values)[1](values)[0],
+        "add flipped": vjp(lambda v: _flipped(v, offsets), values)[1](values)[0],
+    }
+
+
+def products(values, offsets):
+    """The kernels of neural networks, for float `values` of shape `[capacity, 2, dim]`."""
+    size, _, dim = values.shape
+    matrices = jnp.resize(values[:50], (NROWS, 2, dim, dim + 3))
+    table, weights = values[:37].reshape(37, -1), values[:, 0, 0].astype(jnp.float32)
+    ids = K.positions(offsets, size) * 7 % 37
+
+    def attend(q, k, v, before=size, after=size):
+        return K.attention(q, k[:, :1], v[:, :1, 1:], offsets, offsets, scale=0.3, before=before, after=after)
+
+    def bag(table, weights):
+        return K.bag_sum(table, weights, ids, offsets)
+
+    return {
+        "matmul": K.row_matmul(values, matrices, offsets),
+        "outer": K.row_outer(values, values[..., 1:], offsets),
+        "attention": attend(values, values, values),
+        "window": attend(values, values, values, 70, 0),
+        "attention grad": grad(lambda *xs: jnp.sin(attend(*xs)).sum(), (0, 1, 2))(values, values, values),
+        "bag": bag(table, weights),
+        "bag max": K.bag_max(table, weights, ids, offsets),
+        "bag grad": grad(lambda *xs: (bag(*xs) * values[:NROWS, :1, 0]).sum(), (0, 1))(table, weights),
+    }

@@ -1,0 +1,117 @@
+"""The C++ kernels agree with their XLA definitions, on every instruction set and for any number of threads."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import kernel_cases as cases
+import numpy as np
+import pytest
+
+import jragged as jrg
+from jragged._core import library
+
+pytestmark = pytest.mark.skipif(jrg.kernels() != "native", reason="the native kernels are not in use here")
+
+TOLERANCE = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 2e-5, "float64": 1e-12}
+
+
+def variants():
+    """Selects each instruction set that this processor has, and then restores the setting."""
+    loaded = library.load()
+    try:
+        yield from (name for name in (b"baseline", b"avx2", b"avx512") if loaded.jragged_select_isa(name))
+    finally:
+        loaded.jragged_select_isa(os.environ.get("JRAGGED_ISA", "").encode())
+
+
+def sample(rng, shape, dtype, special):
+    if dtype == "bool":
+        return rng.random(shape) < 0.3
+    if not jnp.issubdtype(dtype, jnp.floating):
+        limits = np.iinfo(dtype)
+        return np.where(rng.random(shape) < 0.3, 1, rng.integers(limits.min, limits.max, shape, dtype, True)).astype(
+            dtype
+        )
+    values = rng.normal(size=shape)
+    if special:
+        values = np.where(rng.random(shape) < 0.02, rng.choice([np.inf, -np.inf, 0.0, -0.0, 1.0], shape), values)
+        values[rng.integers(0, len(values), 6)] = np.nan
+    return values.astype(jnp.dtype(dtype))
+
+
+def compare(function, dtype, shape, tolerance):
+    rng = np.random.default_rng(0)
+    function = jax.jit(function)
+    with jax.enable_x64("64" in dtype):
+        for offsets in cases.layouts(rng, shape[0]):
+            values = sample(rng, shape, dtype, special=not tolerance)
+            if dtype in TOLERANCE:
+                values[offsets[-1] + 50 :] = np.nan
+            with jrg.options(kernels="xla"):
+                expected = jax.tree.leaves_with_path(jax.device_get(function(values, offsets)))
+            for isa in variants():
+                for (path, want), got in zip(expected, jax.tree.leaves(function(values, offsets)), strict=True):
+                    assert got.dtype == want.dtype
+                    if jnp.issubdtype(want.dtype, jnp.floating):
+                        got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+                        scale = np.abs(want[np.isfinite(want)]).max(initial=0)
+                        np.testing.assert_allclose(got, want, tolerance, tolerance * scale, err_msg=f"{isa} {path}")
+                    else:
+                        np.testing.assert_array_equal(got, want, err_msg=f"{isa} {path}")
+
+
+SHAPES = [(dtype, (cases.CAPACITY,)) for dtype in (*TOLERANCE, "int8", "int32", "uint32", "int64", "uint64")]
+SHAPES += [("float32", (900, 75)), ("bfloat16", (900, 3)), ("uint16", (900, 9)), ("float64", (900, 2))]
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [*SHAPES, ("bool", (cases.CAPACITY,))], ids=str)
+def test_exact_kernels(dtype, shape):
+    compare(cases.exact, dtype, shape, 0)
+
+
+@pytest.mark.parametrize(("dtype", "shape"), SHAPES, ids=str)
+def test_rounded_kernels(dtype, shape):
+    compare(cases.rounded, dtype, shape, TOLERANCE.get(dtype, 0))
+
+
+@pytest.mark.parametrize(("dtype", "dim"), [("float32", 37), ("float32", 3), ("bfloat16", 16)])
+def test_product_kernels(dtype, dim):
+    compare(cases.products, dtype, (900, 2, dim), TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (cases.exact, (600_000,)),
+        (cases.rounded, (600_000,)),
+        (cases.rounded, (9000, 70)),
+        (cases.products, (1500, 2, 40)),
+    ],
+)
+def test_results_are_identical_for_any_thread_count(function, shape):
+    rng = np.random.default_rng(1)
+    values, function = rng.normal(size=shape).astype(np.float32), jax.jit(function)
+    try:
+        for offsets in cases.layouts(rng, shape[0]):
+            results = []
+            for threads in (1, 2, 7):
+                library.load().jragged_set_threads(threads)
+                results.append([np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(function(values, offsets))])
+            assert results[0] == results[1] == results[2]
+    finally:
+        library.load().jragged_set_threads(0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("op", ["sum", "mean", "max", "argmax", "var", "logsumexp", "any", "count_nonzero"])
+def test_reductions_allocate_nothing_of_the_size_of_the_values(op, dtype):
+    x = jrg.from_lengths(jnp.ones(1_000_000, dtype), np.full(1000, 1000))
+    compiled = jax.jit(lambda x: getattr(jrg, op)(x, axis=1)).lower(x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 50_000
+
+
+def test_an_unknown_instruction_set_is_refused(monkeypatch):
+    monkeypatch.setenv("JRAGGED_ISA", "mmx")
+    with pytest.raises(ValueError, match="JRAGGED_ISA='mmx'"):
+        library.instruction_set()
