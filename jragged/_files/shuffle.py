@@ -37,7 +37,7 @@ def _feistel(numbers: np.ndarray, seeds: np.ndarray, half: np.uint64) -> np.ndar
 
 def _seeds(op: str, key: Any) -> np.ndarray:
     is_key = isinstance(key, jax.Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
-    if placement.is_traced(key) or not (key.ndim == 0 if is_key else np.ndim(key) == 1):
+    if placement.is_traced(key) or not (key.ndim == 0 if is_key else getattr(key, "ndim", 0) == 1):
         raise TypeError(f"jragged.{op}: key must be one concrete key, such as jax.random.key(0), but is {key!r}.")
     return jax.device_get(jax.random.bits(key, (2 * _ROUNDS,), np.uint32)).view(np.uint64)
 

@@ -1,0 +1,164 @@
+"""batches: every row once, one shape, few spare slots."""
+
+import collections
+import io
+import tracemalloc
+
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jragged as jrg
+from jragged._files import shuffle
+
+
+def shapes(tree):
+    return str(jax.tree.map(jax.typeof, tree))
+
+
+def real_rows(pairs, name):
+    return [row for batch, real in pairs for row, keep in zip(batch[name].tolist(), real.tolist(), strict=True) if keep]
+
+
+nested_rows = st.lists(st.lists(st.lists(st.integers(0, 9), max_size=9), max_size=4), min_size=1, max_size=30)
+
+
+@hypothesis.given(nested_rows, st.integers(1, 9))
+@hypothesis.example([[], [], []], 2)
+def test_every_row_comes_once_in_one_shape(rows, batch_size):
+    data = {"x": jrg.asarray(rows, ragged_rank=2, dtype=np.int32), "id": np.arange(len(rows))}
+    seen = set()
+    for key in (None, jax.random.key(0), jax.random.PRNGKey(1)):
+        batches = jrg.batches(data, batch_size, key=key)
+        pairs = list(iter(batches))
+        ids = real_rows(pairs, "id")
+        assert (ids if key is None else sorted(ids)) == list(range(len(rows)))
+        assert real_rows(pairs, "x") == [rows[i] for i in ids]
+        assert (len(batches), real_rows(batches, "id")) == (len(pairs), ids)
+        for batch, real in pairs:
+            assert batch["x"].nrows == batch_size
+            assert batch["x"].tolist() == [rows[i] for i in batch["id"].tolist()]
+            for filler in np.asarray(batch["id"])[~np.asarray(real)]:
+                assert any(rows[filler]) == any(map(any, [[len(inner) for inner in row] for row in rows]))
+            seen.add(shapes((batch, real)))
+    assert len(seen) == 1
+
+
+def test_no_rows_give_no_batches():
+    batches = jrg.batches(jrg.asarray([]), 4, key=jax.random.key(0))
+    assert (len(batches), list(batches)) == (0, [])
+
+
+def test_equal_and_dense_rows_fill_every_batch():
+    batches = jrg.batches((jrg.asarray(np.ones((10, 3))), np.ones((10, 2))), 4)
+    assert [(x.capacity, y.shape, int(np.sum(np.asarray(real)))) for (x, y), real in batches] == [
+        (12, (4, 2), n) for n in (4, 4, 2)
+    ]
+
+
+def test_a_masked_loss_has_finite_gradients():
+    [(x, real)] = jrg.batches(jrg.asarray([[1.0, 2.0, 3.0], [4.0]]), 4)
+    loss = jax.jit(jax.grad(lambda w: jnp.where(real, (w * x.mean(axis=1)) ** 2, 0).sum()))
+    assert (x.tolist()[2:], float(loss(1.0))) == ([[4.0], [4.0]], 40.0)
+
+
+def test_the_filler_is_found_outside_the_sample():
+    lengths = np.zeros(100_000, int)
+    lengths[70_001] = 2
+    x = jrg.from_lengths(np.array([7, 8]), lengths)
+    *_, (last, real) = jrg.batches(x, 30_000)
+    assert (last.tolist()[-1], real.tolist()[-1]) == ([7, 8], False)
+
+
+def test_capacity_by_column_and_axis():
+    data = {"a": jrg.asarray([[[1], [2, 3]], [[4]]]), "b": jrg.asarray([[1], [2]])}
+    for capacity, expected in [(8, (8, 4, 8)), ((8, 9), (8, 9, 8)), ({"a": (None, 7)}, (3, 7, 2))]:
+        [(batch, _)] = jrg.batches(data, 2, capacity=capacity)
+        assert (batch["a"].capacity, batch["a"].values.capacity, batch["b"].capacity) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"capacity": 4}, ValueError, r"longest row of data\['x'\] has 5 items.*capacity is 4.*capacity=6"),
+        ({"capacity": 5}, ValueError, "1 filler rows"),
+        ({"capacity": (9, 9)}, ValueError, "more entries"),
+        ({"capacity": {"y": 9}}, ValueError, "the columns are"),
+        ({"batch_size": 0}, ValueError, "at least 1"),
+        ({"key": 0}, TypeError, r"jax\.random\.key"),
+        ({"key": [1, 2]}, TypeError, r"jax\.random\.key"),
+        ({"device": "cpu"}, TypeError, "device must be"),
+    ],
+)
+def test_bad_options_raise_before_the_first_batch(options, error, message):
+    with pytest.raises(error, match=message):
+        jrg.batches({"x": jrg.asarray([[1], [2], [3], [4] * 5])}, **{"batch_size": 2, **options})
+
+
+@pytest.mark.parametrize("data", [{"x": np.ones(2), "y": np.ones(3)}, [[1, 2], [3]], {}])
+def test_rows_must_agree(data):
+    with pytest.raises(ValueError, match="same number of rows"):
+        jrg.batches(data, 2)
+
+
+def test_batches_are_on_the_device_before_they_are_asked_for(cpus, monkeypatch):
+    x, puts, put = jrg.asarray([[1], [2], [3], [4]]), [], jax.device_put
+    monkeypatch.setattr(jax, "device_put", lambda *args: puts.append(args) or put(*args))
+    with jax.transfer_guard("disallow"):
+        first = next(iter(jrg.batches(x, 1, device=cpus[2])))
+    leaves = jax.tree.leaves(first)
+    assert ({leaf.device for leaf in leaves}, len(puts)) == ({cpus[2]}, 2 * len(leaves))
+
+
+def test_tqdm_knows_the_total():
+    tqdm = pytest.importorskip("tqdm")
+    with tqdm.tqdm(jrg.batches(np.ones(10), 4), file=io.StringIO()) as bar:
+        assert bar.total == 3
+
+
+def test_a_file_gives_the_same_batches_without_reading_all_its_offsets(tmp_path):
+    lengths = np.random.default_rng(0).integers(0, 4, 1_000_000)
+    data = {"x": jrg.from_lengths(np.arange(lengths.sum()), lengths), "y": np.arange(len(lengths))}
+    jrg.save(tmp_path / "f", data)
+    key = jax.random.key(0)
+    expected, _ = next(iter(jrg.batches(data, 64, key=key)))
+    tracemalloc.start()
+    batch, _ = next(iter(jrg.batches(jrg.open_memmap(tmp_path / "f"), 64, key=key)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (batch["x"].tolist(), shapes(batch)) == (expected["x"].tolist(), shapes(expected))
+    assert peak < len(lengths)
+
+
+@pytest.mark.parametrize("count", [2**16 + 1, 2**18, 300_001])
+def test_a_large_order_is_a_well_mixed_permutation(count):
+    one, other = (shuffle.order("batches", jax.random.key(seed), count)(0, count) for seed in (0, 1))
+    assert np.array_equal(np.sort(one), np.arange(count))
+    for a, b in [(one, np.arange(count)), (one, other), (one[1:], one[:-1])]:
+        assert abs(np.corrcoef(a, b)[0, 1]) < 5 / count**0.5
+
+
+def test_a_small_order_is_uniform():
+    found = collections.Counter(tuple(shuffle.order("batches", jax.random.key(i), 3)(0, 3)) for i in range(600))
+    assert len(found) == 6
+    assert min(found.values()) > 70
+
+
+def test_three_epochs_of_sentences(data):
+    papers = pytest.importorskip("pyarrow.parquet").read_table(data / "federalist.parquet")
+    sentences = jrg.from_arrow(papers["tokens"]).values
+    traces = []
+
+    @jax.jit
+    def step(batch, real):
+        traces.append(None)
+        return jnp.where(real, batch["tokens"].lengths, 0).sum()
+
+    for epoch in range(3):
+        pairs = list(jrg.batches({"tokens": sentences, "id": np.arange(5594)}, 64, key=jax.random.key(epoch)))
+        assert sorted(real_rows(pairs, "id")) == list(range(5594))
+        assert sum(int(step(*pair)) for pair in pairs) >= 0.85 * len(pairs) * pairs[0][0]["tokens"].capacity
+    assert len(traces) == 1
