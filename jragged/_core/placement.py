@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
 from jragged._core import dtypes
 
@@ -95,7 +95,7 @@ def place(op: str, tree: T, device: Device | None = None) -> T:
         device = found
         if isinstance(found, NamedSharding):
             device = NamedSharding(found.mesh, PartitionSpec())
-        elif not isinstance(found, SingleDeviceSharding):
+        elif len(found.device_set) > 1:
             device = None
     for leaf in leaves:
         # Leaves that were one object stay one: shared offsets need no check.

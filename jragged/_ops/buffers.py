@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 from jax.typing import ArrayLike, DTypeLike
 
 from jragged import _kernels as K
@@ -83,7 +83,7 @@ def _share_host(op: str, array: np.ndarray, dtype: np.dtype, device: Device | No
 def _is_on(array: Array, device: Device | None) -> bool:
     if device is None:
         return True
-    return array.sharding == (SingleDeviceSharding(device) if isinstance(device, jax.Device) else device)
+    return array.sharding == (make_single_device_sharding(device) if isinstance(device, jax.Device) else device)
 
 
 @compiled
