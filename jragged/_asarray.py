@@ -58,10 +58,10 @@ def _from_dense(source: Any, dtype: Any, copy: bool | None, rank: int | None, de
             f"jragged.{_OP}: a dense array needs {rank + 1} or more axes, but has shape {array.shape}. "
             "To cut a flat array into rows, use jragged.from_lengths."
         )
-    x = buffers.import_array(_OP, array, dtype, buffers.copy_for(source, array, copy), device, merged=rank + 1)
+    x: Any = buffers.import_array(_OP, array, dtype, buffers.copy_for(source, array, copy), device, merged=rank + 1)
     for axis in range(rank, 0, -1):
         x = from_equal_rows(x, nrows=int(np.prod(array.shape[:axis])), length=array.shape[axis])
-    return x  # type: ignore[return-value]
+    return x
 
 
 def asarray(

@@ -37,10 +37,14 @@ def _of_first_axis(sharding: NamedSharding) -> NamedSharding:
     return sharding.update(spec=PartitionSpec(*tuple(sharding.spec)[:1]))
 
 
+def _member_at(index: Any) -> int:
+    return index[0].start or 0
+
+
 def local_members(op: str, sharding: NamedSharding) -> list[int]:
     """The members that lie on this process's devices."""
     indices = _of_first_axis(sharding).addressable_devices_indices_map((shard_count(op, sharding),))
-    return sorted({index[0].start or 0 for index in indices.values() if index is not None})
+    return sorted({_member_at(index) for index in indices.values()})
 
 
 def assemble(op: str, members: Mapping[int, Any], sharding: NamedSharding) -> Any:
@@ -52,7 +56,7 @@ def assemble(op: str, members: Mapping[int, Any], sharding: NamedSharding) -> An
     def one(*leaves: np.ndarray) -> jax.Array:
         parts = dict(zip(members, leaves, strict=True))
         shape = (count, *leaves[0].shape)
-        return jax.make_array_from_callback(shape, sharding, lambda index: parts[index[0].start or 0][None])
+        return jax.make_array_from_callback(shape, sharding, lambda index: parts[_member_at(index)][None])
 
     with placement.outside_traces():
         return jax.tree.map(one, *(host.narrowed(op, tree) for tree in members.values()))

@@ -95,7 +95,7 @@ def trimmed(tree: Any, start: int = 0, stop: int | None = None) -> Any:
 def _spans(op: str, x: Ragged, first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Where the rows from each `first` to its `last` start and stop in the values."""
     # With the neighbours, one wild entry is seen from both of the rows that it bounds.
-    around = x.offsets[np.stack([np.maximum(first - 1, 0), first, last, np.minimum(last + 1, x.nrows)])]
+    around = np.asarray(x.offsets)[np.stack([np.maximum(first - 1, 0), first, last, np.minimum(last + 1, x.nrows)])]
     if around.size and (around[0].min() < 0 or around[3].max() > x.capacity or (around[1:] < around[:-1]).any()):
         raise ValueError(
             f"jragged.{op}: the offsets are damaged: they decrease, or leave the {x.capacity} items that they index. "
