@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -21,10 +22,23 @@ from jragged._ragged import Ragged, is_ragged, levels, stack_ndim, wrap
 
 
 @compiled
-def _addresses(x: Ragged, *, op: str) -> Ragged:
+def _addresses(x: Ragged, *, op: str, by_member: bool) -> Ragged:
     """`x` with each element replaced by its flat position plus one, so that the zeros of spare slots mean nothing."""
-    values = numbers(op, x)
-    return with_flat(x, K.iota(dtypes.static_int(op, "the number of elements", values.size)).reshape(values.shape) + 1)
+
+    def number(x: Ragged) -> Ragged:
+        values = numbers(op, x)
+        size = dtypes.static_int(op, "the number of elements", values.size)
+        return with_flat(x, K.iota(size).reshape(values.shape) + 1)
+
+    return map_stack(op, number, x) if by_member else number(x)
+
+
+def _spans_stack(x: Ragged, key: Any) -> bool:
+    """Whether `key` leaves the stack axes whole, so that each member, and each device, can update itself."""
+    parts, depth = key if isinstance(key, tuple) else (key,), stack_ndim(x)
+    if parts and (is_ragged(parts[0]) or (parts[0] is Ellipsis and len(parts) <= x.ndim - depth + 1)):
+        return True
+    return all(isinstance(part, slice) and part == slice(None) for part in parts[:depth])
 
 
 def _updates(op: str, chosen: Any, value: Any) -> tuple[Array, Array]:
@@ -44,13 +58,17 @@ def _updates(op: str, chosen: Any, value: Any) -> tuple[Array, Array]:
 
 
 @compiled
-def _scatter(x: Ragged, chosen: Any, value: Any, *, op: str, how: str, one_row: bool) -> Ragged:
-    values = x.flat_values
+def _scatter(x: Ragged, chosen: Any, value: Any, *, op: str, how: str, one_row: bool, by_member: bool) -> Ragged:
     if is_ragged(value):
         numbers(op, value)
     elif one_row and jnp.ndim(value) == chosen.ndim - 1 and len(value) != 1:
         value = wrap(value, jnp.array([0, len(value)], jnp.int32))
-    addresses, updates = _updates(op, chosen, value)
+    operands = x, *_updates(op, chosen, value)
+    return map_stack(op, functools.partial(_write, how), *operands) if by_member else _write(how, *operands)
+
+
+def _write(how: str, x: Ragged, addresses: Array, updates: Array) -> Ragged:
+    values = x.flat_values
     index, updates, flat = addresses.ravel() - 1, updates.ravel().astype(values.dtype), values.ravel()
     if how == "add" and values.dtype != np.bool_:
         flat = flat + K.scatter_add(updates, index, flat.size)
@@ -84,7 +102,9 @@ def _update(x: Ragged, key: Any, value: Any, how: str) -> Ragged:
             value = _as_row(value, op=op)
     value = value if is_ragged(value) else dtypes.as_fill(op, value, x.dtype)
     x, value = placement.place(op, (x, value))
-    return _scatter(x, getitem(_addresses(x, op=op), key), value, op=op, how=how, one_row=one_row)
+    by_member = _spans_stack(x, key)
+    chosen = getitem(_addresses(x, op=op, by_member=by_member), key)
+    return _scatter(x, chosen, value, op=op, how=how, one_row=one_row, by_member=by_member)
 
 
 @rowwise
