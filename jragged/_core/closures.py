@@ -29,10 +29,10 @@ def run_once(op: str, function: Callable[..., R], *operands: Any) -> R:
     traced, shapes = jax.make_jaxpr(
         lambda *xs: function(*structure.unflatten(xs[i] for i in aliases)), return_shape=True
     )(*leaves)
-    return jax.tree.structure(shapes).unflatten(_replay(traced.consts, leaves, op=op, trace=_Trace(traced.jaxpr)))
+    return jax.tree.structure(shapes).unflatten(_replay(traced.consts, leaves, op=op, trace=Trace(traced.jaxpr)))
 
 
-class _Trace:
+class Trace:
     """A jaxpr that equals another with the same text, unless it holds something that its text does not show."""
 
     def __init__(self, jaxpr: Any) -> None:
@@ -44,7 +44,7 @@ class _Trace:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Trace) and self._key == other._key
+        return isinstance(other, Trace) and self._key == other._key
 
 
 def _hidden_parts(jaxpr: Any) -> Iterator[Any]:
@@ -60,6 +60,6 @@ def _hidden_parts(jaxpr: Any) -> Iterator[Any]:
 
 
 @compiled
-def _replay(constants: list[Any], leaves: list[Any], *, op: str, trace: _Trace) -> list[Any]:
+def _replay(constants: list[Any], leaves: list[Any], *, op: str, trace: Trace) -> list[Any]:
     checks.count.traced += trace.has_checks
     return jax.core.eval_jaxpr(trace.jaxpr, constants, *leaves)

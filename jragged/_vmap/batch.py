@@ -1,0 +1,114 @@
+"""The rows that a function is mapped over, and where their items lie in a buffer."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jragged import _kernels as K
+from jragged._core import checks, dtypes
+from jragged._vmap import sizes
+from jragged._vmap.errors import NoRuleError
+from jragged._vmap.sizes import Size
+
+SHORT_ROWS = "If such rows are expected, pass min_length= and fill_value= to skip them."
+
+
+def moved(function: Callable[[Array], Array], array: Array) -> Array:
+    """`function(array)` for a function that only moves items along the first axis. They may be PRNG keys."""
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(function(jax.random.key_data(array)), impl=jax.random.key_impl(array))
+    return function(array)
+
+
+class Slots(NamedTuple):
+    """The first axis of a buffer: the items of all rows end to end, or, with no `offsets`, one slot a row."""
+
+    capacity: int
+    offsets: Any
+    live: Array | None  # None if all are.
+
+    def spread(self, rows: Array) -> Array:
+        """Each row's entry in each of its slots."""
+        return rows if self.offsets is None else moved(lambda a: K.expand(a, self.offsets, self.capacity), rows)
+
+    def positions(self) -> Array:
+        """Each slot's position in its row."""
+        return K.positions(self.offsets, self.capacity)
+
+    def sealed(self, array: Array) -> Array:
+        """`array` with zeros, and so no gradient, in the slots that are not live."""
+        return array if self.live is None or not dtypes.is_inexact(array.dtype) else K.keep(self.live, array)
+
+
+def _static(default: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """What rules know about the rows. It caches nothing, so it can be used inside any inner trace.
+
+    Attributes:
+        lengths: For each symbol, its value in each row.
+        offsets: For each symbol, the offsets of its arguments. Empty in the body of a scan along the row.
+        kept: The rows that are not skipped. The others have no items on any length axis.
+        chosen: The rows that take the branch, or are still in the loop, that is being interpreted.
+        capacities: For each symbol, the capacity of its arguments.
+        axis_sizes: The text of each size that some array of the function has.
+        in_quantile: Whether reading from an empty row gives NaN instead of an error.
+    """
+
+    lengths: dict[str, Array]
+    offsets: dict[str, Array]
+    kept: Array | None = None
+    chosen: Array | None = None
+    nrows: int = _static(0)
+    capacities: tuple[tuple[str, int], ...] = _static(())
+    max_length: int | None = _static(None)
+    axis_sizes: frozenset[str] = _static(frozenset())
+    in_quantile: bool = _static(False)
+
+    @property
+    def active(self) -> Array | None:
+        """The rows whose results count, or None for all."""
+        return self.kept if self.chosen is None else self.chosen
+
+    def only(self, rows: Array) -> Batch:
+        """This batch with no checks on, and no shared gradient from, any but the flagged `rows`."""
+        return dataclasses.replace(self, chosen=rows if self.active is None else rows & self.active)
+
+    def size(self, size: Size) -> Array:
+        """The value of `size` in each row."""
+        return jnp.broadcast_to(jnp.asarray(sizes.evaluate(size, self.lengths), jnp.int32), (self.nrows,))
+
+    def counts(self, size: Size) -> Array:
+        """The number of items that each row has on an axis of `size`."""
+        counts = jnp.maximum(self.size(size), 0)
+        return counts if self.kept is None else K.keep(self.kept, counts)
+
+    def slots(self, size: Size | None = None) -> Slots:
+        """The slots of a buffer for an axis of `size`, or of one with an entry for each row."""
+        if size is None:
+            return Slots(self.nrows, None, self.active)
+        if not self.offsets:
+            raise NoRuleError("the body of a scan along the row cannot work on a whole row")
+        capacity = sizes.total_bound(size, dict(self.capacities), self.nrows)
+        if capacity >= dtypes.MAX_SLOTS:
+            raise OverflowError(f"jragged.vmap: an axis of size {size} needs {capacity} slots. Work in batches.")
+        offsets = self.offsets[str(size)] if str(size) in self.offsets else K.prefix(self.counts(size))
+        if self.chosen is not None:
+            return Slots(capacity, offsets, K.expand(self.chosen, offsets, capacity))
+        return Slots(capacity, offsets, K.iota(capacity) < offsets[-1])
+
+    def require_long_enough(self, bad: Array, what: str) -> Array | int:
+        """A check that no active row is flagged as too short for `what`."""
+        bad = bad if self.active is None else bad & self.active
+        message = f"jragged.vmap: row {{0}} is too short for {what} in f. {SHORT_ROWS}"
+        return checks.require(bad.any(), ValueError, message, bad, explain=checks.at_first)

@@ -1,0 +1,202 @@
+"""Evaluates values that have two length axes: tile by tile in a reduction, or at chosen pairs of positions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jragged import _kernels as K
+from jragged._core import dtypes
+from jragged._vmap.batch import Batch, Slots, moved
+from jragged._vmap.sizes import Size, unit, without
+from jragged._vmap.values import Constant, Value, map_slots
+
+LEFT, RIGHT, SHARED = range(3)
+
+Sides = Mapping[int, int]
+"""For each axis along which a value varies, `LEFT` or `RIGHT`."""
+
+_PAIRS_IN_FLIGHT = 2**15
+_NAN_RANK = 2**23
+
+
+class Block(NamedTuple):
+    """A value on two tiles. Its array begins with an axis for each of the `sides` along which it varies."""
+
+    array: Array
+    sides: tuple[int, ...]
+
+
+def _fold(x: Value, sides: Sides, leaf: Callable[..., Any], node: Callable[..., Any], done: dict[Any, Any]) -> Any:
+    """Walk the formula of `x`, visiting each part once for each way round that it is used."""
+    key = id(x), *(sides[axis] for axis in x.axes)
+    if key not in done:
+        if x.is_pairwise:
+            parts = [
+                _fold(part, {axis: sides[to[axis]] for axis in part.axes}, leaf, node, done)
+                for part, to in zip(x.data.operands, x.data.maps, strict=True)
+            ]
+            done[key] = node(x.data, parts)
+        else:
+            done[key] = leaf(x, sides[x.axes[0]] if x.axes else None)
+    return done[key]
+
+
+def evaluate_at(x: Value, rows: Array, slots: Sequence[Array], live: Array) -> Array:
+    """The items of `x` at these `slots` of its two length axes, which lie in `rows`: `[len(rows), *unit shape]`."""
+    chosen = Slots(len(rows), None, live)
+
+    def leaf(part: Value, side: int | None) -> Value:
+        index = K.keep(live, rows if side is None else slots[side], -1)
+        return Value(moved(lambda a: K.gather(a, index), part.data), part.shape, True) if part.mapped else part
+
+    def node(formula: Any, parts: Sequence[Value]) -> Value:
+        [data] = map_slots(chosen, lambda *xs: [formula.function(*xs)], parts, linear=formula.linear)
+        return Value(data, (), True)
+
+    return _fold(x, dict(zip(x.axes, (LEFT, RIGHT), strict=True)), leaf, node, {}).data
+
+
+def _on_tiles(function: Callable[..., Array], parts: Sequence[Block]) -> Block:
+    for side in (RIGHT, LEFT):
+        function = jax.vmap(function, [0 if side in part.sides else None for part in parts])
+    return Block(function(*(part.array for part in parts)), (LEFT, RIGHT))
+
+
+def sweep(
+    batch: Batch,
+    function: Callable[..., Sequence[Array]],
+    operands: Sequence[tuple[Value, Sides]],
+    left: Size,
+    right: Size,
+    op: str = "sum",
+) -> list[Array]:
+    """For each position on an axis of size `left`, combine by `op` over the positions on one of size `right`.
+
+    `function(right_tile, *blocks)` gets a `Block` of each operand, and reduces over the live slots of the right tile.
+    """
+    slots = batch.slots(left), batch.slots(right)
+    groups: tuple[list[Array], ...] = [slots[LEFT].live], [slots[RIGHT].live], []  # type: ignore[list-item]
+
+    # The kernel keeps the function, so the formulas are turned into closures that hold no traced array.
+    def leaf(part: Value, side: int | None) -> Callable[..., Block]:
+        if isinstance(part.hint, Constant) and not part.mapped:
+            number, shape, dtype = part.hint.number, unit(part.shape), part.dtype
+            return lambda arrays, done: Block(jnp.full(shape, number, dtype), ())
+        group = SHARED if not part.mapped else LEFT if side is None else side
+        groups[group].append(slots[LEFT].spread(part.data) if part.mapped and side is None else part.data)
+        index = len(groups[group]) - 1
+        return lambda arrays, done: Block(arrays[group][index], () if group == SHARED else (group,))
+
+    def node(formula: Any, parts: Sequence[Callable[..., Block]]) -> Callable[..., Block]:
+        step = formula.function
+
+        def block(arrays: Any, done: dict[Any, Block]) -> Block:
+            if block not in done:
+                done[block] = _on_tiles(step, [part(arrays, done) for part in parts])
+            return done[block]
+
+        return block
+
+    visited: dict[Any, Any] = {}
+    roots = [_fold(x, sides, leaf, node, visited) for x, sides in operands]
+
+    def on_tiles(mine: K.Tile, theirs: K.Tile, *shared: Array) -> Sequence[Array]:
+        # A row that does not take the current branch must give shared values no gradient.
+        gate = mine.arrays[0][0]
+        gated = [jnp.where(gate, a, jnp.zeros_like(a)) if dtypes.is_inexact(a.dtype) else a for a in shared]
+        done: dict[Any, Block] = {}
+        return function(theirs, *(root((mine.arrays, theirs.arrays, gated), done) for root in roots))
+
+    a, b = (min(max(4, 1 << (side.capacity // max(batch.nrows, 1)).bit_length() >> 1), 32) for side in slots)
+    arrays = groups[LEFT], slots[LEFT].offsets, groups[RIGHT], slots[RIGHT].offsets, groups[SHARED]
+    return K.reduce_pairs(on_tiles, *arrays, op=op, tiles=(a, b), lanes=min(_PAIRS_IN_FLIGHT // (a * b), 256))
+
+
+def _full(block: Block, right: K.Tile) -> Array:
+    """The array of a block that varies along the left tile, with an axis for the right tile too."""
+    if RIGHT in block.sides:
+        return block.array
+    return jnp.repeat(block.array[:, None], len(right.live), axis=1)
+
+
+def _across(vector: Array, like: Array) -> Array:
+    return K.column(vector[None], like)
+
+
+@jax.custom_jvp
+def _with_slope_of(value: Array, other: Array) -> Array:
+    return value
+
+
+_with_slope_of.defjvp(lambda primals, tangents: (_with_slope_of(*primals), tangents[1]))
+
+
+class Reducer:
+    """Reduces `x` over the length `axis`, while it varies along another."""
+
+    def __init__(self, batch: Batch, x: Value, axis: int) -> None:
+        [self._other] = (a for a in x.axes if a != axis)
+        self._batch, self._x, self._axis = batch, x, axis
+
+    def _sweep(self, function: Callable[..., Array], op: str, *extras: Array) -> Array:
+        """Reduce `function(items, their positions, *extras)`, where `extras` are results of earlier sweeps."""
+
+        def on_tiles(right: K.Tile, block: Block, *others: Block) -> list[Array]:
+            items = _full(block, right)
+            terms = function(items, _across(right.positions, items), *(other.array[:, None] for other in others))
+            terms = jnp.where(_across(right.live, terms), terms, dtypes.identity(op, terms.dtype))
+            return [getattr(terms, op)(1).astype(terms.dtype)]
+
+        x, sides = self._x, {self._other: LEFT, self._axis: RIGHT}
+        operands = [(value, sides) for value in (x, *(Value(a, x.shape, True, (self._other,)) for a in extras))]
+        return sweep(self._batch, on_tiles, operands, x.shape[self._other], x.shape[self._axis], op)[0]
+
+    def _result(self, data: Array, dtype: Any) -> Value:
+        shape, axis = without(self._x.shape, [self._axis]), self._other - (self._other > self._axis)
+        return Value(jnp.squeeze(data, 1 + self._axis).astype(dtype), shape, True, (axis,))
+
+    def _first(self, op: str) -> Array:
+        wide = dtypes.accumulator(self._x.dtype)
+        if not dtypes.is_inexact(wide):
+            best = self._sweep(lambda items, _: items.astype(wide), op)
+            return self._sweep(lambda items, at, best: jnp.where(items == best, at, dtypes.MAX_SLOTS), "min", best)
+
+        # Floats computed in two sweeps may differ in the last bit, so one sweep must find both value and position.
+        # Complex numbers order by their real part first.
+        def ranked(items: Array, at: Array) -> Array:
+            key, is_nan = (items if op == "max" else -items).astype(wide), items != items
+            rank = jnp.where(is_nan, 2 * _NAN_RANK, _NAN_RANK) - at
+            return lax.complex(jnp.where(is_nan, jnp.inf, key), rank.astype(wide))
+
+        return -self._sweep(ranked, "max").imag.astype(jnp.int32) % _NAN_RANK
+
+    def position(self, op: str, dtype: Any) -> Value:
+        """Where the first `"max"` or `"min"` is, or -1 if the axis is empty."""
+        slots = self._batch.slots(self._x.shape[self._other])
+        has_items = slots.spread(self._batch.counts(self._x.shape[self._axis]) > 0)
+        return self._result(K.keep(has_items, self._first(op), -1), dtype)
+
+    def total(self, op: str, *, slope: bool = True) -> Value:
+        """The `"sum"`, `"max"` or `"min"`. Without `slope`, the last two carry no gradient."""
+        dtype = self._x.dtype
+        wide = dtypes.accumulator(dtype) if op == "sum" or dtype == jnp.bool_ else dtype
+        if dtype == jnp.bool_:
+            count = self._sweep(lambda items, _: (items == (op == "max")).astype(wide), "sum")
+            return self._result((count > 0) == (op == "max"), dtype)
+        found = self._sweep(lambda items, _: items.astype(wide), op)
+        if op != "sum" and slope and dtypes.is_inexact(dtype):
+            # Ties share the gradient. These sweeps are dead code unless it is asked for.
+            def at_ties(items: Array, at: Array, best: Array, first: Array, *, count: bool) -> Array:
+                terms = jnp.where((items == best) | (at == first), 1 if count else items, 0)
+                return terms.astype(jnp.int32 if count else dtypes.accumulator(dtype))
+
+            known = found, self._first(op)
+            total, ties = (self._sweep(functools.partial(at_ties, count=c), "sum", *known) for c in (False, True))
+            found = _with_slope_of(found, (total / jnp.maximum(ties, 1).astype(total.dtype)).astype(dtype))
+        return self._result(found, dtype)

@@ -1,0 +1,120 @@
+"""`lax.scan` along the row.
+
+Whole rows are dealt out, in order, to lanes that advance together, and a lane's carry restarts at each row. With `k`
+lanes the loop has `2 * capacity / k` steps, which is enough if no row is longer than half of that. The program holds
+up to three such loops and runs the widest that fits, so the work is at most twice the capacity for any lengths, and
+every loop has a static length and so a reverse derivative.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jragged import _kernels as K
+from jragged._core import lowering
+from jragged._vmap import sizes
+from jragged._vmap.batch import Batch, moved
+from jragged._vmap.errors import NoRuleError
+from jragged._vmap.interpreter import interpret
+from jragged._vmap.steps import Step
+from jragged._vmap.values import Value, stored
+
+_MAX_LANES = 256
+_ROWS_IN_A_LANE = 8
+
+
+class _Plan(NamedTuple):
+    lanes: int
+    steps: int
+
+    def bounds(self, offsets: Array, capacity: int) -> Array:
+        """Lane `i` takes the slots from entry `i` to entry `i + 1`: the rows that begin in its share of the buffer."""
+        shares = K.iota(self.lanes + 1) * -(-capacity // self.lanes)
+        return offsets[jnp.minimum(jnp.searchsorted(offsets, shares, method="scan_unrolled"), len(offsets) - 1)]
+
+
+def _plans(batch: Batch, length: Any, capacity: int) -> list[_Plan]:
+    """The loops to choose from, widest first. The last fits any rows."""
+    if batch.max_length is not None:
+        longest = max(sizes.total_bound(length, dict.fromkeys(batch.lengths, batch.max_length), 1), 1)
+        lanes = max(min(capacity // longest, batch.nrows), 1)
+        return [_Plan(lanes, min(-(-capacity // lanes) + longest, capacity))]
+    widest = min(batch.nrows // _ROWS_IN_A_LANE, _MAX_LANES)
+    wide = [lanes for lanes in (widest, math.isqrt(widest)) if lanes > 2]
+    return [*(_Plan(lanes, 2 * -(-capacity // lanes)) for lanes in wide), _Plan(1, capacity)]
+
+
+def _take(array: Array, index: Array, *, unique: bool = False) -> Array:
+    return moved(lambda a: K.gather(a, index, unique=unique), array)
+
+
+def _run(plan: _Plan, step: Step, capacity: int, batch: Batch, offsets: Array, *operands: list[Value]) -> Any:
+    """Each row's last carry, and each slot's outputs."""
+    constants, start, xs = operands
+    reverse, bounds = step.params["reverse"], plan.bounds(offsets, capacity)
+    slot = bounds[None, :-1] + K.iota(plan.steps)[:, None]
+    slot = jnp.where(slot < bounds[None, 1:], slot, -1)
+    row = K.gather(K.row_ids(offsets, capacity) + 1, slot) - 1
+    first, last = (offsets[1:] - 1, offsets[:-1]) if reverse else (offsets[:-1], offsets[1:] - 1)
+    restarts = (slot == K.gather(first, row)) | (slot < 0)
+    live = slot >= 0 if batch.active is None else K.gather(batch.active, row)
+    # Everything is gathered before the loop: a gather inside would have a gradient as large as its table in each step.
+    per_row = jax.tree.map(lambda array: _take(array, row), (batch.lengths, [x for x in constants + start if x.mapped]))
+    items = jax.tree.map(lambda array: _take(array, slot, unique=True), xs)
+
+    def advance(carry: list[Array], now: Any) -> tuple[list[Array], list[Array]]:
+        restarts, live, (lengths, mapped), items = now
+        lanes = dataclasses.replace(batch, lengths=lengths, offsets={}, kept=live, chosen=None, nrows=plan.lanes)
+        supply = iter(mapped)
+        own, fresh = ([next(supply) if x.mapped else x for x in group] for group in (constants, start))
+        state = [
+            Value(jnp.where(K.column(restarts, old), stored(lanes, new).data, old), new.shape, True)
+            for old, new in zip(carry, fresh, strict=True)
+        ]
+        found = [stored(lanes, x).data for x in interpret(lanes, step.params["jaxpr"], [*own, *state, *items])]
+        return found[: len(carry)], found
+
+    blank = [jnp.zeros((plan.lanes, *sizes.unit(x.shape)), x.dtype) for x in start]
+    blank = lowering.vary_together(offsets, *blank)[1:]
+    _, found = lax.scan(advance, blank, (restarts, live, per_row, items), reverse=reverse, unroll=step.params["unroll"])
+    found = [array.reshape(plan.steps * plan.lanes, *array.shape[2:]) for array in found]
+    lane = K.expand(K.iota(plan.lanes), bounds, capacity)
+    place = K.keep_live(K.positions(bounds, capacity) * plan.lanes + lane, offsets[-1], -1)
+    ends = K.keep(offsets[1:] > offsets[:-1], K.gather(place, last), -1)
+    return [_take(array, ends if i < len(start) else place, unique=True) for i, array in enumerate(found)]
+
+
+def scan_along_rows(
+    batch: Batch, step: Step, constants: Sequence[Value], start: Sequence[Value], xs: Sequence[Value]
+) -> list[Value]:
+    """The results of a scan whose length is a row's."""
+    if any(x.axes for x in (*constants, *start)):
+        raise NoRuleError("the body of a scan along the row cannot use or carry a whole row. Pass it in xs")
+    slots, count = batch.slots(step.params["length"]), len(start)
+    items = [Value(jnp.squeeze(stored(batch, x, 0).data, 1), x.shape[1:], True) for x in xs]
+    # Were a value to begin varying over a shard_map inside a branch, devices would wait for each other's gradients.
+    leaves, structure = jax.tree.flatten((batch, slots.offsets, list(constants), list(start), items))
+    operands = structure.unflatten(lowering.vary_together(*leaves))
+    plans = _plans(batch, step.params["length"], slots.capacity)
+    loops = [functools.partial(_run, plan, step, slots.capacity) for plan in plans]
+    if len(plans) == 1:
+        found = loops[0](*operands)
+    else:
+        fits = [jnp.diff(plan.bounds(slots.offsets, slots.capacity)).max() <= plan.steps for plan in plans]
+        # Without remat the gradient would allocate the saved values of every loop, and not just of the one that runs.
+        found = lax.switch(jnp.argmax(jnp.stack(fits)), [jax.checkpoint(loop) for loop in loops], *operands)
+    is_empty = slots.offsets[1:] == slots.offsets[:-1]
+    carry = [
+        Value(jnp.where(K.column(is_empty, data), stored(batch, x).data, data), x.shape, True)
+        for x, data in zip(start, found, strict=False)
+    ]
+    outputs = zip(found[count:], step.results[count:], strict=True)
+    return carry + [Value(data[:, None], out.shape, True, (0,)) for data, out in outputs]

@@ -1,0 +1,15 @@
+"""The rules, a file for each group of primitives. Importing a file registers its rules."""
+
+from jragged._vmap.rules import (  # noqa: F401
+    calls,
+    control,
+    elementwise,
+    indexing,
+    matmul,
+    random,
+    reductions,
+    running,
+    shapes,
+    slicing,
+    windows,
+)

@@ -1,0 +1,162 @@
+"""Primitives that call a function: `jit`, `remat`, and functions with their own derivative."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import jaxprs_in_params
+
+from jragged import _kernels as K
+from jragged._core import dtypes, lowering
+from jragged._vmap.batch import Batch
+from jragged._vmap.interpreter import interpret, rule
+from jragged._vmap.rules.elementwise import ELEMENTWISE
+from jragged._vmap.sizes import length_axes
+from jragged._vmap.steps import Step, is_jax_code
+from jragged._vmap.values import Value, fully_stored, local, slots_of
+
+_CUSTOM = "custom_jvp_call", "custom_vjp_call"
+
+
+def _body(step: Step) -> Any:
+    return step.params["jaxpr" if "jaxpr" in step.params else "call_jaxpr"]
+
+
+@rule("jit", "closed_call", "core_call", always=True)
+def _call(batch: Batch, step: Step, *operands: Value) -> list[Value]:
+    body = _body(step)
+    if str(step.params.get("name")).endswith("quantile") and is_jax_code(getattr(body, "jaxpr", body)):
+        batch = dataclasses.replace(batch, in_quantile=True)
+    return interpret(batch, body, operands)
+
+
+@rule("remat2", "checkpoint", always=True)
+def _remat(batch: Batch, step: Step, *operands: Value) -> list[Value]:
+    if any(len(length_axes(out.shape)) > 1 for out in step.results):
+        # Such a result is never stored in the first place.
+        return interpret(batch, _body(step), operands)
+    barrier = step.params["prevent_cse"] is not False
+    return jax.checkpoint(
+        lambda: interpret(batch, _body(step), operands), policy=step.params["policy"], prevent_cse=barrier
+    )()
+
+
+def _is_elementwise(jaxpr: Any) -> bool:
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        if name in ("jit", *_CUSTOM):
+            if not all(map(_is_elementwise, jaxprs_in_params(equation.params))):
+                return False
+        elif name not in ELEMENTWISE and not (name == "broadcast_in_dim" and equation.invars[0].aval.ndim == 0):
+            return False
+    return True
+
+
+def _smooth(types: Sequence[Any]) -> list[int]:
+    return [i for i, x in enumerate(types) if dtypes.is_inexact(x.dtype)]
+
+
+def _merged(base: Sequence[Any], positions: Sequence[int], others: Sequence[Any]) -> list[Any]:
+    given = dict(zip(positions, others, strict=True))
+    return [given.get(i, x) for i, x in enumerate(base)]
+
+
+class _Custom:
+    """A function with its own derivative. That is traced for one row, like the function, and interpreted."""
+
+    def __init__(self, step: Step, settle: Callable[[Batch, Value], Value]) -> None:
+        self._step, self._settle, self._inputs = step, settle, [x.aval for x in step.inputs]
+        self._moving = [i for i in _smooth(self._inputs) if i >= step.params["num_consts"]]
+        self._smooth = _smooth(step.results)
+
+    def _run(self, batch: Batch, function: Callable[..., Any], types: Sequence[Any], *operands: Value) -> list[Value]:
+        jaxpr = jax.make_jaxpr(function)(*self._inputs, *types)
+        return [self._settle(batch, x) for x in interpret(batch, jaxpr, operands)]
+
+    def _of_moving(self, primals: Sequence[Array]) -> Callable[..., Any]:
+        def function(*moving: Array) -> tuple[list[Array], list[Array]]:
+            results = self._step.bind(*_merged(primals, self._moving, moving))
+            return [results[i] for i in self._smooth], results
+
+        return function
+
+    def primal(self, batch: Batch, operands: Sequence[Value]) -> list[Value]:
+        return [self._settle(batch, x) for x in interpret(batch, _body(self._step), operands)]
+
+    def jvp(self, primals: Any, tangents: Any) -> tuple[list[Value], list[Value]]:
+        (batch, operands), count = primals, len(self._inputs)
+
+        def row(*xs: Array) -> Any:
+            moving = [xs[i] for i in self._moving]
+            _, slopes, results = jax.jvp(self._of_moving(xs[:count]), moving, list(xs[count:]), has_aux=True)
+            return results, slopes
+
+        given = [tangents[1][i] for i in self._moving]
+        found = self._run(batch, row, [self._inputs[i] for i in self._moving], *operands, *given)
+        results, slopes = found[: len(self._step.results)], found[len(self._step.results) :]
+        zeros = jax.tree.map(lambda a: jax.custom_derivatives.zero_from_primal(a), results)
+        return results, _merged(zeros, self._smooth, slopes)
+
+    def _vjp(self, primals: Sequence[Array]) -> Any:
+        return jax.vjp(self._of_moving(primals), *(primals[i] for i in self._moving), has_aux=True)
+
+    def forward(self, batch: Batch, operands: Sequence[Value]) -> Any:
+        return self._run(batch, lambda *xs: self._vjp(xs)[2], [], *operands), (batch, operands)
+
+    def backward(self, saved: Any, cotangents: Sequence[Value]) -> Any:
+        (batch, operands), count = saved, len(self._inputs)
+        types, given = zip(*((self._step.results[i], cotangents[i]) for i in self._smooth), strict=True)
+        found = self._run(batch, lambda *xs: self._vjp(xs[:count])[1](list(xs[count:])), types, *operands, *given)
+        summed = [_summed_like(batch, x, operands[i]) for i, x in zip(self._moving, found, strict=True)]
+        return None, _merged([None] * count, self._moving, summed)
+
+
+def _summed_like(batch: Batch, cotangent: Value, x: Value) -> Value:
+    """The cotangent of a value that rows or positions share is the sum of theirs."""
+    data = cotangent.data
+    if cotangent.axes and not x.axes:
+        data = K.reduce(data, slots_of(batch, cotangent).offsets, "sum")
+    if cotangent.mapped and not x.mapped:
+        data = jnp.sum(batch.slots().sealed(data), axis=0)
+    return Value(data, x.shape, x.mapped, x.axes)
+
+
+def _call_custom(batch: Batch, step: Step, operands: Sequence[Value], settle: Callable[..., Value]) -> list[Value]:
+    custom = _Custom(step, settle)
+
+    def primal(batch: Batch, operands: Sequence[Value]) -> list[Value]:
+        return custom.primal(batch, operands)
+
+    function: Any
+    if step.name == "custom_jvp_call":
+        function = jax.custom_jvp(primal)
+        function.defjvp(custom.jvp)
+    else:
+        function = jax.custom_vjp(primal)
+        function.defvjp(custom.forward, custom.backward)
+    # The rules may run after this trace has ended, so they get the batch as an operand and not by closure.
+    leaves, structure = jax.tree.flatten((batch, list(operands)))
+    return function(*structure.unflatten(lowering.vary_together(*leaves)))
+
+
+@rule(*_CUSTOM, always=True)
+def _custom(batch: Batch, step: Step, *operands: Value) -> list[Value]:
+    body = _body(step)
+    inner = getattr(body, "jaxpr", body)
+    if is_jax_code(inner) and inner.debug_info.func_name == "_softmax":
+        # Its rule is the true derivative, and inlined it can be recognised.
+        return interpret(batch, body, operands)
+    if any(len(length_axes(out.shape)) > 1 for out in step.results) and _is_elementwise(inner):
+        shapes = [x.shape for x in operands]
+
+        def on_one_pair(*arrays: Array) -> list[Array]:
+            values = [Value(jnp.asarray(array), shape) for array, shape in zip(arrays, shapes, strict=True)]
+            return [x.data for x in _call_custom(Batch({}, {}), step, values, lambda _, x: x)]
+
+        return local(batch, on_one_pair, operands, step.results)
+    return _call_custom(batch, step, operands, fully_stored)

@@ -1,0 +1,143 @@
+"""Branches and loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jragged._core import dtypes, lowering
+from jragged._vmap.batch import Batch
+from jragged._vmap.errors import NoRuleError
+from jragged._vmap.interpreter import interpret, rule
+from jragged._vmap.recurrence import scan_along_rows
+from jragged._vmap.sizes import is_length
+from jragged._vmap.steps import Step
+from jragged._vmap.values import Value, compute, fully_stored, slots_of
+
+
+def _select(batch: Batch, index: Value, cases: Sequence[Value]) -> Value:
+    def choose(index: Array, *arrays: Array) -> Array:
+        return lax.select_n(*lowering.vary_together(index, *arrays))
+
+    return compute(batch, choose, [index, *cases], cases[0].shape, cases[0].dtype)
+
+
+def _entering(branch: Batch, x: Value) -> Value:
+    """`x` with no gradient from the rows that do not take a branch."""
+    if x.is_pairwise:
+        flag = Value(branch.active, (), True)
+        return compute(branch, lambda flag, a: jnp.where(flag, a, lax.stop_gradient(a)), [flag, x], x.shape, x.dtype)
+    if not x.mapped or not dtypes.is_inexact(x.dtype):
+        return x
+    return Value(slots_of(branch, x).sealed(x.data), x.shape, True, x.axes)
+
+
+@rule("cond", always=True)
+def _cond(batch: Batch, step: Step, index: Value, *operands: Value) -> list[Value]:
+    """Every branch runs on every row, as under `jax.vmap`, but is checked and differentiated only on its own."""
+    branches = step.params["branches"]
+    if step.params.get("branches_platforms") is not None or not index.mapped:
+        functions = [
+            lambda b=b: _varying([fully_stored(batch, x) for x in interpret(batch, b, operands)], batch)
+            for b in branches
+        ]
+        if step.params.get("branches_platforms") is None:
+            return lax.switch(index.data, functions)
+        names = [platforms or ("default",) for platforms in step.params["branches_platforms"]]
+        return lax.platform_dependent(**{name: f for f, own in zip(functions, names, strict=True) for name in own})
+    results = []
+    for number, jaxpr in enumerate(branches):
+        branch = batch.only(index.data == number)
+        # Hints about spare slots do not cover the other rows.
+        results.append(interpret(branch, jaxpr, [_entering(branch, x) for x in operands]))
+    return [_select(batch, index, cases) for cases in zip(*results, strict=True)]
+
+
+def _varying(tree: Any, like: Any) -> Any:
+    """`tree`, varying over every `shard_map` axis that something in it or in `like` varies over."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure.unflatten(lowering.vary_together(*leaves, *jax.tree.leaves(like))[: len(leaves)])
+
+
+def _settled(batch: Batch, body: Callable[[list[Value]], list[Value]], carry: list[Value]) -> list[Value]:
+    """`carry` in a form that `body` keeps. What stays shared, such as a counter, is left so."""
+    while True:
+        carry = [fully_stored(batch, x) if x.mapped else x.hinted(None) for x in carry]
+        after = jax.eval_shape(body, carry)
+        if all(old.mapped or not new.mapped for old, new in zip(carry, after, strict=True)):
+            return carry
+        carry = [fully_stored(batch, old) if new.mapped else old for old, new in zip(carry, after, strict=True)]
+
+
+def _like(batch: Batch, values: Sequence[Value], carry: Sequence[Value]) -> list[Value]:
+    found = [fully_stored(batch, x) if old.mapped else x for x, old in zip(values, carry, strict=True)]
+    return [_varying(x, old) for x, old in zip(found, carry, strict=True)]
+
+
+def _start(batch: Batch, carry: Sequence[Value], operands: Sequence[Value]) -> list[Value]:
+    stored_operands = [x for x in operands if not x.is_pairwise]
+    return [_varying(x, (batch, stored_operands)) if x.mapped else x for x in carry]
+
+
+@rule("while", always=True)
+def _while(batch: Batch, step: Step, *operands: Value) -> list[Value]:
+    params = step.params
+    a, b = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+
+    def goes_on(carry: list[Value]) -> Value:
+        return interpret(batch, params["cond_jaxpr"], [*operands[:a], *carry])[0]
+
+    def advance(carry: list[Value]) -> list[Value]:
+        flag = goes_on(carry)
+        if not flag.mapped:
+            return interpret(batch, params["body_jaxpr"], [*operands[a:b], *carry])
+        after = interpret(batch.only(flag.data), params["body_jaxpr"], [*operands[a:b], *carry])
+        return [_select(batch, flag, cases) for cases in zip(carry, after, strict=True)]
+
+    def any_goes_on(carry: list[Value]) -> Array:
+        flag = goes_on(carry)
+        return jnp.any(batch.only(flag.data).active if flag.mapped else flag.data)  # type: ignore[arg-type]
+
+    start = _start(batch, _settled(batch, advance, list(operands[b:])), operands)
+    return lax.while_loop(any_goes_on, lambda carry: _like(batch, advance(carry), carry), start)
+
+
+def _scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many constants and carries a scan has."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carry, _ = params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
+@rule("scan", always=True)
+def _scan(batch: Batch, step: Step, *operands: Value) -> list[Value]:
+    params, (a, count) = step.params, _scan_counts(step.params)
+    constants, carry, xs = operands[:a], list(operands[a : a + count]), operands[a + count :]
+    if is_length(params["length"]):
+        return scan_along_rows(batch, step, constants, carry, xs)
+    if any(x.is_pairwise for x in xs):
+        raise NoRuleError("it cannot loop over a value with two length axes")
+
+    def body(carry: list[Value], items: list[Value]) -> list[Value]:
+        return interpret(batch, params["jaxpr"], [*constants, *carry, *items])
+
+    def advance(carry: list[Value], items: list[Value]) -> tuple[list[Value], list[Value]]:
+        found = body(carry, items)
+        return _like(batch, found[:count], carry), found[count:]
+
+    steps = [
+        Value(jnp.moveaxis(x.data, int(x.mapped), 0), x.shape[1:], x.mapped, tuple(i - 1 for i in x.axes)) for x in xs
+    ]
+    first = jax.tree.map(lambda array: jnp.zeros_like(array, shape=array.shape[1:]), steps)
+    start = _start(batch, _settled(batch, lambda carry: body(carry, first)[:count], carry), operands)
+    options = {name: params[name] for name in ("length", "reverse", "unroll")}
+    carry, ys = lax.scan(advance, start, steps, **options)
+    return carry + [
+        Value(jnp.moveaxis(y.data, 0, int(y.mapped)), out.shape, y.mapped, tuple(i + 1 for i in y.axes))
+        for y, out in zip(ys, step.results[count:], strict=True)
+    ]

@@ -1,0 +1,139 @@
+"""Gathers, scatters and dynamic slices.
+
+Where JAX promises or clamps an index on a length axis without being asked to, one out of range raises. An explicit
+`mode` of `"clip"`, `"fill"` or `"drop"` keeps its meaning.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import GatherScatterMode as Mode
+
+from jragged._core import dtypes
+from jragged._vmap.batch import Batch
+from jragged._vmap.errors import NoRuleError
+from jragged._vmap.interpreter import rule
+from jragged._vmap.lookup import Grid
+from jragged._vmap.rules.slicing import changed_axes, grid_over, window
+from jragged._vmap.sizes import Shape, is_length, length_axes, replaced, unit
+from jragged._vmap.steps import Step
+from jragged._vmap.values import Value, compute, local, stored
+
+_SCATTERS = {
+    "scatter": "set",
+    "scatter-add": "add",
+    "scatter-sub": "subtract",
+    "scatter-mul": "multiply",
+    "scatter-min": "min",
+    "scatter-max": "max",
+}
+
+
+def _address(
+    batch: Batch, x: Value, indices: Value, shape: Shape, numbers: Sequence[Sequence[int]], mode: Mode
+) -> tuple[Grid, dict[int, Array], Any]:
+    """For the result of a gather or the updates of a scatter: its grid, its positions in `x`, and which count."""
+    window_axes, collapsed, started, x_heads, index_heads = numbers
+    kept = [axis for axis in range(len(x.shape)) if axis not in (*collapsed, *x_heads)]
+    windows = dict(zip(kept, window_axes, strict=True))
+    whole = [
+        a for a, to in windows.items() if a not in started and x.shape[a] == shape[to] and not is_length(shape[to])
+    ]
+    listed = [axis for axis in range(len(shape)) if axis not in window_axes]
+    grid = Grid(batch, shape, [windows[axis] for axis in whole])
+    starts, where = grid.load(indices, listed), True
+    index = {axis: grid.position(listed[twin]) for axis, twin in zip(x_heads, index_heads, strict=True)}
+    for axis in (a for a in range(len(x.shape)) if a not in whole and a not in x_heads):
+        start = starts[..., list(started).index(axis)] if axis in started else grid.per_row(batch.size(0))
+        last = grid.size(x.shape[axis] - (shape[windows[axis]] if axis in windows else 1))
+        if mode == Mode.FILL_OR_DROP:
+            where &= (start >= 0) & (start <= last)
+        elif mode == Mode.CLIP or not is_length(x.shape[axis]):
+            start = jnp.maximum(jnp.minimum(start, last), 0)
+        index[axis] = start + grid.position(windows[axis]) if axis in windows else start
+        if mode != Mode.FILL_OR_DROP and is_length(x.shape[axis]):
+            index[axis] = grid.required(index[axis], x.shape[axis])
+    return grid, index, where
+
+
+def _per_row(batch: Batch, x: Value) -> Array:
+    return dtypes.to_int32(stored(batch, x).data.reshape(batch.nrows))
+
+
+@rule("gather", always=True)
+def _gather(batch: Batch, step: Step, x: Value, indices: Value) -> Value | list[Value]:
+    spec, sizes = step.params["dimension_numbers"], step.params["slice_sizes"]
+    mode, fill = (Mode.FILL_OR_DROP, jnp.nan) if batch.in_quantile else (step.params["mode"], step.params["fill_value"])
+    x_heads, index_heads = spec.operand_batching_dims, spec.start_indices_batching_dims
+    listed = [axis for axis in range(len(step.shape)) if axis not in spec.offset_dims]
+    kept = [axis for axis in range(len(x.shape)) if axis not in (*spec.collapsed_slice_dims, *x_heads)]
+    to = dict(zip([*kept, *x_heads], [*spec.offset_dims, *(listed[axis] for axis in index_heads)], strict=True))
+    cut = {*changed_axes(x.shape, sizes), *(a for a in spec.start_index_map if is_length(x.shape[a]))} - {*x_heads}
+    # A row's table is read in place: `local` would copy it for each index.
+    if not cut and not (x.mapped and not x.axes and indices.axes and not indices.is_pairwise):
+        bind = step.with_params(slice_sizes=unit(sizes), indices_are_sorted=False, unique_indices=False).bind
+        return local(batch, bind, [x, indices], step.results, [to, listed], linear=True)
+    if indices.shape == (1,) and mode == Mode.PROMISE_IN_BOUNDS and not spec.collapsed_slice_dims:
+        [axis] = spec.start_index_map
+        if is_length(x.shape[axis]) and replaced(x.shape, axis, sizes[axis]) == tuple(sizes):
+            return window(batch, x, axis, _per_row(batch, indices), sizes[axis])
+    numbers = spec.offset_dims, spec.collapsed_slice_dims, spec.start_index_map, x_heads, index_heads
+    grid, index, where = _address(batch, x, indices, step.shape, numbers, mode)
+    items, found = grid.read(x, index, where)
+    if mode != Mode.FILL_OR_DROP:
+        return items
+    filled = functools.partial(lambda fill, flag, item: jnp.where(flag, item, jnp.asarray(fill, item.dtype)), fill)
+    return compute(batch, filled, [found, items], step.shape, step.dtype)
+
+
+@rule(*_SCATTERS)
+def _scatter(batch: Batch, step: Step, x: Value, indices: Value, updates: Value) -> Value:
+    if step.name == "scatter" and step.params["update_jaxpr"] is not None:
+        if step.params["update_jaxpr"].eqns:
+            raise NoRuleError("x.at[...].apply is not supported")
+    grid, index, where = _address(
+        batch, x, indices, updates.shape, step.params["dimension_numbers"], step.params["mode"]
+    )
+    return grid.write(x, index, updates, _SCATTERS[step.name], where)
+
+
+def _box(batch: Batch, x: Value, starts: Sequence[Value], shape: Shape) -> tuple[Grid, Mapping[int, Array]]:
+    """The positions in `x` of a dynamic slice of `shape`."""
+    axes = [axis for axis, size in enumerate(shape) if size != x.shape[axis]]
+    grid, index = grid_over(batch, x, shape, axes)
+    for axis in axes:
+        start = grid.load(starts[axis])
+        # `row[i]` arrives as a slice of one item, and must not be clamped.
+        if shape[axis] != 1 or not is_length(x.shape[axis]):
+            start = jnp.maximum(jnp.minimum(start, grid.size(x.shape[axis] - shape[axis])), 0)
+        index[axis] += start
+        if is_length(x.shape[axis]) or is_length(shape[axis]):
+            index[axis] = grid.required(index[axis], x.shape[axis])
+    return grid, index
+
+
+@rule("dynamic_slice")
+def _dynamic_slice(batch: Batch, step: Step, x: Value, *starts: Value) -> Value | list[Value]:
+    if changed_axes(x.shape, step.shape):
+        grid, index = _box(batch, x, starts, step.shape)
+        return grid.read(x, index)[0]
+    bind = step.with_params(slice_sizes=unit(step.shape)).bind
+    return local(batch, bind, [x, *_without_lengths(x, starts)], step.results, linear=True)
+
+
+@rule("dynamic_update_slice")
+def _dynamic_update(batch: Batch, step: Step, x: Value, updates: Value, *starts: Value) -> Value | list[Value]:
+    if changed_axes(x.shape, updates.shape):
+        grid, index = _box(batch, x, starts, updates.shape)
+        return grid.write(x, index, updates, "set")
+    return local(batch, step.bind, [x, updates, *_without_lengths(x, starts)], step.results)
+
+
+def _without_lengths(x: Value, starts: Sequence[Value]) -> list[Value]:
+    """`starts` with a shared zero on the length axes, which are taken whole: one for each row would force a gather."""
+    return [Value(jnp.zeros((), s.dtype), ()) if a in length_axes(x.shape) else s for a, s in enumerate(starts)]

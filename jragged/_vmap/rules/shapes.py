@@ -1,0 +1,91 @@
+"""Primitives that rearrange axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jragged._vmap.batch import Batch
+from jragged._vmap.errors import NoRuleError
+from jragged._vmap.interpreter import rule
+from jragged._vmap.lookup import Grid
+from jragged._vmap.sizes import Shape, is_length, length_axes, unit
+from jragged._vmap.steps import Step
+from jragged._vmap.values import Type, Value, local
+
+
+def after_removing(x: Value, removed: Sequence[int]) -> dict[int, int]:
+    """Where the other axes of `x` go when some are removed."""
+    return {axis: to for to, axis in enumerate(a for a in range(len(x.shape)) if a not in removed)}
+
+
+def transposed(batch: Batch, x: Value, order: Sequence[int]) -> Value:
+    """`x.transpose(order)`."""
+    result = Type(tuple(x.shape[axis] for axis in order), x.dtype)
+    return local(batch, lambda array: [array.transpose(order)], [x], [result], [np.argsort(order).tolist()])[0]
+
+
+def reshaped(batch: Batch, x: Value, shape: Shape) -> Value:
+    """`x.reshape(shape)`."""
+
+    def place(shape: Shape, axis: int) -> tuple[Any, Any]:
+        return math.prod(shape[:axis]), shape[axis]
+
+    old, new = length_axes(x.shape), length_axes(shape)
+    if [place(x.shape, axis) for axis in old] == [place(shape, axis) for axis in new]:
+        to = dict(zip(old, new, strict=True))
+        return local(batch, lambda array: [array.reshape(unit(shape))], [x], [Type(shape, x.dtype)], [to])[0]
+    grid, flat, index = Grid(batch, shape), 0, {}
+    for axis, size in enumerate(shape):
+        flat = flat * grid.size(size) + grid.position(axis)
+    for axis, size in reversed(list(enumerate(x.shape))):
+        flat, index[axis] = jnp.divmod(flat, jnp.maximum(grid.size(size), 1))
+    return grid.read(x, index)[0]
+
+
+@rule("transpose")
+def _transpose(batch: Batch, step: Step, x: Value) -> Value:
+    return transposed(batch, x, step.params["permutation"])
+
+
+@rule("reshape")
+def _reshape(batch: Batch, step: Step, x: Value) -> Value:
+    order = step.params["dimensions"]
+    return reshaped(batch, x if order is None else transposed(batch, x, order), step.shape)
+
+
+@rule("broadcast_in_dim")
+def _broadcast(batch: Batch, step: Step, x: Value) -> list[Value]:
+    bind = step.with_params(shape=unit(step.shape)).bind
+    return local(batch, bind, [x], step.results, [step.params["broadcast_dimensions"]])
+
+
+@rule("squeeze")
+def _squeeze(batch: Batch, step: Step, x: Value) -> list[Value]:
+    return local(batch, step.bind, [x], step.results, [after_removing(x, step.params["dimensions"])])
+
+
+@rule("stack")
+def _stack(batch: Batch, step: Step, *xs: Value) -> list[Value]:
+    to = [axis + (axis >= step.params["axis"]) for axis in range(len(xs[0].shape))]
+    return local(batch, step.bind, xs, step.results, [to] * len(xs))
+
+
+@rule("unstack")
+def _unstack(batch: Batch, step: Step, x: Value) -> list[Value]:
+    if is_length(x.shape[step.params["axis"]]):
+        raise NoRuleError("it would give a different number of results for each row")
+    return local(batch, step.bind, [x], step.results, [after_removing(x, [step.params["axis"]])])
+
+
+@rule("tile")
+def _tile(batch: Batch, step: Step, x: Value) -> Value | list[Value]:
+    if all(old == new or not (is_length(old) or is_length(new)) for old, new in zip(x.shape, step.shape, strict=True)):
+        return local(batch, step.bind, [x], step.results)
+    grid = Grid(batch, step.shape)
+    index = {axis: grid.position(axis) % jnp.maximum(grid.size(size), 1) for axis, size in enumerate(x.shape)}
+    return grid.read(x, index)[0]

@@ -1,0 +1,138 @@
+"""Primitives that cut, turn, pad and join."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jragged import _kernels as K
+from jragged._vmap.batch import Batch, moved
+from jragged._vmap.interpreter import rule
+from jragged._vmap.lookup import Grid
+from jragged._vmap.sizes import Shape, is_length, length_axes, replaced, unit
+from jragged._vmap.steps import Step
+from jragged._vmap.values import Type, Value, compute, local, stored
+
+
+def changed_axes(old: Shape, new: Shape) -> list[int]:
+    """The axes that are length axes before or after a step, and whose size it changes."""
+    return [i for i, (a, b) in enumerate(zip(old, new, strict=True)) if a != b and (is_length(a) or is_length(b))]
+
+
+def grid_over(batch: Batch, x: Value, shape: Shape, axes: Sequence[int]) -> tuple[Grid, dict[int, Array]]:
+    """A grid of `shape` that indexes `x` on `axes` and on its length axes, and its own positions there."""
+    indexed = {*axes, *length_axes(x.shape), *length_axes(shape)}
+    grid = Grid(batch, shape, [axis for axis in range(len(shape)) if axis not in indexed])
+    return grid, {axis: grid.position(axis) for axis in indexed}
+
+
+def window(batch: Batch, x: Value, axis: int, starts: Array, size: Any, stride: int = 1) -> Value:
+    """The `size` items of `x` on `axis` that lie `stride` apart from each row's start. They must exist."""
+    shape = replaced(x.shape, axis, size)
+    if x.axes != (axis,) or not is_length(size):
+        grid, index = grid_over(batch, x, shape, [axis])
+        index[axis] = grid.required(grid.per_row(starts) + stride * index[axis], x.shape[axis])
+        return grid.read(x, index)[0]
+    old, new, counts = batch.slots(x.shape[axis]), batch.slots(size), batch.counts(size)
+    ends = starts, starts + stride * (counts - 1)
+    outside = (counts > 0) & ((jnp.minimum(*ends) < 0) | (jnp.maximum(*ends) >= batch.counts(x.shape[axis])))
+    first = old.offsets[:-1] + starts + batch.require_long_enough(outside, "a slice")
+    counts = K.keep(~outside, counts)
+    data = moved(lambda a: K.copy_ranges([a], first, new.offsets, new.capacity, counts=counts, step=stride), x.data)
+    return Value(data, shape, True, x.axes)
+
+
+def _sliced(batch: Batch, x: Value, starts: Sequence[Any], shape: Shape, strides: Sequence[int]) -> Value:
+    moving = {*changed_axes(x.shape, shape), *length_axes(tuple(starts))}
+    cut = tuple(
+        slice(None) if axis in moving or is_length(size) else slice(start, start + size * stride, stride)
+        for axis, (start, size, stride) in enumerate(zip(starts, shape, strides, strict=True))
+    )
+    rest = tuple(x.shape[axis] if axis in moving else size for axis, size in enumerate(shape))
+    [x] = local(batch, lambda array: [array[cut]], [x], [Type(rest, x.dtype)])
+    for axis in moving:
+        x = window(batch, x, axis, batch.size(starts[axis]), shape[axis], strides[axis])
+    return x
+
+
+@rule("slice")
+def _slice(batch: Batch, step: Step, x: Value) -> Value:
+    return _sliced(batch, x, step.params["start_indices"], step.shape, step.params["strides"] or [1] * len(x.shape))
+
+
+@rule("split")
+def _split(batch: Batch, step: Step, x: Value) -> list[Value]:
+    axis, zeros = step.params["axis"], (0,) * len(x.shape)
+    starts = itertools.accumulate(step.params["sizes"], initial=0)
+    return [
+        _sliced(batch, x, replaced(zeros, axis, start), out.shape, [1] * len(zeros))
+        for start, out in zip(starts, step.results, strict=False)
+    ]
+
+
+@rule("rev")
+def _reverse(batch: Batch, step: Step, x: Value) -> Value:
+    axes = step.params["dimensions"]
+    [x] = local(batch, step.bind, [x], step.results)
+    for axis in set(axes) & set(x.axes):
+        x = window(batch, x, axis, batch.size(x.shape[axis]) - 1, x.shape[axis], -1)
+    return x
+
+
+def _require_sizes_add_up(batch: Batch, parts: Sequence[Any], what: str) -> Array | int:
+    """JAX took a size such as `n - 1` at its word, which fails where it is negative and the total is not."""
+    total = sum(batch.counts(part) for part in parts)
+    return batch.require_long_enough(total != batch.counts(sum(parts)), what)
+
+
+@rule("pad")
+def _pad(batch: Batch, step: Step, x: Value, filler: Value) -> Value | list[Value]:
+    config = step.params["padding_config"]
+    axes = [axis for axis, widths in enumerate(config) if any(width != 0 for width in widths)]
+    if not any(is_length(size) for axis in axes for size in (x.shape[axis], *config[axis])):
+        return local(batch, step.bind, [x, filler], step.results)
+    (grid, index), on_item = grid_over(batch, x, step.shape, axes), True
+    for axis in axes:
+        low, high, between = config[axis]
+        short = (batch.size(x.shape[axis]) < 0) & (batch.size(low + high) > 0)
+        index[axis], gap = jnp.divmod(index[axis] - grid.size(low), between + 1)
+        on_item &= gap == batch.require_long_enough(short, "the padding of a slice")
+    items, found = grid.read(x, index, on_item)
+    return compute(batch, jnp.where, [found, items, filler], step.shape, step.dtype)
+
+
+def _runs(batch: Batch, x: Value, axis: int) -> tuple[Array, Array]:
+    """A buffer with the positions on `axis` as its slots, and where each row begins in it."""
+    size = x.shape[axis]
+    if is_length(size):
+        return stored(batch, x, axis).data, batch.slots(size).offsets[:-1]
+    data = jnp.moveaxis(stored(batch, x).data, 1 + axis, 1)
+    return data.reshape(batch.nrows * size, *replaced(unit(x.shape), axis, 1)), K.iota(batch.nrows) * size
+
+
+@rule("concatenate")
+def _concatenate(batch: Batch, step: Step, *xs: Value) -> Value | list[Value]:
+    axis = step.params["dimension"]
+    parts, total = [x.shape[axis] for x in xs], step.shape[axis]
+    if not any(map(is_length, parts)):
+        return local(batch, step.bind, xs, step.results)
+    buffers, starts = zip(*(_runs(batch, x, axis) for x in xs), strict=True)
+    bases = itertools.accumulate(map(len, buffers), initial=0)
+    firsts = jnp.stack([base + start for base, start in zip(bases, starts, strict=False)], axis=1)
+    counts = jnp.stack([batch.counts(part) for part in parts], axis=1)
+    # A row that fails the check but takes another branch must not push the later rows along.
+    counts = K.keep(counts.sum(1) == batch.counts(total), counts)
+    slots = batch.slots(total) if is_length(total) else None
+    heads = K.iota(batch.nrows + 1) * total if slots is None else slots.offsets
+    offsets = jnp.append(heads[:-1, None] + jnp.cumsum(counts, 1, jnp.int32) - counts, heads[-1])
+    firsts += _require_sizes_add_up(batch, parts, "the concatenation of a slice")
+    capacity = batch.nrows * total if slots is None else slots.capacity
+    data = K.copy_ranges(buffers, firsts.ravel(), offsets, capacity, counts=counts.ravel())
+    if slots is not None:
+        return Value(data, step.shape, True, (axis,))
+    data = jnp.squeeze(data, 1 + axis)
+    return Value(jnp.moveaxis(data.reshape(batch.nrows, total, *data.shape[1:]), 1, 1 + axis), step.shape, True)

@@ -1,0 +1,128 @@
+"""Symbolic sizes such as `min(n, 3)`: their value in each row, and a static bound on their total.
+
+JAX has no public way to evaluate one, so these functions walk its text.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import subjaxprs
+
+from jragged._vmap.errors import NoRuleError
+
+Size: TypeAlias = Any
+"""An int, or an expression in the lengths of the ragged arguments."""
+
+Shape: TypeAlias = tuple[Size, ...]
+
+is_length = jax.export.is_symbolic_dim
+
+_OPERATIONS: dict[str, Any] = {
+    "Add": jnp.add,
+    "Sub": jnp.subtract,
+    "Mult": jnp.multiply,
+    "Pow": jnp.power,
+    "USub": jnp.negative,
+    "min": jnp.minimum,
+    "max": jnp.maximum,
+    # JAX assumes that lengths are positive, so it may divide by that of an empty row.
+    "floordiv": lambda a, b: a // jnp.where(b == 0, 1, b),
+    "mod": lambda a, b: a % jnp.where(b == 0, 1, b),
+}
+
+
+def length_axes(shape: Shape) -> list[int]:
+    """The axes whose size depends on the row."""
+    return [axis for axis, size in enumerate(shape) if is_length(size)]
+
+
+def unit(shape: Sequence[Size]) -> tuple[int, ...]:
+    """`shape` with 1 on its length axes."""
+    return tuple(1 if is_length(size) else size for size in shape)
+
+
+def without(shape: Sequence[Size], axes: Sequence[int]) -> Shape:
+    """`shape` less `axes`."""
+    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+
+
+def replaced(shape: Sequence[Size], axis: int, size: Size) -> Shape:
+    """`shape` with `size` on `axis`."""
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def axis_sizes(jaxpr: Any) -> Iterator[Size]:
+    """The symbolic sizes of the arrays in `jaxpr`, at any depth."""
+    for variable in [*jaxpr.invars, *(out for equation in jaxpr.eqns for out in equation.outvars)]:
+        yield from filter(is_length, getattr(variable.aval, "shape", ()))
+    for inner in subjaxprs(jaxpr):
+        yield from axis_sizes(inner)
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse(text: str) -> Any:
+    """An int, a name, or a tuple of an operation and its operands."""
+
+    def convert(node: Any) -> Any:
+        match node:
+            case ast.BinOp():
+                return type(node.op).__name__, convert(node.left), convert(node.right)
+            case ast.UnaryOp():
+                return type(node.op).__name__, convert(node.operand)
+            case ast.Call():
+                return convert(node.func), *map(convert, node.args)
+        return node.id if isinstance(node, ast.Name) else node.value
+
+    return convert(ast.parse(text.replace("^", "**"), mode="eval").body)
+
+
+def evaluate(size: Size, lengths: Mapping[str, Array]) -> Any:
+    """`size` for each row, or an int. It may be negative for an empty row."""
+
+    def walk(node: Any) -> Any:
+        if isinstance(node, tuple):
+            return _OPERATIONS[node[0]](*map(walk, node[1:]))
+        return lengths[node] if isinstance(node, str) else node
+
+    return walk(_parse(str(size))).astype(jnp.int32) if is_length(size) else int(size)
+
+
+def total_bound(size: Size, totals: Mapping[str, int], nrows: int) -> int:
+    """A number that the sum of `max(size, 0)` over the rows cannot pass, given such `totals` for the lengths."""
+
+    def walk(node: Any) -> tuple[int, int]:
+        """Bounds on the sums of the positive and of the negative parts."""
+        if not isinstance(node, tuple):
+            return (totals[node], 0) if isinstance(node, str) else (node * nrows, 0)
+        (high, low), (other_high, other_low) = walk(node[1]), walk(node[-1])
+        match node:
+            case ("USub", _):
+                return low, high
+            case ("Add", _, _):
+                return high + other_high, low + other_low
+            case ("Sub", _, _):
+                return high + other_low, low + other_high
+            case ("min", _, _):
+                return min(high, other_high), low + other_low
+            case ("max", _, _):
+                return high + other_high, min(low, other_low)
+            case ("Mult", int(factor), _):
+                return factor * other_high, factor * other_low
+            case ("Mult", ("USub", int(factor)), _):
+                return factor * other_low, factor * other_high
+            case ("floordiv", _, int(divisor)):
+                return high // divisor, low
+            case ("floordiv", _, _):
+                return high + low, high + low
+            case ("mod", _, _):
+                return other_high, other_low
+        raise NoRuleError(f"it needs an axis of size {size}, a product of lengths. Keep the two axes apart")
+
+    return walk(_parse(str(size)))[0]
