@@ -1,0 +1,1 @@
+"""jragged against its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,86 @@
+"""Forward and backward passes, against the peers that can differentiate."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+import jragged as jrg
+from benchmarks.harness import Cell, Contender, close_to, flat, jitted
+from benchmarks.ops import ours
+from benchmarks.peers import in_jax
+from benchmarks.peers.in_numpy import Flat
+from benchmarks.workloads import NAMES, Workload, workload
+
+
+def _with_gradient(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """The result, and the gradient with the result as its own cotangent, so that no pass can be skipped."""
+
+    def both(values: Any) -> Any:
+        def first(values: Any) -> Any:
+            result = function(values)
+            return (
+                result[0] if isinstance(result, tuple) else result.values if isinstance(result, jrg.Ragged) else result
+            )
+
+        result, pull = jax.vjp(first, values)
+        return result, pull(result)[0]
+
+    return both
+
+
+def _oracle(op: str, w: Workload) -> np.ndarray:
+    oracle = Flat(w, w.values.astype(np.float64))
+    y = getattr(oracle, op)()
+    if op == "softmax":
+        return y * (y - Flat(w, y * y).sum()[w.ids])
+    if op == "max":
+        is_top = (oracle.v == y[w.ids]).astype(float)
+        return is_top * (y / np.maximum(Flat(w, is_top).sum(), 1))[w.ids]
+    return y[w.ids] if op == "sum" else oracle.v
+
+
+def _torch(maker: str, op: str, w: Workload) -> Callable[[], Any]:
+    import torch
+
+    from benchmarks.peers import in_torch
+
+    function, values = getattr(in_torch, maker)(op, w), torch.from_numpy(w.values).requires_grad_()
+
+    def both() -> Any:
+        result = function(values)
+        return result, torch.autograd.grad(result, values, result.detach())[0]
+
+    return both
+
+
+def _cell(op: str, w: Workload) -> Cell:
+    def mine(x: jrg.Ragged, *more: Any) -> Any:
+        return _with_gradient(lambda values: ours(op, w)(x.with_values(values), *more))(x.values)
+
+    def gradient(result: Any) -> np.ndarray:
+        return flat(result[1])
+
+    contenders = [
+        Contender("jragged", lambda: jitted(mine, w.x, *in_jax.extras(op, w)), "ours", gradient),
+        Contender("jax.ops", lambda: in_jax.segments(op, w, True, _with_gradient), read=gradient),
+        Contender(
+            "padded JAX", lambda: in_jax.padded(op, w, _with_gradient), read=lambda r: flat(np.asarray(r[1])[w.mask])
+        ),
+    ]
+    if importlib.util.find_spec("torch"):
+        contenders.append(Contender("torch", functools.partial(_torch, "segment_op", op, w), read=gradient))
+        if op in ("sum", "softmax"):
+            contenders.append(Contender("torch.nested", functools.partial(_torch, "nested_op", op, w), read=gradient))
+    return Cell(f"{op} and gradient", w.name, contenders, close_to(_oracle(op, w), 1e-3, 2e-3))
+
+
+def cells(scale: float = 1) -> Iterator[Cell]:
+    for name in NAMES:
+        for op in ("sum", "max", "softmax", "take"):
+            yield _cell(op, workload(name, scale))
