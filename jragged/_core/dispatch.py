@@ -38,7 +38,7 @@ def _program(function: Callable[..., Any], structure: Any, aliases: Any, static:
         leaves = inputs if aliases is None else [inputs[i] for i in aliases]
         before = checks.count.traced
         results, out = tree_flatten(function(*structure.unflatten(leaves), **dict(static)))
-        known = {id(leaf): i for i, leaf in enumerate(inputs) if leaf.ndim}
+        known = {id(leaf): i for i, leaf in enumerate(inputs) if getattr(leaf, "ndim", 0)}
         fresh = list({id(leaf): leaf for leaf in results if id(leaf) not in known}.values())
         known.update({id(leaf): len(inputs) + i for i, leaf in enumerate(fresh)})
         sources = tuple(known[id(leaf)] for leaf in results)
