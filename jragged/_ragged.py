@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 import jax
 from jax import Array
 from jax.tree_util import GetAttrKey
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 import jragged as jrg
 
@@ -20,14 +20,15 @@ Values: TypeAlias = Any
 """An array `[capacity, *item]`, a `Ragged`, or a dict of these."""
 
 Capacity: TypeAlias = int | tuple[int | None, ...] | None
+Fill: TypeAlias = ArrayLike | dict[str, Any]
 Axis: TypeAlias = int | tuple[int, ...] | None
 
 
-def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: Ragged, *other: Any) -> Any:
-        if other and not jrg._ops.elementwise.is_operand(other[0]):
+def _operator(name: str, *, reflected: bool = False) -> Callable[[Ragged, Any], Ragged]:
+    def method(self: Ragged, other: Any) -> Any:
+        if not jrg._ops.elementwise.is_operand(other):
             return NotImplemented
-        return getattr(jrg, name)(*other, self) if reflected else getattr(jrg, name)(self, *other)
+        return getattr(jrg, name)(other, self) if reflected else getattr(jrg, name)(self, other)
 
     return method
 
@@ -82,6 +83,8 @@ class Ragged:
             >>> jrg.asarray([[1, 2], [3]]).values.tolist()
             [1, 2, 3]
         """
+        if isinstance(self._offsets, jax.core.Tracer):
+            stack_ndim(self)  # Raises under a `jax.vmap` of what is not a stack.
         return _fresh_dicts(self._values)
 
     @property
@@ -315,12 +318,29 @@ class Ragged:
     __le__ = _operator("less_equal")
     __gt__ = _operator("greater")
     __ge__ = _operator("greater_equal")
-    __eq__ = _operator("equal")
-    __ne__ = _operator("not_equal")
-    __neg__ = _operator("negative")
-    __pos__ = _operator("positive")
-    __abs__ = _operator("abs")
-    __invert__ = _operator("bitwise_invert")
+    __eq__ = _operator("equal")  # type: ignore[assignment]
+    __ne__ = _operator("not_equal")  # type: ignore[assignment]
+
+    def __neg__(self) -> Ragged:
+        return jrg.negative(self)
+
+    def __pos__(self) -> Ragged:
+        return jrg.positive(self)
+
+    def __abs__(self) -> Ragged:
+        return jrg.abs(self)
+
+    def __invert__(self) -> Ragged:
+        return jrg.bitwise_invert(self)
+
+    def __divmod__(self, other: Any) -> tuple[Ragged, Ragged]:
+        return self // other, self % other
+
+    def __round__(self, ndigits: int | None = None) -> Ragged:
+        return jrg.round(self).astype(int) if ndigits is None else jrg.round(self, decimals=ndigits)
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(jrg.any(jrg.equal(self, value)))
 
     def __matmul__(self, other: Any) -> Ragged:
         return jrg._ops.matmul.matmul(self, other)

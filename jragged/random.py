@@ -21,12 +21,21 @@ from jragged._core.dispatch import compiled
 from jragged._ops import elementwise
 from jragged._ops.broadcast import share_rows
 from jragged._ops.capacity import Room
-from jragged._ops.draws import Draws, as_key, keyed
+from jragged._ops.draws import Draws, keyed, takes_key
 from jragged._ops.items import gather_items
 from jragged._ops.order import search_rows
 from jragged._ops.reduce import argmax
-from jragged._ops.structure import numbers, ragged_member_axis, rebuild, require_ragged, with_flat
-from jragged._ragged import Ragged, levels, wrap
+from jragged._ops.structure import (
+    member_axis,
+    numbers,
+    ragged_member_axis,
+    rebuild,
+    require_innermost,
+    require_ragged,
+    with_flat,
+)
+from jragged._ops.take import take_inside_rows
+from jragged._ragged import Capacity, Ragged, levels, wrap
 
 __all__ = ["bernoulli", "categorical", "choice", "dropout", "normal", "permutation", "randint", "uniform"]
 
@@ -56,6 +65,7 @@ def _uniform(draws: Draws, like: Ragged, *, dtype: Any) -> Ragged:
     return _uniform_like(draws, like, dtype)
 
 
+@takes_key
 def uniform(
     key: Array, like: Ragged, /, *, dtype: DTypeLike | None = None, minval: Any = 0.0, maxval: Any = 1.0
 ) -> Ragged:
@@ -77,6 +87,7 @@ def _normal(draws: Draws, like: Ragged, *, dtype: Any) -> Ragged:
     return with_flat(like, (math.sqrt(2) * lax.erf_inv(unit)).astype(dtype))
 
 
+@takes_key
 def normal(key: Array, like: Ragged, /, *, dtype: DTypeLike | None = None) -> Ragged:
     """Standard normal numbers in the shape of `like`.
 
@@ -102,6 +113,7 @@ def _integers(high_word: Array, low_word: Array, low: Any, high: Any, dtype: Any
     return jax.vmap(lambda key, low, high: jax.random.randint(key, (), low, high, dtype))(keys, *bounds).reshape(shape)
 
 
+@takes_key
 def randint(key: Array, like: Ragged, /, minval: Any, maxval: Any, *, dtype: DTypeLike | None = None) -> Ragged:
     """Integers in `[minval, maxval)`, in the shape of `like`. The bounds broadcast against it.
 
@@ -119,6 +131,7 @@ def _is_below(unit: Array, p: Any) -> Array:
     return unit < jnp.asarray(p).astype(unit.dtype)
 
 
+@takes_key
 def bernoulli(key: Array, like: Ragged, /, p: Any = 0.5) -> Ragged:
     """Booleans that are true with probability `p`, in the shape of `like`. `p` broadcasts against it.
 
@@ -137,6 +150,7 @@ def _dropped(x: Array, unit: Array, rate: Any) -> Array:
     return jnp.where(unit >= rate, x.astype(dtype) * scale.astype(dtype), 0)
 
 
+@takes_key
 def dropout(key: Array, x: Ragged, /, rate: Any) -> Ragged:
     """Zero each element with probability `rate`, and scale the others by `1 / (1 - rate)`.
 
@@ -170,6 +184,7 @@ def _depth(op: str, x: Ragged, axis: int | None) -> int:
     return len(levels(require_ragged(op, x))) if axis is None else ragged_member_axis(op, x, axis)
 
 
+@takes_key
 def permutation(key: Array, x: Ragged, /, axis: int | None = None) -> Ragged:
     """Shuffle each row on its own, along a ragged `axis`, by default the innermost. Items move whole.
 
@@ -214,8 +229,17 @@ def _with_replacement(draws: Draws, chain: list[Ragged], weights: Array | None, 
     return search_rows(sums, offsets, totals * (1 - draws.uniform(result, (size,), sums.dtype)), kept, "left"), kept
 
 
+def _without_replacement(draws: Draws, chain: list[Ragged], weights: Array | None, k: int) -> tuple[Array, Array]:
+    offsets, capacity = chain[-1].offsets, chain[-1].capacity
+    kept = K.prefix(jnp.minimum(jnp.diff(offsets), k))
+    if weights is not None:
+        return K.top(_gumbel(draws, chain, jnp.log(weights)), offsets, kept)[1], kept
+    slot = K.copy_ranges([_shuffled(draws, chain)], offsets[:-1], kept, capacity)
+    return slot - K.expand(offsets[:-1], kept, capacity), kept
+
+
 @keyed
-def _choice(draws: Draws, x: Ragged, p: Ragged | None, *, depth: int, k: int, replace: bool) -> Ragged:
+def _chosen_positions(draws: Draws, x: Ragged, p: Ragged | None, *, depth: int, k: int, replace: bool) -> Ragged:
     op, chain, weights = draws.op, levels(x)[:depth], None
     if p is not None:
         if len(levels(p)) != depth or numbers(op, p).ndim != 1:
@@ -223,23 +247,21 @@ def _choice(draws: Draws, x: Ragged, p: Ragged | None, *, depth: int, k: int, re
         shared, (_, weights) = share_rows(op, [x, p], depth)
         chain = [wrap(level.values, offsets) for level, offsets in zip(chain, shared, strict=True)]
         weights = _checked_weights(op, weights, shared[-1])
-    offsets, capacity = chain[-1].offsets, chain[-1].capacity
-    if replace:
-        position, kept = _with_replacement(draws, chain, weights, k)
-    else:
-        kept = K.prefix(jnp.minimum(jnp.diff(offsets), k))
-    if not replace and weights is None:
-        slot = K.copy_ranges([_shuffled(draws, chain)], offsets[:-1], kept, capacity)
-    else:
-        if not replace and weights is not None:
-            _, position = K.top(_gumbel(draws, chain, jnp.log(weights)), offsets, kept)
-        slot = position + K.expand(offsets[:-1], kept, len(position))
-    items = gather_items(chain[-1].values, K.keep_live(slot, kept[-1], -1), Room(op), depth, within=not replace)
-    return rebuild(chain[:-1], wrap(items, kept))
+    draw = _with_replacement if replace else _without_replacement
+    return rebuild(chain[:-1], wrap(*draw(draws, chain, weights, k)))
 
 
+@takes_key
 def choice(
-    key: Array, x: Ragged, /, k: int, axis: int | None = None, *, replace: bool = True, p: Ragged | None = None
+    key: Array,
+    x: Ragged,
+    /,
+    k: int,
+    axis: int | None = None,
+    *,
+    replace: bool = True,
+    p: Ragged | None = None,
+    capacity: Capacity = None,
 ) -> Ragged:
     """Draw items from each row.
 
@@ -250,6 +272,7 @@ def choice(
         axis: The ragged axis, by default the innermost.
         replace: Whether an item can be drawn twice.
         p: A weight for each item; they need not add up to 1. Without replacement, items of weight 0 come last.
+        capacity: The result's capacities, as in `take_along_axis`.
 
     Examples:
         >>> x = jrg.asarray([[1, 2, 3], [], [4]])
@@ -258,7 +281,9 @@ def choice(
     """
     op = "random.choice"
     p = None if p is None else require_ragged(op, p, "p")
-    return _choice(key, x, p, op=op, depth=_depth(op, x, axis), k=dtypes.static_int(op, "k", k), replace=bool(replace))
+    depth, k = _depth(op, x, axis), dtypes.static_int(op, "k", k)
+    positions = _chosen_positions(key, x, p, op=op, depth=depth, k=k, replace=bool(replace))
+    return take_inside_rows(op, x, positions, depth, capacity)
 
 
 @keyed
@@ -268,9 +293,11 @@ def _noisy(draws: Draws, logits: Ragged) -> Ragged:
 
 @compiled
 def _categorical(key: Array, logits: Ragged, *, op: str, axis: int) -> Any:
+    require_innermost(op, logits, member_axis(op, logits, axis))
     return argmax(_noisy(key, logits, op=op), axis)
 
 
+@takes_key
 def categorical(key: Array, logits: Ragged, /, axis: int = -1) -> Any:
     """Draw a position along `axis` with probabilities `softmax(logits)`. An empty row gives -1.
 
@@ -280,4 +307,4 @@ def categorical(key: Array, logits: Ragged, /, axis: int = -1) -> Any:
         [1, -1, 0]
     """
     op = "random.categorical"
-    return _categorical(as_key(op, key), require_ragged(op, logits, "logits"), op=op, axis=axis)
+    return _categorical(key, require_ragged(op, logits, "logits"), op=op, axis=axis)

@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 
 # The tests compile far longer than they run, so LLVM's optimiser is off unless XLA_FLAGS turns it back on.
-FLAGS = "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
-os.environ["XLA_FLAGS"] = f"{FLAGS} {os.environ.get('XLA_FLAGS', '')}"
+os.environ["XLA_FLAGS"] = (
+    f"--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+)
 
 import hypothesis
 import jax

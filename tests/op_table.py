@@ -92,7 +92,7 @@ def _min(row):
 
 
 def _logsumexp(row):
-    return np.log(np.exp(row * 1.0).sum(0)) if len(row) else np.full(row.shape[1:], -np.inf)
+    return np.log(np.exp(row * np.float64(1)).sum(0)) if len(row) else np.full(row.shape[1:], -np.inf)
 
 
 def _descending(row):
@@ -172,6 +172,11 @@ def _row_of_column_max(rows):
     return [one(i) for i in range(MAX_LENGTH)]
 
 
+@jax.jit
+def _last(offsets):
+    return offsets[1:] - 1
+
+
 def _trues(x):
     return jrg.ones_like(jrg.positions(x, 1), dtype=bool)
 
@@ -226,8 +231,8 @@ REDUCTIONS = [
 ]  # fmt: skip
 
 INSIDE_ROWS = [
-    Op("softmax", jrg.softmax, lambda r: np.exp(r - _logsumexp(r)), kinds="iuf", dense=jax.nn.softmax),
-    Op("log_softmax", jrg.log_softmax, lambda r: r - _logsumexp(r), kinds="iuf", dense=jax.nn.log_softmax),
+    Op("softmax", jrg.softmax, lambda r: np.exp(r - _logsumexp(r)), kinds="iuf", dense=jnp.exp),
+    Op("log_softmax", jrg.log_softmax, lambda r: r - _logsumexp(r), kinds="iuf", dense=jnp.exp),
     Op("cumsum", jrg.cumsum, lambda r: r.cumsum(0), dense=jnp.cumsum),
     Op("cumsum_reverse", lambda x, a: jrg.cumsum(x, a, reverse=True), lambda r: r[::-1].cumsum(0)[::-1],
        dense=jnp.cumsum),
@@ -315,7 +320,7 @@ BUILDERS = [
     _across("from_padded_mask", lambda x: jrg.from_padded(
         jrg.to_padded(x, max_length=MAX_LENGTH, side="left"),
         mask=jrg.padding_mask(x, max_length=MAX_LENGTH, side="left"), capacity=CAPACITY), list),
-    _across("frombuffer", lambda x: jrg.frombuffer(x.values, x.lengths, starts=x.offsets[1:] - 1, strides=-1,
+    _across("frombuffer", lambda x: jrg.frombuffer(x.values, x.lengths, starts=_last(x.offsets), strides=-1,
                                                    capacity=CAPACITY), lambda rows: [r[::-1] for r in rows]),
     _across("zip", lambda x: jrg.zip({"a": _trues(x), "b": x})["b"], list),
     _across("arange", lambda x: jrg.arange(x.lengths, capacity=CAPACITY),

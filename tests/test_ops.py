@@ -33,9 +33,13 @@ def test_the_table_has_distinct_names():
 
 
 @pytest.mark.parametrize("op", OPS, ids=str)
-def test_eager(op, kernels):
+def test_eager_on_the_device_of_the_input(op, kernels, cpus):
     rows = random_rows()
-    assert_same(op.fn(ragged(rows)), op.oracle(rows))
+    x = ragged(rows).to_device(cpus[1])
+    with jax.transfer_guard("disallow"):
+        result = op.fn(x)
+    assert {(leaf.device, leaf.committed) for leaf in jax.tree.leaves(result)} == {(cpus[1], True)}
+    assert_same(result, op.oracle(rows))
 
 
 def test_jit_at_any_lengths(kernels):
@@ -87,9 +91,11 @@ def test_items_move_whole(form, kernels):
         form, {"a": numbers, "b": inner}
     )
     x = jrg.from_lengths(values, LENGTHS)
+    # Windows over records of arrays are an item axis of each field, so they are not lists of records.
+    ops = [op for op in MOVES if (op.name, form) != ("windows", "records")]
     items = [item for row in x.tolist() for item in row]
     ids = np.split(np.arange(len(items)), np.cumsum(LENGTHS)[:-1])
-    for name, result in jax.jit(together(MOVES))(x).items():
+    for name, result in jax.jit(together(ops))(x).items():
         assert_same(result, jax.tree.map(items.__getitem__, as_lists(BY_NAME[name].oracle(ids))), name)
 
 

@@ -14,7 +14,7 @@ from jax import Array
 from jragged import _kernels as K
 from jragged._core import dtypes, placement
 from jragged._core.dispatch import compiled
-from jragged._ops.broadcast import align, pad_axes
+from jragged._ops.broadcast import align, broadcasts_to, pad_axes
 from jragged._ops.indexing import getitem
 from jragged._ops.records import get_field, with_field
 from jragged._ops.structure import map_stack, numbers, rowwise, with_flat
@@ -46,6 +46,8 @@ def _updates(op: str, chosen: Any, value: Any) -> tuple[Array, Array]:
     if not is_ragged(chosen):
         if is_ragged(value):
             raise ValueError(f"jragged.{op}: the selection is dense, of shape {chosen.shape}, but the value is ragged.")
+        if not broadcasts_to(jnp.shape(value), chosen.shape):
+            raise ValueError(f"jragged.{op}: a value of shape {value.shape} does not fit the selection {chosen.shape}.")
         return chosen, jnp.broadcast_to(value, chosen.shape)
 
     def member(chosen: Ragged, value: Any) -> tuple[Array, Array]:
@@ -79,6 +81,23 @@ def _write(how: str, x: Ragged, addresses: Array, updates: Array) -> Ragged:
     return with_flat(x, flat.reshape(values.shape))
 
 
+def _is_scalar(part: Any) -> bool:
+    return (
+        isinstance(part, (int, np.integer, np.ndarray, jax.Array)) and not isinstance(part, bool) and not np.ndim(part)
+    )
+
+
+def _is_vector(part: Any) -> bool:
+    return isinstance(part, (list, np.ndarray, jax.Array)) and not _is_scalar(part)
+
+
+@rowwise
+def _rows_as_items(x: Ragged, mask: Array, *, op: str) -> Ragged:
+    if mask.shape != (x.nrows,):
+        raise IndexError(f"jragged.{op}: a dense mask has one entry a row, but has shape {mask.shape} for {x.shape}.")
+    return wrap(K.expand(mask, x.offsets, x.capacity), x.offsets)
+
+
 def _update(x: Ragged, key: Any, value: Any, how: str) -> Ragged:
     op = f"at.{how}"
     if isinstance(key, str):
@@ -93,9 +112,12 @@ def _update(x: Ragged, key: Any, value: Any, how: str) -> Ragged:
             x = with_field(x, name, _update(get_field(x, name), key, value[name], how))
         return x
     first, *rest = key if isinstance(key, tuple) and key else (key,)
-    is_scalar = isinstance(first, (int, np.integer, jax.Array)) and not isinstance(first, bool) and np.ndim(first) == 0
+    if not rest and not stack_ndim(x) and isinstance(first, jax.core.Tracer) and first.dtype == np.bool_:
+        # How many rows a traced mask selects is unknown, but which items it selects is not.
+        key = _rows_as_items(x, first, op=op)
     # One row is dense only when its length is concrete; as a batch of one it can always be traced.
-    one_row = is_scalar and not stack_ndim(x) and (not rest or isinstance(rest[0], slice) or rest[0] is Ellipsis)
+    keeps_ragged_axis = sum(map(_is_scalar, rest[: len(levels(x))])) < len(levels(x))
+    one_row = _is_scalar(first) and not stack_ndim(x) and keeps_ragged_axis and not any(map(_is_vector, rest[:1]))
     if one_row:
         key = (dtypes.as_indices(op, first)[None], *rest)
         if is_ragged(value):

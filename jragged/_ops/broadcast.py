@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jragged import _kernels as K
 from jragged._core import checks
+from jragged._core.dispatch import compiled
 from jragged._ops.capacity import resize, resize_offsets
 from jragged._ops.structure import map_fields, through
 from jragged._ragged import Ragged, Values, is_ragged, levels, stack_ndim, wrap
@@ -30,6 +31,16 @@ def _first_difference(a: Array, b: Array) -> list[Array]:
     return checks.at_first(a[1:] != b[1:], jnp.diff(a), jnp.diff(b))
 
 
+@compiled
+def _equal_offsets(a: Array, b: Array, *, op: str) -> Array:
+    """`compiled`, so that concrete offsets under traced values are compared at once and stay concrete."""
+    message = (
+        f"jragged.{op}: the operands have different row lengths: row {{0}} has {{1}} items in one and {{2}} in the "
+        "other. Select the same items from both."
+    )
+    return a + checks.require(jnp.any(a != b), ValueError, message, a, b, explain=_first_difference)
+
+
 def same_offsets(op: str, a: Array, b: Array) -> Array:
     """Offsets that raise when used unless `a` and `b` are equal."""
     if len(a) != len(b):
@@ -38,11 +49,7 @@ def same_offsets(op: str, a: Array, b: Array) -> Array:
         return a
     if _is_proven(b, a):
         return b
-    message = (
-        f"jragged.{op}: the operands have different row lengths: row {{0}} has {{1}} items in one and {{2}} in the "
-        "other. Select the same items from both."
-    )
-    checked = a + checks.require(jnp.any(a != b), ValueError, message, a, b, explain=_first_difference)
+    checked = _equal_offsets(a, b, op=op)
     if isinstance(checked, jax.core.Tracer):
         _proofs[id(checked)] = [weakref.ref(a), weakref.ref(b), *_proofs.get(id(a), ()), *_proofs.get(id(b), ())]
         weakref.finalize(checked, _proofs.pop, id(checked), None)
@@ -80,6 +87,11 @@ def nest(offsets: Sequence[Array], values: Values) -> Any:
     for level in reversed(offsets):
         values = wrap(values, level)
     return values
+
+
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    """Whether a dense array of `shape` can be stretched to `target`."""
+    return len(shape) <= len(target) and all(a in (1, b) for a, b in zip(shape[::-1], target[::-1], strict=False))
 
 
 def pad_axes(op: str, operands: Sequence[Any]) -> list[Any]:

@@ -33,7 +33,7 @@ def as_values(op: str, values: Any, depth: int = 0) -> Values:
     values = dtypes.as_operand(op, values)
     if not isinstance(values, (Ragged, jax.Array, np.ndarray)):
         raise TypeError(f"jragged.{op}: values must be an array, a Ragged or a dict, but is {type(values).__name__}.")
-    if values.ndim <= depth or (is_ragged(values) and stack_ndim(values) != depth):
+    if values.ndim <= depth or (isinstance(values, Ragged) and stack_ndim(values) != depth):
         raise ValueError(f"jragged.{op}: values has shape {values.shape}, but needs {depth} stack axes and then slots.")
     dtypes.static_int(op, "the number of slots", slot_count(values, depth))
     return values
@@ -262,9 +262,15 @@ def from_padded(
 
 
 @compiled
-def from_equal_rows(flat: Values, *, nrows: int, length: int) -> Ragged:
-    """`nrows` rows of one length over `flat`, which is shared."""
+def _from_equal_rows(flat: Values, *, nrows: int, length: int) -> Ragged:
     return wrap(flat, equal_offsets(nrows, length))
+
+
+def from_equal_rows(flat: Values, *, nrows: int, length: int) -> Any:
+    """`nrows` rows of one length over `flat`, which is shared. The offsets are concrete even if `flat` is traced."""
+    if placement.is_traced(flat):
+        return wrap(flat, placement.place("asarray", np.arange(nrows + 1, dtype=np.int32) * np.int32(length)))
+    return _from_equal_rows(flat, nrows=nrows, length=length)
 
 
 def with_values(x: Ragged, values: Values) -> Ragged:

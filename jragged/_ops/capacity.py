@@ -27,10 +27,11 @@ def _too_many(op: str, what: str) -> str:
     return f"jragged.{op}: {what} {dtypes.MAX_SLOTS} items or more, too many for int32 offsets. Work in batches."
 
 
-def require_room(op: str, total: Array, size: int, what: str, name: str = "capacity") -> Array | int:
-    """A check that `total` items fit in `size` slots."""
+def require_room(op: str, total: Array, size: int, what: str, name: str = "capacity", entry: int = 0) -> Array | int:
+    """A check that `total` items fit in `size` slots. If the argument `name` must be a tuple, `entry` is the place."""
     zero = checks.require(total == dtypes.MAX_SLOTS, OverflowError, _too_many(op, what))
-    message = f"jragged.{op}: {what} {{0}} items, but {name} is {size}. Pass {name}={{0}} or more."
+    subject, fix = (f"the {name} of ragged axis {entry + 1}", f"({'None, ' * entry}{{0}})") if entry else (name, "{0}")
+    message = f"jragged.{op}: {what} {{0}} items, but {subject} is {size}. Pass {name}={fix} or more."
     return zero + checks.require((total > size) & (total < dtypes.MAX_SLOTS), ValueError, message, total)
 
 
@@ -52,8 +53,8 @@ def resize_offsets(offsets: Array, nrows: int) -> Array:
     return offsets if extra == 0 else offsets[: nrows + 1] if extra < 0 else jnp.pad(offsets, (0, extra), mode="edge")
 
 
-def refit(op: str, x: Ragged, capacity: Capacity) -> Ragged:
-    """One member with the given capacities, checked."""
+def refit(op: str, x: Ragged, capacity: Capacity, entry: int = 0) -> Ragged:
+    """One member with the given capacities, checked. `entry` counts the ragged axes outside it."""
     sizes = capacity if isinstance(capacity, tuple) else (capacity,)
     if not sizes:
         return x
@@ -61,12 +62,13 @@ def refit(op: str, x: Ragged, capacity: Capacity) -> Ragged:
     if len(sizes) > 1:
         if not has_ragged(values):
             raise ValueError(f"jragged.{op}: capacity has more entries than there are ragged axes. Drop the last.")
-        values = map_fields(lambda field: refit(op, field, sizes[1:]) if is_ragged(field) else field, values)
+        values = map_fields(lambda x: refit(op, x, sizes[1:], entry + 1) if is_ragged(x) else x, values)
     if sizes[0] is None:
         return wrap(values, x.offsets)
     if sizes[0] >= x.capacity:
         return wrap(resize(values, sizes[0]), x.offsets)
-    return wrap(resize(values, sizes[0]), x.offsets + require_room(op, x.offsets[-1], sizes[0], "the rows hold"))
+    zero = require_room(op, x.offsets[-1], sizes[0], "the rows hold", entry=entry)
+    return wrap(resize(values, sizes[0]), x.offsets + zero)
 
 
 @rowwise
@@ -101,7 +103,7 @@ class Room:
     """
 
     def __init__(self, op: str, capacity: Capacity = None, known: tuple[int, ...] | None = None, axis: int = 1) -> None:
-        self.op = op
+        self.op, self._axis = op, axis
         self._given = dict(enumerate(capacity, 1)) if isinstance(capacity, tuple) else {axis: capacity}
         self._known = None if known is None else iter(known)
         self.is_open_ended = known is None and not isinstance(capacity, tuple)
@@ -131,12 +133,14 @@ class Room:
             floor: The least capacity to choose when the data is concrete.
         """
         size = self._given.get(axis)
-        if size is None and (self._known is not None or default is None):
-            return offsets, max(self.read(offsets[-1], "Pass capacity=, a Python int."), floor)
-        if size is None and within:
-            return offsets, default  # type: ignore[return-value]
-        size = default if size is None else size
-        return offsets + require_room(self.op, offsets[-1], size, what), size  # type: ignore[arg-type,return-value]
+        if size is None:
+            if self._known is not None or default is None:
+                return offsets, max(self.read(offsets[-1], "Pass capacity=, a Python int."), floor)
+            if within:
+                return offsets, default
+            size = default
+        entry = 0 if axis == self._axis else axis - 1
+        return offsets + require_room(self.op, offsets[-1], size, what, entry=entry), size
 
 
 @jax.tree_util.register_static

@@ -37,7 +37,7 @@ def _moved(values: Values, move: Callable[[Array], list[Array]], room: Room, axi
     if has_ragged(values):
         return [gather_items(values, index - 1, room, axis) for index in move(K.iota(slot_count(values)) + 1)]
     leaves, tree = jax.tree.flatten(values)
-    return [tree.unflatten(member) for member in zip(*map(move, leaves), strict=True)]
+    return [jax.tree.unflatten(tree, member) for member in zip(*map(move, leaves), strict=True)]
 
 
 @sized

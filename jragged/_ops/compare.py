@@ -28,10 +28,10 @@ def _agree(a: Values, b: Values, count: Any, same: Any) -> Array:
 
 
 @compiled
-def _compare(a: Ragged, b: Ragged, *tolerances: Any, op: str, equal_nan: bool) -> Array:
+def _compare(a: Ragged, b: Ragged, tolerances: dict[str, Any], *, op: str, equal_nan: bool) -> Array:
     def same(x: Array, y: Array) -> Array:
         if tolerances:
-            return jnp.isclose(x, y, *tolerances, equal_nan=equal_nan)
+            return jnp.isclose(x, y, **tolerances, equal_nan=equal_nan)
         return (x == y) | (equal_nan & (x != x) & (y != y))
 
     if a.shape != b.shape or stack_ndim(a) != stack_ndim(b):
@@ -48,7 +48,7 @@ def array_equal(a: Ragged, b: Ragged, /, *, equal_nan: bool = False) -> Array:
         (True, False)
     """
     op = "array_equal"
-    return _compare(require_ragged(op, a, "a"), require_ragged(op, b, "b"), op=op, equal_nan=equal_nan)
+    return _compare(require_ragged(op, a, "a"), require_ragged(op, b, "b"), {}, op=op, equal_nan=equal_nan)
 
 
 def allclose(a: Ragged, b: Ragged, /, *, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Array:
@@ -60,4 +60,5 @@ def allclose(a: Ragged, b: Ragged, /, *, rtol: float = 1e-5, atol: float = 1e-8,
         True
     """
     op = "allclose"
-    return _compare(require_ragged(op, a, "a"), require_ragged(op, b, "b"), rtol, atol, op=op, equal_nan=equal_nan)
+    tolerances = {"rtol": rtol, "atol": atol}
+    return _compare(require_ragged(op, a, "a"), require_ragged(op, b, "b"), tolerances, op=op, equal_nan=equal_nan)

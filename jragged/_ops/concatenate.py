@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jragged import _kernels as K
 from jragged._core import dtypes
 from jragged._core.dispatch import compiled
-from jragged._ops.broadcast import align, nest, pad_axes, share_rows
+from jragged._ops.broadcast import align, broadcasts_to, nest, pad_axes, share_rows
 from jragged._ops.capacity import Room, parse, refit, sized
 from jragged._ops.items import copy_items, join_rows, require_alike
 from jragged._ops.structure import (
@@ -147,7 +147,7 @@ def concatenate(xs: Sequence[Any], /, axis: int = 0, *, capacity: Capacity = Non
 
 def _as_items(op: str, items: Any, like: Values, nrows: int) -> Values:
     """`items` with one entry a row, in the dtypes and item shapes of `like`."""
-    if jax.tree.structure(items, is_leaf=is_ragged) != jax.tree.structure(like, is_leaf=is_ragged):
+    if map_fields(lambda _: 0, items) != map_fields(lambda _: 0, like):
         raise ValueError(f"jragged.{op}: records need a dict of items with the same fields, and other rows an array.")
 
     def one(item: Any, field: Any) -> Any:
@@ -155,15 +155,20 @@ def _as_items(op: str, items: Any, like: Values, nrows: int) -> Values:
             item = item if is_ragged(item) else _as_ragged(op, item, len(levels(field)))
             if item.nrows == nrows:
                 return item
-        elif not is_ragged(item):
-            shape = (nrows, *field.shape[1:])
-            if all(a in (1, b) for a, b in zip(jnp.shape(item)[::-1], shape[::-1], strict=False)) and jnp.ndim(
-                item
-            ) <= len(shape):
-                return jnp.broadcast_to(jnp.asarray(item, jnp.result_type(item, field)), shape)
+        elif not is_ragged(item) and broadcasts_to(jnp.shape(item), shape := (nrows, *field.shape[1:])):
+            return jnp.broadcast_to(jnp.asarray(item, jnp.result_type(item, field)), shape)
         raise ValueError(f"jragged.{op}: items of shape {item.shape} are not one item for each of {nrows} rows.")
 
     return map_fields(one, items, like)
+
+
+def _require_fit(op: str, items: Any, dtype: Any) -> None:
+    """Refuse Python ints, which take the dtype of the rows, where that would wrap them."""
+    if type(items) is int:
+        dtypes.as_fill(op, items, dtype)
+    elif isinstance(items, dict) and isinstance(dtype, dict):
+        for name in items.keys() & dtype.keys():
+            _require_fit(op, items[name], dtype[name])
 
 
 @sized
@@ -221,4 +226,5 @@ def append(
     """
     op = "append"
     axis = ragged_member_axis(op, x, axis)
+    _require_fit(op, items, x.dtype)
     return _append((x, _operand(op, items)), _operand(op, where), op=op, capacity=capacity, level=axis, axis=axis)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,9 @@ from jragged import _kernels as K
 from jragged._core.dispatch import compiled
 from jragged._ops.structure import map_stack, require_ragged, through
 from jragged._ragged import Ragged
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class Draws(NamedTuple):
@@ -41,21 +44,29 @@ class Draws(NamedTuple):
         high, low = self.words(chain, shape)
         bits = jnp.finfo(dtype).nmant
         if bits <= 32:
-            return (((high ^ low) >> np.uint32(32 - bits)).astype(jnp.int32).astype(jnp.float32) * 2.0**-bits).astype(
-                dtype
-            )
+            whole = ((high ^ low) >> np.uint32(32 - bits)).astype(jnp.int32)
+            return (whole.astype(jnp.float32) * 2.0**-bits).astype(dtype)
         return high.astype(dtype) * 2.0**-32 + (low >> np.uint32(64 - bits)).astype(dtype) * 2.0**-bits
 
 
-def as_key(op: str, key: Any) -> Any:
-    """`key`, if it is a typed or a legacy key."""
+def _require_key(op: str, key: Any) -> None:
     dtype = getattr(key, "dtype", None) if isinstance(key, (jax.Array, np.ndarray)) else None
     if dtype is None or not (jnp.issubdtype(dtype, jax.dtypes.prng_key) or (dtype == np.uint32 and key.ndim)):
         raise TypeError(
             f"jragged.{op}: the first argument must be a PRNG key, but is {type(key).__name__}"
             f"{'' if dtype is None else f' of {dtype}'}. There is no global random state: pass jax.random.key(seed)."
         )
-    return key
+
+
+def takes_key(function: Callable[P, R]) -> Callable[P, R]:
+    """Decorate a public function, so that a call without its key says so rather than counting arguments."""
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+        _require_key(f"random.{function.__name__}", args[0] if args else None)
+        return function(*args, **kwargs)
+
+    return checked
 
 
 def _member_words(op: str, key: Array, x: Ragged) -> Array:
@@ -87,6 +98,7 @@ def keyed(function: Callable[..., Any]) -> Callable[..., Any]:
 
         return map_stack(op, member, _member_words(op, key, x), x, *others)
 
-    return lambda key, x, *others, op, **static: mapped(
-        as_key(op, key), require_ragged(op, x), *others, op=op, **static
-    )
+    def call(key: Array, x: Any, *others: Any, op: str, **static: Any) -> Any:
+        return mapped(key, require_ragged(op, x, "the argument after the key"), *others, op=op, **static)
+
+    return call

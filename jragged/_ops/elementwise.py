@@ -27,10 +27,18 @@ def is_operand(value: Any) -> bool:
     return isinstance(value, (Ragged, *placement.SCALARS, np.ndarray, np.generic, list, tuple, jax.Array))
 
 
+def _require_common_items(op: str, buffers: list[Any], shapes: list[Any]) -> None:
+    try:
+        jnp.broadcast_shapes(*(jnp.shape(buffer)[1:] for buffer in buffers))
+    except ValueError:
+        raise ValueError(f"jragged.{op}: cannot broadcast shapes {shapes}: their item axes differ.") from None
+
+
 @compiled
 def _apply(*operands: Any, op: str, function: Callable[..., Array], static: tuple[Any, ...]) -> Ragged:
     def member(*operands: Any) -> Ragged:
         offsets, buffers = align(op, operands)
+        _require_common_items(op, buffers, shapes)
         capacity = builtins.max(slot_count(b) for b, x in zip(buffers, operands, strict=True) if is_ragged(x))
         live = K.iota(capacity) < offsets[-1][-1]
         ndim = builtins.max(map(jnp.ndim, buffers))
@@ -45,6 +53,7 @@ def _apply(*operands: Any, op: str, function: Callable[..., Array], static: tupl
 
     for x in filter(is_ragged, operands):
         numbers(op, x)
+    shapes = [getattr(x, "shape", ()) for x in operands]
     return map_stack(op, member, *pad_axes(op, operands))
 
 

@@ -14,6 +14,7 @@ from jragged._core.dispatch import compiled
 from jragged._core.placement import Device
 from jragged._ops.build import as_vector, checked_offsets, placed
 from jragged._ops.capacity import Room, sized, with_capacity
+from jragged._ops.elementwise import apply
 from jragged._ops.structure import map_fields, map_stack, require_ragged
 from jragged._ragged import Capacity, Ragged, is_ragged, wrap
 
@@ -75,9 +76,15 @@ def _fill(x: Ragged, item: Any, *, op: str, dtype: Any) -> Ragged:
     return map_stack(op, member, x)
 
 
+def _stretched(values: Array, item: Array, dtype: Any) -> Array:
+    return jnp.full_like(values, item, dtype)
+
+
 def _like(op: str, x: Ragged, item: Any, dtype: Any, capacity: Capacity, device: Device | None) -> Ragged:
     require_ragged(op, x)
     x, item = placed(op, device, x, dtypes.as_fill(op, item, dtype or x.dtype))
+    if jnp.ndim(item) and not x.fields:
+        return with_capacity(apply(op, _stretched, x, item, static=(dtypes.optional(dtype),)), capacity, op)
     return with_capacity(_fill(x, item, op=op, dtype=dtypes.optional(dtype)), capacity, op)
 
 
@@ -90,7 +97,7 @@ def full_like(
     capacity: Capacity = None,
     device: Device | None = None,
 ) -> Ragged:
-    """The rows of `x` with `fill_value` for every item.
+    """The rows of `x` with `fill_value`, which broadcasts against `x`, for every item.
 
     Examples:
         >>> jrg.full_like(jrg.asarray([[1, 2], [3]]), 9).tolist()

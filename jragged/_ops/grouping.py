@@ -127,8 +127,8 @@ def _reduce(
 
 def columns(op: str, x: Ragged, axis: Axis, max_length: int | None) -> tuple[Axis, int | None]:
     """`axis` in hashable form, and the number of columns if it combines those."""
-    axis = tuple(axis) if isinstance(axis, list) else axis
-    depth, axes = stack_ndim(x), _axes(op, x, axis)
+    depth, axes = stack_ndim(x), _axes(op, x, tuple(axis) if isinstance(axis, list) else axis)
+    axis = tuple(axes)
     if depth in axes and depth + 1 not in axes and len(levels(x)) == 1:
         return axis, max_lengths(op, x, max_length)[0]
     return axis, None

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import jax
 import numpy as np
 
-from jragged._core import dtypes, placement
+from jragged._core import checks, dtypes, placement
 from jragged._core.dispatch import compiled
 from jragged._ops import slicing
 from jragged._ops.filter import filter
@@ -33,9 +34,8 @@ def _spelled_out(x: Ragged, key: Any) -> list[Any]:
     parts = [dtypes.as_operand(_OP, part) for part in (key if isinstance(key, tuple) else (key,))]
     for part in parts:
         if isinstance(part, (bool, str, float)) or is_ragged(part):
-            raise IndexError(
-                f"jragged.{_OP}: cannot use {type(part).__name__} here. A field or Ragged index stands alone."
-            )
+            fix = "Indices are integers." if isinstance(part, (bool, float)) else "Use it alone, as in x[i][key]."
+            raise IndexError(f"jragged.{_OP}: cannot use a {type(part).__name__} in this index. {fix}")
     named = sum(part is not None and part is not Ellipsis for part in parts)
     dots = [i for i, part in enumerate(parts) if part is Ellipsis]
     if named > x.ndim or len(dots) > 1:
@@ -45,15 +45,32 @@ def _spelled_out(x: Ragged, key: Any) -> list[Any]:
     return parts
 
 
+@dataclasses.dataclass(frozen=True)
+class _Array:
+    """Stands in a static key for the next index array, which may be the true positions of a mask."""
+
+    mask_size: int | None = None
+
+
+def _true_positions(mask: Any) -> np.ndarray:
+    if placement.is_traced(mask):
+        raise checks.TracedSizeError(f"jragged.{_OP}: a mask on a dense axis must be concrete. Use jragged.where.")
+    if mask.ndim != 1:
+        raise IndexError(f"jragged.{_OP}: a dense mask must be a vector, but has shape {mask.shape}.")
+    return np.flatnonzero(mask)
+
+
 @compiled
 def _index_leaves(tree: Any, *arrays: Any, op: str, key: tuple[Any, ...]) -> Any:
-    """`leaf[key]` for dense axes, with range checks. In `key`, slices are tuples and `"array"` is the next array."""
+    """`leaf[key]` for dense axes, with range checks. In `key`, slices are tuples."""
 
     def one(leaf: jax.Array) -> jax.Array:
         parts, sizes, given = [], iter(leaf.shape), iter(arrays)
         for part in key:
             size = None if part is None else next(sizes)
-            if part == "array":
+            if isinstance(part, _Array):
+                if part.mask_size not in (None, size):
+                    raise IndexError(f"jragged.{op}: a mask of size {part.mask_size} meets an axis of size {size}.")
                 part = in_range(op, next(given), size, "an axis of size {2}")
             elif isinstance(part, int) and size is not None and not -size <= part < size:
                 raise IndexError(f"jragged.{op}: index {part} is out of range for an axis of size {size}.")
@@ -76,9 +93,12 @@ def _dense(tree: Any, parts: list[Any]) -> Any:
             )
         elif part is None or isinstance(part, (int, np.integer)):
             key.append(part if part is None else int(part))
+        elif _is_mask(part):
+            key.append(_Array(mask_size=part.size))
+            arrays.append(_true_positions(part))
         else:
-            key.append("array")
-            arrays.append(np.flatnonzero(part) if _is_mask(part) and part.ndim == 1 else as_index(_OP, part))
+            key.append(_Array())
+            arrays.append(as_index(_OP, part))
     return _index_leaves(tree, *arrays, op=_OP, key=tuple(key))
 
 
@@ -111,6 +131,8 @@ def _by_member(x: Ragged, parts: list[Any]) -> Any:
     if not ragged:
         return x
     first = ragged[0]
+    if any(map(_is_mask, ragged[1:])):
+        raise IndexError(f"jragged.{_OP}: a dense mask cannot select along a ragged axis. Use a Ragged one: x[x > 0].")
     if _is_mask(first):
         return _rest(filter(x, first), [_ALL, *parts[1:]])
     if not isinstance(first, slice):

@@ -10,14 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from jragged import _kernels as K
 from jragged._core import checks, dtypes, placement
 from jragged._core.dispatch import compiled
 from jragged._ops.capacity import require_room
-from jragged._ops.structure import map_fields, map_stack, require_ragged, rowwise, with_flat
-from jragged._ragged import Ragged, Values, is_ragged, levels, stack_ndim
+from jragged._ops.structure import as_fills, map_filling, map_stack, require_ragged, rowwise, with_flat
+from jragged._ragged import Fill, Ragged, Values, is_ragged, levels, stack_ndim
 
 MaxLength = int | tuple[int | None, ...] | None
 Side = Literal["left", "right"]
@@ -51,19 +50,19 @@ def max_lengths(op: str, x: Ragged, max_length: MaxLength) -> tuple[int, ...]:
     return tuple(sizes)
 
 
-def require_length(op: str, offsets: Array, max_length: int) -> Array | int:
-    """A check that no row is longer than `max_length`."""
-    return require_room(op, jnp.diff(offsets).max(initial=0), max_length, "the longest row has", "max_length")
+def require_length(op: str, offsets: Array, max_length: int, depth: int = 0) -> Array | int:
+    """A check that no row is longer than `max_length`. `depth` counts the ragged axes outside `offsets`."""
+    return require_room(op, jnp.diff(offsets).max(initial=0), max_length, "the longest row has", "max_length", depth)
 
 
-def _pad(x: Ragged, fill: Any, sizes: tuple[int, ...], side: Side, op: str) -> Values:
-    nrows, width = x.nrows, sizes[0]
+def _pad(x: Ragged, fill: Any, sizes: tuple[int, ...], side: Side, op: str, depth: int = 0) -> Values:
+    nrows, width = x.nrows, sizes[depth]
     capacity = dtypes.static_int(op, "nrows * max_length", nrows * width)
-    counts = jnp.minimum(jnp.diff(x.offsets), width) + require_length(op, x.offsets, width)
+    counts = jnp.minimum(jnp.diff(x.offsets), width) + require_length(op, x.offsets, width, depth)
     gaps = width - counts if side == "left" else jnp.zeros_like(counts)
     slots = jnp.append(K.iota(nrows) * width + gaps, np.int32(capacity))
 
-    def one(array: Array) -> Array:
+    def one(array: Array, fill: Any) -> Array:
         dense = K.copy_ranges([array], x.offsets[:-1], slots, capacity, counts=counts)
         dense = dense.reshape(nrows, width, *array.shape[1:])
         if fill is None:
@@ -72,8 +71,10 @@ def _pad(x: Ragged, fill: Any, sizes: tuple[int, ...], side: Side, op: str) -> V
         is_real = K.column((position >= 0) & (position < counts[:, None]), dense)
         return jnp.where(is_real, dense, jnp.full_like(dense, fill))
 
-    inner = map_fields(lambda field: _pad(field, fill, sizes[1:], side, op) if is_ragged(field) else field, x.values)
-    return jax.tree.map(one, inner)
+    def inner(field: Any, fill: Any) -> Values:
+        return _pad(field, fill, sizes, side, op, depth + 1) if is_ragged(field) else field
+
+    return map_filling(one, map_filling(inner, x.values, fill), fill)
 
 
 @compiled
@@ -86,14 +87,14 @@ def _to_padded(x: Ragged, fill: Any, *, op: str, sizes: tuple[int, ...], side: S
     return map_stack(op, member, x)
 
 
-def to_padded(x: Ragged, /, *, max_length: MaxLength = None, fill_value: ArrayLike = 0, side: Side = "right") -> Values:
+def to_padded(x: Ragged, /, *, max_length: MaxLength = None, fill_value: Fill = 0, side: Side = "right") -> Values:
     """A dense array in which each row is padded to one length. Records give a dict of such arrays.
 
     Args:
         x: The rows.
         max_length: The padded length, or a tuple with one for each ragged axis. It is the longest row by default, and
             required under `jit`. A longer row is an error.
-        fill_value: What to pad with.
+        fill_value: What to pad with. Records take one value, or a dict with one for each field.
         side: Where the padding goes.
 
     Examples:
@@ -103,7 +104,7 @@ def to_padded(x: Ragged, /, *, max_length: MaxLength = None, fill_value: ArrayLi
     op = "to_padded"
     sizes = max_lengths(op, require_ragged(op, x), max_length)
     is_zero = type(fill_value) in (int, bool) and fill_value == 0
-    return _to_padded(x, None if is_zero else dtypes.as_fill(op, fill_value, x.dtype), op=op, sizes=sizes, side=side)
+    return _to_padded(x, None if is_zero else as_fills(op, fill_value, x.dtype), op=op, sizes=sizes, side=side)
 
 
 def padding_mask(x: Ragged, /, *, max_length: MaxLength = None, side: Side = "right") -> Array:

@@ -57,18 +57,23 @@ def _scalars(items: Sequence[Any], kinds: set[type], dtype: Any) -> Any:
         target = dtypes.canonical(dtype or int)
         dtypes.require_fit("asarray", np.array([int(item) for item in items], object), target)
         array = np.array(items, target)
+    elif array.dtype == object:
+        array = array.astype(complex if complex in kinds else float)
     return dtypes.private_copy("asarray", array, dtype)
 
 
 def _join(rows: Sequence[Any], dtype: Any, depth: int) -> Any:
     """Arrays end to end. Empty ones have no say in the dtype or the item shape, unless all are empty."""
     filled = [row for row in rows if len(row)] or [max(rows, key=lambda row: (hasattr(row, "dtype"), np.ndim(row)))]
+    has_dtype = hasattr(filled[0], "dtype")
     if set(map(type, filled)) != {np.ndarray}:
         if any(isinstance(row, jax.Array) and not _is_on_host(row) for row in filled):
             with jax.numpy_dtype_promotion("standard"):
                 arrays = placement.place("asarray", [dtypes.as_operand("asarray", row) for row in filled])
                 _require_item_shape(arrays, depth)
                 return jnp.concatenate(arrays, dtype=dtype)
+        if any(isinstance(row, np.ma.MaskedArray) for row in filled):
+            raise TypeError("jragged.asarray: a masked row's mask would be lost. Pass row.compressed().")
         filled = [np.asarray(row) for row in filled]
     found = {row.dtype for row in filled}
     for one in found:
@@ -76,7 +81,7 @@ def _join(rows: Sequence[Any], dtype: Any, depth: int) -> Any:
     if dtype is None:
         with jax.numpy_dtype_promotion("standard"):
             native = [dtypes.canonical(one.newbyteorder("=")) for one in found]
-            dtype = dtypes.canonical(jnp.result_type(*native) if len(filled[0]) or hasattr(rows[0], "dtype") else float)
+            dtype = dtypes.canonical(jnp.result_type(*native) if len(filled[0]) or has_dtype else float)
     out = dtypes.aligned_empty((sum(map(len, filled)), *filled[0].shape[1:]), dtype)
     try:
         if dtype.kind in "iu" and any(one.kind in "iu" and not np.can_cast(one, dtype) for one in found):
@@ -188,6 +193,8 @@ def _require_acyclic(items: Sequence[Any], seen: set[int]) -> None:
 
 def from_sequence(rows: Sequence[Any], dtype: Any, ragged_rank: int | None) -> Ragged:
     """A `Ragged` whose host leaves are aligned arrays that nobody else holds."""
+    if dtype is not None:
+        dtypes.require_numeric("asarray", dtype)
     values = _read(rows, dtype, ragged_rank if ragged_rank or rows else 1, 0, {id(rows)})
     if not isinstance(values, Ragged):
         found = "dicts; put each row's records in a list, or use jragged.zip" if isinstance(values, dict) else "numbers"

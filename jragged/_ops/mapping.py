@@ -36,6 +36,14 @@ def unless_empty(shared: Any, count: Array) -> Any:
     return jnp.where(count > 0, shared, lax.stop_gradient(shared))
 
 
+def call_guarded(function: Callable[..., Any], count: Array, *operands: Any) -> Any:
+    """`function(*operands)`, with `unless_empty` applied to all that it closes over, and spare results zeroed."""
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*operands)
+    shared = [unless_empty(constant, count) for constant in traced.consts]
+    results = jax.core.eval_jaxpr(traced.jaxpr, shared, *jax.tree.leaves(operands))
+    return jax.tree.unflatten(jax.tree.structure(shapes), [K.keep_live(result, count) for result in results])
+
+
 def map_elements(f: Callable[..., Any], /, *xs: Ragged) -> Any:
     """Apply `f` to each element: `[[f(a, b) for a, b in zip(r, s)] for r, s in zip(x, y)]`.
 
@@ -65,10 +73,7 @@ def map_elements(f: Callable[..., Any], /, *xs: Ragged) -> Any:
         offsets, buffers = share_rows(op, xs, len(levels(xs[0])))
         count = offsets[-1][-1]
         buffers = jax.tree.map(lambda buffer: fill_spares(buffer, count), buffers)
-        traced, shapes = jax.make_jaxpr(jax.vmap(f), return_shape=True)(*buffers)
-        shared = [unless_empty(constant, count) for constant in traced.consts]
-        results = jax.core.eval_jaxpr(traced.jaxpr, shared, *jax.tree.leaves(buffers))
-        tree = jax.tree.structure(shapes).unflatten(K.keep_live(result, count) for result in results)
+        tree = call_guarded(jax.vmap(f), count, *buffers)
         return jax.tree.map(lambda values: nest(offsets, values), tree, is_leaf=lambda node: isinstance(node, dict))
 
     return run_once(op, lambda *xs: map_stack(op, member, *xs), *xs)

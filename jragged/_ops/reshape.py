@@ -183,7 +183,7 @@ def stack(xs: Sequence[Ragged], /) -> Ragged:
 @compiled
 def _unstack(x: Ragged) -> tuple[Ragged, ...]:
     leaves, tree = jax.tree.flatten(x)
-    return tuple(tree.unflatten(member) for member in zip(*map(jnp.unstack, leaves), strict=True))
+    return tuple(jax.tree.unflatten(tree, member) for member in zip(*map(jnp.unstack, leaves), strict=True))
 
 
 def unstack(x: Ragged, /) -> tuple[Ragged, ...]:

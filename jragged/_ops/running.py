@@ -15,7 +15,7 @@ from jragged._core import dtypes
 from jragged._core.closures import run_once
 from jragged._ops.broadcast import nest, share_rows
 from jragged._ops.formulas import namesake_dtype
-from jragged._ops.mapping import fill_spares
+from jragged._ops.mapping import call_guarded, fill_spares
 from jragged._ops.structure import (
     has_ragged,
     map_flat,
@@ -29,7 +29,7 @@ from jragged._ops.structure import (
     rowwise,
     with_flat,
 )
-from jragged._ragged import Ragged, is_ragged, levels
+from jragged._ragged import Ragged, is_ragged, levels, slot_count
 
 
 def along(op: str, x: Ragged, axis: int, rows: Callable[[Array, Array], Array], dense: Callable[..., Array]) -> Ragged:
@@ -153,21 +153,22 @@ def associative_scan(fn: Callable[[Any, Any], Any], x: Any, /, axis: int, *, rev
     if any(len(levels(one)) != rank or has_ragged(one.flat_values) for one in xs):
         raise ValueError(f"jragged.{op}: every array and field must have the same ragged axes.")
 
+    def scan(items: Any, rows: Array) -> Any:
+        if axis > rank:
+            return lax.associative_scan(fn, items, reverse, axis - rank)
+        capacity = slot_count(jax.tree.leaves(items)[0])
+        flip = (lambda array: array[::-1]) if reverse else (lambda array: array)
+        # Each spare slot starts afresh, so that nothing builds up there to overflow.
+        heads = K.head_flags(capacity - rows[::-1] if reverse else rows, capacity) | flip(K.iota(capacity) >= rows[-1])
+        return jax.tree.map(flip, K.scan_from_heads(fn, jax.tree.map(flip, items), heads))
+
     def member(*xs: Ragged) -> Any:
         require_innermost(op, xs[0], axis)
         offsets, buffers = share_rows(op, xs, rank)
-        rows, count = offsets[-1], offsets[-1][-1]
-        items = jax.tree.map(lambda buffer: fill_spares(buffer, count), tree.unflatten(buffers))
-        if axis > rank:
-            running = lax.associative_scan(fn, items, reverse, axis - rank)
-        else:
-            capacity = levels(xs[0])[-1].capacity
-            flip = (lambda array: array[::-1]) if reverse else (lambda array: array)
-            # Each spare slot starts afresh, so that nothing builds up there to overflow.
-            heads = K.head_flags(capacity - rows[::-1] if reverse else rows, capacity) | flip(K.iota(capacity) >= count)
-            running = jax.tree.map(flip, K.scan_from_heads(fn, jax.tree.map(flip, items), heads))
-        running = jax.tree.map(lambda buffer: K.keep_live(buffer, count), running)
-        return tree.unflatten(nest(offsets, buffer) for buffer in tree.flatten_up_to(running))
+        count = offsets[-1][-1]
+        items = jax.tree.map(lambda buffer: fill_spares(buffer, count), jax.tree.unflatten(tree, buffers))
+        running = call_guarded(scan, count, items, offsets[-1])
+        return jax.tree.map(lambda _, buffer: nest(offsets, buffer), x, running, is_leaf=is_ragged)
 
     return run_once(op, lambda *xs: map_stack(op, member, *xs), *xs)
 

@@ -84,14 +84,16 @@ def _flip(x: Ragged, *, op: str, axis: int) -> Ragged:
     return at_axis(x, axis, lambda level, _: _sliced(level, None, None, -1, op, axis))
 
 
-def flip(x: Ragged, /, axis: int) -> Ragged:
-    """Reverse the order along any one axis.
+def flip(x: Ragged, /, axis: int | tuple[int, ...]) -> Ragged:
+    """Reverse the order along any axis, or along several.
 
     Examples:
         >>> jrg.flip(jrg.asarray([[1, 2, 3], [], [4, 5]]), axis=1).tolist()
         [[3, 2, 1], [], [5, 4]]
     """
-    return _flip(x, op="flip", axis=axis)
+    for one in axis if isinstance(axis, (tuple, list)) else [axis]:
+        x = _flip(x, op="flip", axis=one)
+    return x
 
 
 @rowwise

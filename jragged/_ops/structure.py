@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jragged import _kernels as K
-from jragged._core import placement
+from jragged._core import dtypes, placement
 from jragged._core.dispatch import compiled
 from jragged._ragged import Ragged, Values, is_ragged, levels, stack_ndim, wrap
 
@@ -78,6 +78,24 @@ def map_flat(x: Ragged, function: Callable[[Array], Array]) -> Ragged:
 def map_fields(function: Callable[..., Any], *values: Values) -> Values:
     """`function` on each field that is an array or a `Ragged`, or on the values themselves if they are not records."""
     return jax.tree.map(function, *values, is_leaf=is_ragged)
+
+
+def as_fills(op: str, fill: Any, dtype: Any) -> Any:
+    """A `fill_value=` for elements of `dtype`. Records take one for all fields, or a dict with one for each."""
+    if not isinstance(fill, dict):
+        return dtypes.as_fill(op, fill, dtype)
+    if not isinstance(dtype, dict) or fill.keys() != dtype.keys():
+        fields = tuple(dtype) if isinstance(dtype, dict) else ()
+        raise ValueError(f"jragged.{op}: got values for the fields {tuple(fill)}, but x has the fields {fields}.")
+    return {name: as_fills(op, fill[name], dtype[name]) for name in dtype}
+
+
+def map_filling(function: Callable[[Any, Any], Any], values: Values, fill: Any) -> Values:
+    """`function(field, its part of fill)` on each field, for a `fill` from `as_fills`."""
+    if not isinstance(values, dict):
+        return function(values, fill)
+    fills = fill if isinstance(fill, dict) else dict.fromkeys(values, fill)
+    return {name: map_filling(function, field, fills[name]) for name, field in values.items()}
 
 
 def has_ragged(values: Values) -> bool:
@@ -174,7 +192,7 @@ def map_stack(op: str, function: Callable[..., Any], *operands: Any) -> Any:
                 "Give it the same leading axes."
             )
         axes.append(0 if mapped else None)
-    return jax.vmap(lambda *xs: map_stack(op, function, *tree.unflatten(xs)), axes)(*leaves)
+    return jax.vmap(lambda *xs: map_stack(op, function, *jax.tree.unflatten(tree, xs)), axes)(*leaves)
 
 
 def rowwise(function: Callable[..., Any]) -> Callable[..., Any]:

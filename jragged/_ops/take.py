@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -17,11 +18,13 @@ from jragged._ops.build import as_values
 from jragged._ops.capacity import Room, sized, with_capacity
 from jragged._ops.items import gather_items, take_rows
 from jragged._ops.structure import (
+    as_fills,
     at_axis,
     equal_offsets,
     has_ragged,
     live_count,
     map_fields,
+    map_filling,
     map_flat,
     map_stack,
     member_axis,
@@ -29,7 +32,7 @@ from jragged._ops.structure import (
     require_ragged,
     with_flat,
 )
-from jragged._ragged import Capacity, Ragged, Values, is_ragged, levels, stack_ndim, wrap
+from jragged._ragged import Capacity, Fill, Ragged, Values, is_ragged, levels, stack_ndim, wrap
 
 
 def _outside(index: Array, size: Any) -> Array:
@@ -51,7 +54,7 @@ def in_range(op: str, index: Array, size: Any, what: str, *, live: Any = None, c
     def is_bad(index: Array, size: Array, live: Array) -> Array:
         return K.keep_live(_outside(index, size), live) if index.ndim else _outside(index, size)
 
-    operands = index, size, dtypes.MAX_SLOTS if live is None else live
+    operands: tuple[Any, Any, Any] = index, size, dtypes.MAX_SLOTS if live is None else live
     return position + checks.require(
         is_bad(*operands).any(),
         IndexError,
@@ -64,10 +67,10 @@ def in_range(op: str, index: Array, size: Any, what: str, *, live: Any = None, c
 def _filled(values: Values, index: Array, fill: Any) -> Values:
     """`values` with `fill` where `index` is -1. Inner rows are empty there already."""
 
-    def one(field: Any) -> Any:
+    def one(field: Any, fill: Any) -> Any:
         return field if is_ragged(field) else jnp.where(K.column(index < 0, field), jnp.full_like(field, fill), field)
 
-    return values if fill is None else map_fields(one, values)
+    return values if fill is None else map_filling(one, values, fill)
 
 
 def _pick(x: Ragged, index: Ragged, fill: Any, room: Room, axis: int) -> Values:
@@ -155,6 +158,29 @@ def shared_by_members(x: Ragged, index: Any) -> Any:
     return index[(None,) * stack_ndim(x)] if not is_ragged(index) and jnp.ndim(index) == 1 and stack_ndim(x) else index
 
 
+def _is_in_host_memory(x: Ragged) -> bool:
+    def is_plain(leaf: Any) -> bool:
+        return isinstance(leaf, jax.Array) and isinstance(leaf.dtype, np.dtype) and leaf.device == x.device
+
+    return (
+        not placement.is_traced(x)
+        and all(map(is_plain, jax.tree.leaves(x)))
+        and getattr(x.device, "platform", None) == "cpu"
+    )
+
+
+def _host_slice(values: Values, start: int, stop: int) -> Values:
+    """The slots from `start` to `stop`, as NumPy views."""
+
+    def one(field: Any) -> Any:
+        if not is_ragged(field):
+            return jax.device_get(field)[start:stop]
+        offsets = jax.device_get(field.offsets)[start : stop + 1]
+        return wrap(_host_slice(field.values, offsets[0], offsets[-1]), offsets - offsets[0])
+
+    return map_fields(one, values)
+
+
 def row(x: Ragged, index: Any, op: str, check: bool = True) -> Values:
     """One row, whose length must be concrete."""
     if stack_ndim(x) or placement.is_traced((x.offsets, index)):
@@ -162,11 +188,16 @@ def row(x: Ragged, index: Any, op: str, check: bool = True) -> Values:
             f"jragged.{op}: one row is a dense array, so its length must be concrete and x no stack. "
             "Use x[jnp.array([i])], which stays ragged, or jragged.vmap."
         )
+    if type(index) is int and -x.nrows <= index < x.nrows and _is_in_host_memory(x):
+        # A program for each length met would make iteration take seconds.
+        device = x.device if any(leaf.committed for leaf in jax.tree.leaves(x)) else None
+        start, stop = jax.device_get(x.offsets)[index % x.nrows :][:2]
+        return placement.place(op, _host_slice(x.values, start, stop), device)
     return _take_rows(x, index, op=op, check=check).values
 
 
 def take(
-    x: Any, idx: Ragged | ArrayLike, /, axis: int, *, capacity: Capacity = None, fill_value: ArrayLike | None = None
+    x: Any, idx: Ragged | ArrayLike, /, axis: int, *, capacity: Capacity = None, fill_value: Fill | None = None
 ) -> Any:
     """Select along one axis. Negative indices count from the end, and one out of range raises.
 
@@ -176,6 +207,7 @@ def take(
         axis: 0 chooses rows. Along a ragged axis the same positions are read from every row.
         capacity: The result's capacity: by default exact, or that of `x` when `x` or `idx` is traced.
         fill_value: What an index out of range gives, instead of an error. A row out of range is then empty.
+            Records take one value, or a dict with one for each field.
 
     Examples:
         >>> x = jrg.asarray([[1, 2], [], [3]])
@@ -192,21 +224,21 @@ def take(
         table = as_values(op, x)
         if not is_ragged(index) or has_ragged(table) or axis not in (0, -jax.tree.leaves(table)[0].ndim):
             raise ValueError(f"jragged.{op}: a dense table needs a Ragged index and axis=0. Otherwise use jnp.take.")
-        fill = dtypes.as_fill(op, fill_value, jax.tree.map(lambda array: array.dtype, table))
+        fill = as_fills(op, fill_value, jax.tree.map(lambda array: array.dtype, table))
         return with_capacity(_take_table(table, index, fill, op=op), capacity, op)
     axis = member_axis(op, require_ragged(op, x), axis)
-    if (
-        (axis > 0 or index.ndim - stack_ndim(index) > len(levels(index)) + 1)
-        if is_ragged(index)
-        else jnp.ndim(index) not in (0, 1, 1 + stack_ndim(x))
-    ):
+    if is_ragged(index):
+        fits = axis == 0 and index.ndim - stack_ndim(index) == len(levels(index)) + 1
+    else:
+        fits = jnp.ndim(index) in (0, 1, 1 + stack_ndim(x))
+    if not fits:
         raise IndexError(
             f"jragged.{op}: the index has shape {index.shape}, but must be a scalar or a vector. "
             "For positions inside each row, use jragged.take_along_axis."
         )
     index = shared_by_members(x, index)
     if axis > 0:
-        fill = dtypes.as_fill(op, fill_value, x.dtype)
+        fill = as_fills(op, fill_value, x.dtype)
         return _take_inside(x, index, fill, op=op, capacity=capacity, axis=axis)
     if not is_ragged(index) and jnp.ndim(index) == 0:
         return row(x, index, op, fill_value is None)
@@ -246,7 +278,15 @@ def _take_along_items(x: Ragged, index: Any, fill: Any, *, op: str, axis: int) -
     return map_stack(op, member, *pad_axes(op, [x, index]))
 
 
-def take_along_axis(x: Ragged, idx: Ragged | ArrayLike, /, axis: int, *, fill_value: ArrayLike | None = None) -> Any:
+def take_inside_rows(op: str, x: Ragged, index: Any, axis: int, capacity: Capacity, fill: Any = None) -> Any:
+    """`take_along_axis` on behalf of `op`, along a ragged `axis` as each member counts it."""
+    sizes = capacity if capacity is None or isinstance(capacity, (tuple, list)) else (capacity,)
+    return _take_along_rows((x, fill), index, op=op, capacity=sizes, axis=axis)
+
+
+def take_along_axis(
+    x: Ragged, idx: Ragged | ArrayLike, /, axis: int, *, capacity: Capacity = None, fill_value: Fill | None = None
+) -> Any:
     """Select by positions that differ from row to row: `[row[i] for row, i in zip(x, idx)]` for `axis=1`.
 
     Args:
@@ -254,6 +294,8 @@ def take_along_axis(x: Ragged, idx: Ragged | ArrayLike, /, axis: int, *, fill_va
         idx: Positions relative to each row: a `Ragged` with as many rows as `x`, or a dense `[nrows, k]`. If it has
             the item axes of `x`, each column has its own positions. The result has its rows and capacity.
         axis: A ragged axis or an item axis.
+        capacity: The result's capacities, outermost first. Inner rows that are taken get an exact one by default, or
+            that of `x` when `x` or `idx` is traced.
         fill_value: What an index out of range gives, instead of an error.
 
     Examples:
@@ -263,12 +305,12 @@ def take_along_axis(x: Ragged, idx: Ragged | ArrayLike, /, axis: int, *, fill_va
     """
     op = "take_along_axis"
     axis, index = member_axis(op, require_ragged(op, x), axis), as_index(op, idx)
-    fill = dtypes.as_fill(op, fill_value, x.dtype)
+    fill = as_fills(op, fill_value, x.dtype)
     if axis == 0 or (not is_ragged(index) and jnp.ndim(index) == 0):
         raise ValueError(f"jragged.{op}: needs an array of positions and an axis after the rows. Use jragged.take.")
     if axis > len(levels(x)):
-        return _take_along_items(x, index, fill, op=op, axis=axis)
-    return _take_along_rows((x, fill), index, op=op, axis=axis)
+        return with_capacity(_take_along_items(x, index, fill, op=op, axis=axis), capacity, op)
+    return take_inside_rows(op, x, index, axis, capacity, fill)
 
 
 @sized
