@@ -70,7 +70,7 @@ def decode(key: Array, model: Array, grammar: jrg.Ragged, *, particles: int, ste
 
         # A particle weighs as much as the probability that the grammar left it. A finished one loses nothing.
         weight = jnp.where(state == 1, 0, logits.logsumexp(axis=1))
-        ancestor = jax.random.categorical(ancestor_key, weight, shape=(particles,))
+        ancestor = jax.random.choice(ancestor_key, particles, (particles,), p=jax.nn.softmax(weight))
         return (next_state[ancestor], token[ancestor], history[ancestor]), None
 
     zeros = jnp.zeros(particles, jnp.int32)

@@ -380,4 +380,4 @@ def assert_same(actual, expected, name="", tolerance=1e-5):
     found, structure = jax.tree.flatten(as_lists(actual))
     wanted, wanted_structure = jax.tree.flatten(as_lists(expected))
     assert structure == wanted_structure, f"{name}: {as_lists(actual)} is not shaped like {as_lists(expected)}"
-    np.testing.assert_allclose(np.array(found) + 0.0, np.array(wanted) + 0.0, tolerance, tolerance, err_msg=str(name))
+    np.testing.assert_allclose([n + 0.0 for n in found], [n + 0.0 for n in wanted], tolerance, tolerance, err_msg=name)

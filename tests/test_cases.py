@@ -84,7 +84,8 @@ def test_one_long_row_among_short_ones(kernels):
     rng = np.random.default_rng(0)
     rows = [rng.normal(size=n).astype(np.float32).astype(float) for n in lengths]
     ops = [BY_NAME[name] for name in ["var", "argmax", "logsumexp", "softmax", "cummax", "argsort", "roll", "filter"]]
-    for op, result in zip(ops, jax.jit(lambda x: [op.fn(x) for op in ops])(ragged(rows, 5300)), strict=True):
+    results = jax.jit(lambda x: [op.fn(x) for op in ops])(ragged(rows, 5300))
+    for op, result in zip(ops, results, strict=True):
         assert_same(result, op.oracle(rows), op.name, 1e-4)
 
 

@@ -14,7 +14,16 @@ from jragged._core import dtypes
 from jragged._core.dispatch import compiled
 from jragged._ops.items import as_one
 from jragged._ops.leave import max_lengths, require_length
-from jragged._ops.structure import axis_index, map_flat, map_stack, numbers, rebuild, require_ragged, through
+from jragged._ops.structure import (
+    axis_index,
+    live_count,
+    map_flat,
+    map_stack,
+    numbers,
+    rebuild,
+    require_ragged,
+    through,
+)
 from jragged._ragged import Axis, Ragged, levels, stack_ndim
 
 
@@ -93,7 +102,7 @@ def _member(op: str, x: Ragged, axes: list[int], keepdims: bool, max_length: Any
     if outer != list(range(outer[0], rank + 1)):
         raise _unsupported(op, x, axes)
     if outer[0] == 0:
-        total = chain[-1].offsets[-1]
+        total = live_count(x)
         result = reduction.rows(*_fold_in(op, values, jnp.stack([jnp.zeros_like(total), total]), items))[0]
         return lax.expand_dims(result, axes if keepdims else ())
     depth = outer[0] - 1
@@ -116,7 +125,7 @@ def _reduce(
         raise _unsupported(op, x, axes)
     if formula.masks:
         inner = levels(x)[-1]
-        live = lax.expand_dims(K.iota(inner.capacity), range(depth)) < inner.offsets[..., -1:]
+        live = lax.expand_dims(K.iota(inner.capacity), range(depth)) < map_stack(op, live_count, x)[..., None]
         flat_axes = (*range(depth), *(axis - rank for axis in axes[depth + rank :]))
         values = K.keep(live, inner.values, 1)
         result = reduction.dense(values, flat_axes, False, jnp.broadcast_to(K.column(live, values), values.shape))

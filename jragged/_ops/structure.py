@@ -66,7 +66,8 @@ def with_flat(x: Ragged, flat: Values) -> Ragged:
 
 def live_count(x: Ragged) -> Array:
     """How many slots of the innermost buffer are in use."""
-    return levels(x)[-1].offsets[-1]
+    # Going through every level, rather than straight to the last, makes the result meet the checks of all.
+    return functools.reduce(lambda count, level: K.gather(level.offsets, count), levels(x)[1:], x.offsets[-1])
 
 
 def map_flat(x: Ragged, function: Callable[[Array], Array]) -> Ragged:
