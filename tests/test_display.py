@@ -132,7 +132,7 @@ def test_deleted_buffers(x):
     shows(x, "<deleted>", "(3, None)")
 
 
-def test_a_failed_check_is_shown_rather_than_raised(x):
+def test_bad_offsets_are_reported_rather_than_followed(x):
     with jrg.options(checks=False):
         shows(jrg.from_offsets(x.values, [0, 2, 99]), "<unreadable: the offsets point outside the values>")
 
