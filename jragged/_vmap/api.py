@@ -15,7 +15,7 @@ from jragged._core import checks, dtypes, placement
 from jragged._core.dispatch import compiled
 from jragged._ops.structure import has_ragged, require_ragged
 from jragged._ragged import Ragged, is_ragged, stack_ndim, wrap
-from jragged._vmap import program, sizes, tracing
+from jragged._vmap import program, reuse, sizes, tracing
 from jragged._vmap.program import Plan
 
 _OP = "vmap"
@@ -211,8 +211,12 @@ def vmap(
     @functools.wraps(f, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
         arguments = _Arguments(in_axes, args, kwargs)
-        row, constants = tracing.trace(functools.partial(arguments.call, f), arguments.leaves, least)
-        ragged, plan = arguments.ragged, Plan(row, tuple(leaf.source for leaf in arguments.leaves), least, most, skips)
+        ragged, leaves = arguments.ragged, tuple(arguments.leaves)
+        trace = functools.partial(tracing.trace, functools.partial(arguments.call, f), leaves, least)
+        # Under a transformation, named axes may mean something else than they did.
+        is_traced = placement.is_traced((ragged, arguments.dense))
+        row, constants = trace() if is_traced else reuse.reused(f, arguments.shared, (leaves, least), trace)
+        plan = Plan(row, tuple(leaf.source for leaf in leaves), least, most, skips)
         plan = plan._replace(pair_counts=_pair_counts(plan, ragged))
         operands = ragged, arguments.dense, constants, _fills(row, fill_value)
         if not placement.is_traced(operands) or row.has_own_derivatives:
