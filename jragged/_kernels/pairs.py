@@ -55,8 +55,10 @@ def _pairs_xla(left_offsets: Array, right_offsets: Array, *operands: Array, job:
             found = sweep(visit, sides[own], sides[1 - own], band=band, op=job.op, lanes=job.lanes)
             results.update(zip(mine + shared, itertools.chain(*found), strict=True))
 
-    run(LEFT, True)
-    run(RIGHT, False)
+    # Shared results go with a sweep that is needed anyway.
+    has_left = any(kind == LEFT for kind, _ in job.results)
+    run(LEFT, has_left)
+    run(RIGHT, not has_left)
     return [results[i] for i in range(len(job.results))]
 
 

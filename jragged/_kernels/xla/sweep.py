@@ -111,6 +111,8 @@ def sweep(
         [jnp.zeros(whole.shape[1:], whole.dtype) for whole in wholes],
     )
     outs, heads, totals = lax.fori_loop(0, steps, step, start)
+    if not outs:
+        return outs, totals
     heads = segments.scan_from_heads(lambda a, b: jax.tree.map(combine, a, b), heads, head != jnp.roll(head, 1))
     mine, slot = jax.vmap(lambda tile: _load(own, rows[tile], numbers[tile]))(head)
     is_last = (head != jnp.roll(head, -1)) | (slots.iota(lanes) == lanes - 1)
