@@ -33,10 +33,13 @@ def run_once(op: str, function: Callable[..., R], *operands: Any) -> R:
 
 
 class Trace:
-    """A jaxpr that equals another with the same text, unless it holds something that its text does not show."""
+    """A jaxpr that equals another with the same text, unless it holds something that its text does not show.
+
+    Its constants become its first arguments, so that a cache does not keep their values alive.
+    """
 
     def __init__(self, jaxpr: Any) -> None:
-        self.jaxpr = jaxpr
+        self.jaxpr = jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
         self._key = (str(jaxpr), tuple(_hidden_parts(jaxpr)))
         self.has_checks = "jragged_check" in self._key[0]
 
@@ -62,4 +65,4 @@ def _hidden_parts(jaxpr: Any) -> Iterator[Any]:
 @compiled
 def _replay(constants: list[Any], leaves: list[Any], *, op: str, trace: Trace) -> list[Any]:
     checks.count.traced += trace.has_checks
-    return jax.core.eval_jaxpr(trace.jaxpr, constants, *leaves)
+    return jax.core.eval_jaxpr(trace.jaxpr, [], *constants, *leaves)

@@ -52,7 +52,7 @@ class _Arguments:
         ragged = [require_ragged(_OP, x) for x in mapped if is_ragged(x)]
         if not ragged:
             raise TypeError("jragged.vmap: no mapped argument is a Ragged. Use jragged.asarray, or jax.vmap.")
-        self.rows = max(ragged, key=stack_ndim).offsets.shape[:-1] + (ragged[0].nrows,)
+        self.rows = (*max(ragged, key=stack_ndim).offsets.shape[:-1], ragged[0].nrows)
         self.leaves: list[tracing.Leaf] = []
         self.dense: list[Any] = []
         self._groups: dict[tuple[int, int], tuple[Array, list[Array]]] = {}

@@ -60,10 +60,8 @@ def _rearranged(step: Step, x: Value) -> Any:
         labels = dict(zip(step.params["broadcast_dimensions"], x.hint.labels, strict=True))
     else:
         old, new = ([(axis, size) for axis, size in enumerate(shape) if size != 1] for shape in (x.shape, step.shape))
-        if (
-            [size for _, size in old] != [size for _, size in new]
-            or step.params.get("dimensions")
-            and step.name == "reshape"
+        if [size for _, size in old] != [size for _, size in new] or (
+            step.params.get("dimensions") and step.name == "reshape"
         ):
             return None
         labels = {to: x.hint.labels[axis] for (axis, _), (to, _) in zip(old, new, strict=True)}
@@ -74,7 +72,7 @@ def _rearranged(step: Step, x: Value) -> Any:
 
 def _masked(mask: Value, hidden: Value, shown: Value) -> Any:
     if not isinstance(mask.hint, Ordering):
-        return shown.hint if _is(mask, True) and not shown.hint is TIDY else None
+        return shown.hint if _is(mask, True) and shown.hint is not TIDY else None
     if _is(hidden, False) and _is(shown, True) and shown.dtype == np.bool_:
         return mask.hint
     scores = shown.hint
@@ -92,7 +90,7 @@ def _combined(step: Step, a: Value, b: Value) -> Any:
         return Ordering(tuple(map(names.get, range(len(step.shape))))) if later != earlier else None
     for x, other in ((a, b), (b, a))[: 1 if step.name == "div" else 2]:
         if isinstance(x.hint, Ordering) and (
-            step.name == "add" and _is(other, 0) or step.name == "and" and x.dtype == np.bool_ and _is(other, True)
+            (step.name == "add" and _is(other, 0)) or (step.name == "and" and x.dtype == np.bool_ and _is(other, True))
         ):
             return x.hint
         if isinstance(x.hint, Scores) and step.name in ("mul", "div") and x.hint.causal is x.hint.softmax is None:
@@ -122,7 +120,7 @@ def follow(step: Step, operands: Sequence[Value], result: Value) -> Value:
     """`result`, with what the hints of the `operands` say about it."""
     hint = (
         None
-        if result.hint is not None or not any(x.hint for x in operands) and operands
+        if result.hint is not None or (not any(x.hint for x in operands) and operands)
         else _hint(step, operands, result)
     )
     return result if hint is None else result.hinted(hint)

@@ -55,7 +55,7 @@ def _literal(literal: Any) -> Value:
 
 
 def interpret(batch: Batch, jaxpr: Any, operands: Sequence[Value]) -> list[Value]:
-    """The results of `jaxpr`. If it is not closed, `operands` begin with its constants."""
+    """The results of `jaxpr`, closed or not."""
     constants = [Value(array, np.shape(array)) for array in getattr(jaxpr, "consts", ())]
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands], strict=True))

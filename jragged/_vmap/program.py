@@ -104,7 +104,7 @@ def _member(plan: Plan, ragged: Sequence[Ragged], dense: Sequence[Array], consta
         return Value(array, shape, True, () if source is None else (0,))
 
     supplies = {None: iter(dense), **{source: iter(x.values.values()) for source, x in enumerate(ragged)}}
-    shapes = [variable.aval.shape for variable in jaxpr.invars[len(jaxpr.invars) - len(plan.sources) :]]
+    shapes = [variable.aval.shape for variable in jaxpr.invars[len(constants) :]]
     operands = [operand(s, next(supplies[s]), shape) for s, shape in zip(plan.sources, shapes, strict=True)]
     results = interpret(batch, jaxpr, [*(Value(array, array.shape) for array in constants), *operands])
     return [finish(batch, *parts) for parts in zip(results, fills, plan.pair_counts, strict=True)]
