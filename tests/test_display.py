@@ -137,6 +137,14 @@ def test_bad_offsets_are_reported_rather_than_followed(x):
         shows(jrg.from_offsets(x.values, [0, 2, 99]), "<unreadable: the offsets point outside the values>")
 
 
+def test_a_computation_that_failed_is_reported(x, monkeypatch):
+    def fail(shard):
+        raise jax.errors.JaxRuntimeError("INTERNAL: ValueError: jragged.take: too <small>\nTraceback")
+
+    monkeypatch.setattr(jrg._display, "_is_on_host", fail)
+    shows(x, "<unreadable: jragged.take: too <small>>")
+
+
 class Unprintable:
     def __repr__(self):
         raise RuntimeError

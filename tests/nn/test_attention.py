@@ -145,6 +145,15 @@ def test_a_stack_of_queries_shares_its_keys(kernels):
         close(values, np.concatenate([*map(dense_self_attention, member, keys)]))
 
 
+def test_a_sharded_stack_is_not_gathered(kernels):
+    rows = [normal(n, (n, 1, 4)) for n in (40, 3, 1, 7, 2)]
+    mesh = jax.make_mesh((4,), ("data",))
+    stack, is_real_row = jrg.shard(jrg.asarray(rows), jax.NamedSharding(mesh, jax.P("data")))
+    program = jax.jit(lambda x: jrg.nn.attention(x, x, x)).lower(stack).compile()
+    assert "all-gather" not in program.as_text()
+    close(jrg.unshard(program(stack), is_real_row).values, np.concatenate([*map(dense_self_attention, rows)]))
+
+
 def test_nested_rows_attend_inside_the_innermost_axis():
     rows = [normal(n, (n, 1, 4)) for n in (2, 3, 1)]
     x = jrg.from_lengths(jrg.asarray(rows), [1, 0, 2])
