@@ -115,8 +115,8 @@ from jragged._ops.running import associative_scan, cummax, cummin, cumprod, cums
 from jragged._ops.slicing import diff, flip, roll
 from jragged._ops.take import take, take_along_axis
 from jragged._ragged import Ragged
-from jragged._vmap import vmap
 from jragged._sharding import shard, unshard
+from jragged._vmap import vmap
 
 __version__ = "0.1.0"
 
