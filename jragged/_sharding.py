@@ -59,7 +59,7 @@ def assemble(op: str, members: Mapping[int, Any], sharding: NamedSharding) -> An
         return jax.make_array_from_callback(shape, sharding, lambda index: parts[_member_at(index)][None])
 
     with placement.outside_traces():
-        return jax.tree.map(one, *(host.narrowed(op, tree) for tree in members.values()))
+        return host.with_keys(jax.tree.map(one, *(host.narrowed(op, tree) for tree in members.values())))
 
 
 def _balanced(before: np.ndarray, count: int) -> np.ndarray:
@@ -97,7 +97,7 @@ def shard(tree: Any, sharding: NamedSharding, /) -> tuple[Any, jax.Array]:
     """
     op = "shard"
     count = shard_count(op, sharding)
-    tree = host.fetch(op, tree)
+    tree = host.fetch(op, tree, keys=True)
     rows = np.arange(host.row_count(op, tree) + 1)
     bounds = _balanced(host.elements_before(tree, rows) * _ROWS_AN_ELEMENT + rows, count)
     members = host.cut(op, (tree, np.ones(len(rows) - 1, bool)), bounds, local_members(op, sharding))
@@ -107,9 +107,7 @@ def shard(tree: Any, sharding: NamedSharding, /) -> tuple[Any, jax.Array]:
 def _gathered(leaf: Any) -> Any:
     if not isinstance(leaf, jax.Array) or placement.is_traced(leaf) or leaf.is_fully_addressable:
         return leaf
-    from jax.experimental import multihost_utils
-
-    return multihost_utils.process_allgather(leaf, tiled=True)
+    return jax.device_put(leaf, leaf.sharding.update(spec=PartitionSpec()))  # type: ignore[attr-defined]
 
 
 def unshard(stack: Any, is_real_row: Any = None, /, *, device: Device | None = None) -> Any:
@@ -139,7 +137,7 @@ def unshard(stack: Any, is_real_row: Any = None, /, *, device: Device | None = N
     if device is not None:
         placement.require_device(op, device)
         placement.require_whole_rows(op, device, 0)
-    stack, mask = host.fetch(op, jax.tree.map(_gathered, (stack, is_real_row)))
+    stack, mask = host.fetch(op, jax.tree.map(_gathered, (stack, is_real_row)), keys=True)
     for field in host.fields(stack):
         if field.shape[:2] != mask.shape or (is_ragged(field) and stack_ndim(field) != 1) or not len(mask):
             raise ValueError(

@@ -35,6 +35,19 @@ def _matrix_a_row(x, axis, shared):
     return _vectors(x, shared) @ (x.lengths.astype(x.dtype)[..., None, None] * jnp.ones((1,) * axis + (2, 2)))
 
 
+def _vmap(f, **options):
+    return lambda x, axis, shared: jrg.vmap(lambda row: f(row, shared["w"]), **options)(x)
+
+
+def _pooled(row, w):
+    hidden = jnp.tanh(row[:, None] * w[:1])
+    return jax.nn.softmax(hidden @ w[1]) @ hidden
+
+
+def _recurrent(row, w):
+    return jax.lax.scan(lambda h, v: (jnp.tanh(h * w[0, 0] + v),) * 2, row.sum(), row)[1]
+
+
 def _bag(mode):
     return lambda x, axis, shared: jrg.nn.embedding_bag(shared["w"], jrg.positions(x, axis), mode=mode)
 
@@ -53,6 +66,11 @@ LAYERS = {
     "to_padded": lambda x, axis, shared: jrg.to_padded(x, max_length=MAX_LENGTH),
     "segment_ids": lambda x, axis, shared: jrg.segment_ids(x),
     "records": lambda x, axis, shared: jrg.zip({"a": x, "b": x > 0})[x < 1]["a"],
+    "vmap_center": _vmap(lambda row, w: jnp.sort(row - row.mean())[::-1] * w[2, 0]),
+    "vmap_ends": _vmap(lambda row, w: row[-1] - row[0] * w[2, 1], fill_value=0),
+    "vmap_pooled": _vmap(_pooled),
+    "vmap_pairs": _vmap(lambda row, w: jnp.exp(-((row[:, None] - row[None]) ** 2) * w[3, 0]).sum(1)),
+    "vmap_scan": _vmap(_recurrent),
     "uniform": lambda x, axis, shared: jrg.random.uniform(_row_keys(x, axis, shared), x),
     "normal": lambda x, axis, shared: jrg.random.normal(_row_keys(x, axis, shared), x),
     "randint": lambda x, axis, shared: jrg.random.randint(_row_keys(x, axis, shared), x, 0, 9),

@@ -47,6 +47,14 @@ def test_results_for_each_row_come_back_in_order(sharding, cpus):
     assert int(stack.sum()) == 28
 
 
+def test_with_one_key_a_row_draws_do_not_depend_on_the_sharding(sharding):
+    x, keys = jrg.asarray(ROWS), jax.random.split(jax.random.key(0), len(ROWS))
+    draws = jrg.random.uniform(keys, x).tolist()
+    for pair, is_real_row in [jrg.shard((keys, x), sharding), *jrg.batches((keys, x), 8, capacity=6, device=sharding)]:
+        found, back = jrg.unshard((jrg.random.uniform(*pair), pair[0]), is_real_row)
+        assert (found.tolist(), (back == keys).tolist()) == (draws, [True] * len(ROWS))
+
+
 def test_any_mask_selects_rows(sharding):
     stack, is_real_row = jrg.shard(jrg.asarray(np.arange(12).reshape(12, 1)), sharding)
     assert jrg.unshard(stack, is_real_row & (stack[:, :, 0] % 2 == 0)).tolist() == [[0], [2], [4], [6], [8], [10]]

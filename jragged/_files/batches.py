@@ -31,7 +31,7 @@ def _source(data: Any) -> tuple[Any, list[int]]:
             tree, known = memmap.contents(part)
         else:
             host.require_plain(_OP, part)
-            tree = host.fetch(_OP, part)
+            tree = host.fetch(_OP, part, keys=True)
             known = list(host.longest(tree))
         longest.extend(known)
         return tree

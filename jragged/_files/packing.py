@@ -92,7 +92,8 @@ class Packing:
         rows, extra, seen = np.zeros(0, np.int64), filler[:0], 0
         while len(rows) or seen < self.count:
             if len(rows) < sum(quotas) and seen < self.count:
-                fresh = order(seen, min(seen + max(_STRETCH, sum(quotas)), self.count))
+                # Stretches begin short, so that the first batches touch few pages of a file.
+                fresh = order(seen, min(seen + max(min(seen, _STRETCH), sum(quotas)), self.count))
                 extra = np.concatenate([extra, host.sizes(_OP, self.tree, fresh) - filler])
                 rows, seen = np.concatenate([rows, fresh]), seen + len(fresh)
             batch = []

@@ -6,6 +6,7 @@ from a damaged file. Its *ragged axes* are counted depth first, in the order of 
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -23,16 +24,27 @@ from jragged._ragged import Ragged, Values, is_ragged, slot_count, stack_ndim, w
 _LONG_ROW = 256
 
 
-def fetch(op: str, tree: Any) -> Any:
-    """`tree` as a host tree. Arrays on a CPU are not copied."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Keys:
+    """PRNG keys, for which NumPy has no dtype."""
 
-    def one(leaf: Any) -> np.ndarray:
+    data: Any
+    impl: Any = dataclasses.field(metadata={"static": True})
+
+
+def fetch(op: str, tree: Any, *, keys: bool = False) -> Any:
+    """`tree` as a host tree. Arrays on a CPU are not copied. With `keys`, PRNG keys are kept for `with_keys`."""
+
+    def one(leaf: Any) -> Any:
         if isinstance(leaf, jax.core.Tracer):
             raise checks.TracedSizeError(
                 f"jragged.{op}: works on the host, but its input is being traced. Call it outside jit, vmap and grad."
             )
         if isinstance(leaf, jax.Array):
             if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+                if keys:
+                    return _Keys(one(jax.random.key_data(leaf)), jax.random.key_impl(leaf))
                 raise TypeError(f"jragged.{op}: found PRNG keys. Pass jax.random.key_data(keys).")
             if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
                 raise ValueError(f"jragged.{op}: part of the input is in other processes. Use jragged.unshard first.")
@@ -43,6 +55,15 @@ def fetch(op: str, tree: Any) -> Any:
         return array
 
     return jax.tree.map(one, tree)
+
+
+def with_keys(tree: Any) -> Any:
+    """`tree`, which is back on a device, with the PRNG keys that `fetch` found as keys again."""
+    return jax.tree.map(
+        lambda part: jax.random.wrap_key_data(part.data, impl=part.impl) if isinstance(part, _Keys) else part,
+        tree,
+        is_leaf=lambda part: isinstance(part, _Keys),
+    )
 
 
 def fields(tree: Any) -> list[Any]:
@@ -221,7 +242,7 @@ def narrowed(op: str, tree: Any) -> Any:
 
 def put(op: str, tree: Any, device: Device | None) -> Any:
     """A host tree that nobody else holds, on `device`."""
-    return jax.tree.map(lambda leaf: adopt(leaf, device), narrowed(op, tree))
+    return with_keys(jax.tree.map(lambda leaf: adopt(leaf, device), narrowed(op, tree)))
 
 
 def elements_before(values: Values, bounds: np.ndarray) -> np.ndarray:

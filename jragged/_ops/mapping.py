@@ -23,7 +23,11 @@ def fill_spares(values: Array, count: Array) -> Array:
     Whatever a function and its derivatives do with real data they then do there, so the zero cotangent of a spare
     slot meets no NaN on its way to a shared parameter.
     """
-    return jnp.where(K.column(K.iota(len(values)) < count, values), values, lax.stop_gradient(values[:1]))
+    first = lax.stop_gradient(values[:1])
+    if lowering.varying_axes(count) and dtypes.is_inexact(values.dtype):
+        # `unless_empty` cannot guard replicated parameters from an empty shard, and 1 suits most functions.
+        first = K.keep_live(first, count, 1)
+    return jnp.where(K.column(K.iota(len(values)) < count, values), values, first)
 
 
 def unless_empty(shared: Any, count: Array) -> Any:
