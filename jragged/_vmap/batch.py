@@ -14,6 +14,7 @@ from jragged import _kernels as K
 from jragged._core import checks, dtypes
 from jragged._vmap import sizes
 from jragged._vmap.errors import NoRuleError
+from jragged._vmap.gate import gated
 from jragged._vmap.sizes import Size
 
 SHORT_ROWS = "If such rows are expected, pass min_length= and fill_value= to skip them."
@@ -44,6 +45,10 @@ class Slots(NamedTuple):
     def sealed(self, array: Array) -> Array:
         """`array` with zeros, and so no gradient, in the slots that are not live."""
         return array if self.live is None or not dtypes.is_inexact(array.dtype) else K.keep(self.live, array)
+
+    def gated(self, array: Array) -> Array:
+        """`array` with no gradient in the slots that are not live."""
+        return array if self.live is None or not dtypes.is_inexact(array.dtype) else gated(array, self.live)
 
 
 def _static(default: Any) -> Any:

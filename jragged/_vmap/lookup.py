@@ -16,7 +16,7 @@ from jragged._vmap import pairs
 from jragged._vmap.batch import SHORT_ROWS, Batch, moved
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.sizes import Shape, Size, is_length, length_axes, unit, without
-from jragged._vmap.values import Value, fully_stored, stored
+from jragged._vmap.values import Value, compute, fully_stored, stored
 
 Index = Mapping[int, Array]
 """Positions on some axes of a value, among them all its length axes."""
@@ -50,6 +50,15 @@ def read(batch: Batch, x: Value, rows: Array, index: Index, valid: Array) -> Arr
         data, lead = jnp.asarray(x.data)[None], jnp.zeros_like(rows)
     table, entries, _ = _table(data, x.shape, lead, index)
     return moved(lambda table: K.gather(table, jnp.where(valid, entries, -1)), table)
+
+
+def filled(batch: Batch, items: Value, found: Value, number: Any) -> Value:
+    """The results of `Grid.read`, with `number` for the items that do not exist."""
+
+    def choose(flag: Array, item: Array) -> Array:
+        return jnp.where(flag, item, jnp.asarray(number, item.dtype))
+
+    return compute(batch, choose, [found, items], items.shape, items.dtype)
 
 
 class Grid:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jragged import _kernels as K
-from jragged._core import checks, dtypes
+from jragged._core import checks
 from jragged._core.dispatch import compiled
 from jragged._ops.broadcast import same_offsets
 from jragged._ops.capacity import resize
@@ -40,15 +40,6 @@ class Plan(NamedTuple):
     max_length: int | None
     skips: bool
     pair_counts: tuple[int | None, ...] = ()
-
-
-@jax.custom_jvp
-def _gated(array: Array, live: Array) -> Array:
-    """`array`, with a gradient only in the `live` slots. Unlike a mask it costs the forward pass nothing."""
-    return array
-
-
-_gated.defjvp(lambda primals, tangents: (_gated(*primals), K.keep(primals[1], tangents[0])))
 
 
 def _require_length(lengths: Array, bad: Array, problem: str) -> Array | int:
@@ -99,9 +90,7 @@ def _member(plan: Plan, ragged: Sequence[Ragged], dense: Sequence[Array], consta
             else:
                 array = moved(lambda a: K.copy_ranges([a], given[name][:-1], slots.offsets, slots.capacity), array)
             array = array[:, None]
-        if slots.live is not None and dtypes.is_inexact(array.dtype):
-            array = _gated(array, slots.live)
-        return Value(array, shape, True, () if source is None else (0,))
+        return Value(slots.gated(array), shape, True, () if source is None else (0,))
 
     supplies = {None: iter(dense), **{source: iter(x.values.values()) for source, x in enumerate(ragged)}}
     shapes = [variable.aval.shape for variable in jaxpr.invars[len(constants) :]]

@@ -50,8 +50,12 @@ def _has_own_derivatives(jaxpr: Any) -> bool:
     for equation in jaxpr.eqns:
         if equation.primitive.name == "custom_vjp_call":
             return True
-        if equation.primitive.name == "custom_jvp_call" and not is_jax_code(equation.params["jvp_jaxpr_fun"]):
-            return True
+        if equation.primitive.name == "custom_jvp_call":
+            body, rule = equation.params["call_jaxpr"].jaxpr, equation.params["jvp_jaxpr_fun"]
+            # `defjvps` hides a user's rules inside a function of JAX's that is named jvp.
+            is_hidden = rule.debug_info.func_name == "jvp" and not body.debug_info.func_name.startswith("relu")
+            if is_hidden or not (is_jax_code(body) and is_jax_code(rule)):
+                return True
     return any(map(_has_own_derivatives, subjaxprs(jaxpr)))
 
 

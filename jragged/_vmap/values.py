@@ -105,7 +105,7 @@ def slots_of(batch: Batch, x: Value) -> Slots:
 
 def _repeat(slots: Slots, array: Array) -> Array:
     repeated = jnp.broadcast_to(array, (slots.capacity, *array.shape))
-    return slots.sealed(repeated) if isinstance(array, jax.core.Tracer) else repeated
+    return slots.gated(repeated) if isinstance(array, jax.core.Tracer) else repeated
 
 
 def stored(batch: Batch, x: Value, axis: int | None = None) -> Value:
@@ -146,7 +146,7 @@ def map_slots(
     ]
     if exposed and linear:
         arrays = [slots.sealed(x.data) if x.mapped and x.hint is not TIDY else x.data for x in operands]
-        return [slots.sealed(result) for result in jax.vmap(function, axes)(*arrays)]
+        return [slots.gated(result) for result in jax.vmap(function, axes)(*arrays)]
     for i in exposed:
         arrays[i], axes[i] = _repeat(slots, arrays[i]), 0
     return jax.vmap(function, axes)(*arrays)

@@ -57,7 +57,7 @@ def test_empty_rows_reduce_as_the_ops_do(x, kernels):
 
 
 def everything(w, r):
-    attended = jax.nn.softmax(r[:, None] * r * w) @ r
+    attended = jax.nn.softmax(r[:, None] * r[None] * w) @ r
     state = lax.scan(lambda c, a: (c * w + a, None), w, jnp.sort(r)[::-1])[0]
     return attended.sum() + state + (w / r[1:]).sum() + jnp.concatenate([r, r]).sum()
 
@@ -130,7 +130,7 @@ def test_lengths_must_agree_only_where_f_needs_it(x):
 
 
 def test_two_length_axes_in_a_result_need_max_length_under_jit(x):
-    outer = jrg.vmap(lambda r: r[:, None] * r)
+    outer = jrg.vmap(lambda r: jnp.outer(r, r))
     assert outer(x).values.capacity == 9 + 4 + 1
     with pytest.raises(TypeError, match="Pass max_length="):
         jax.jit(outer)(x)
@@ -195,8 +195,8 @@ def test_closures_never_go_stale(x, monkeypatch):
 
 def test_a_changed_derivative_rule_is_seen(x):
     def slope(gain):
-        same = jax.custom_jvp(lambda a: a)
-        same.defjvp(lambda primals, tangents: (*primals, gain * tangents[0]))
+        same = jax.custom_jvp(jnp.positive)
+        same.defjvps(lambda tangent, *_: gain * tangent)
         return jax.grad(lambda w: jrg.vmap(lambda r: same(w * r).sum())(x).sum())(1.0)
 
     assert (slope(1.0), slope(2.0)) == (21, 42)

@@ -6,7 +6,6 @@ Where JAX promises or clamps an index on a length axis without being asked to, o
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,11 +17,11 @@ from jragged._core import dtypes
 from jragged._vmap.batch import Batch
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter import rule
-from jragged._vmap.lookup import Grid
+from jragged._vmap.lookup import Grid, filled
 from jragged._vmap.rules.slicing import changed_axes, grid_over, window
 from jragged._vmap.sizes import Shape, is_length, length_axes, replaced, unit
 from jragged._vmap.steps import Step
-from jragged._vmap.values import Value, compute, local, stored
+from jragged._vmap.values import Value, local, stored
 
 _SCATTERS = {
     "scatter": "set",
@@ -87,8 +86,7 @@ def _gather(batch: Batch, step: Step, x: Value, indices: Value) -> Value | list[
     items, found = grid.read(x, index, where)
     if mode != Mode.FILL_OR_DROP:
         return items
-    filled = functools.partial(lambda fill, flag, item: jnp.where(flag, item, jnp.asarray(fill, item.dtype)), fill)
-    return compute(batch, filled, [found, items], step.shape, step.dtype)
+    return filled(batch, items, found, fill)
 
 
 @rule(*_SCATTERS)
@@ -117,7 +115,7 @@ def _box(batch: Batch, x: Value, starts: Sequence[Value], shape: Shape) -> tuple
     return grid, index
 
 
-@rule("dynamic_slice")
+@rule("dynamic_slice", always=True)
 def _dynamic_slice(batch: Batch, step: Step, x: Value, *starts: Value) -> Value | list[Value]:
     if changed_axes(x.shape, step.shape):
         grid, index = _box(batch, x, starts, step.shape)

@@ -19,7 +19,7 @@ from jragged._vmap.interpreter import rule
 from jragged._vmap.rules.reductions import reduced
 from jragged._vmap.sizes import is_length, unit
 from jragged._vmap.steps import Step
-from jragged._vmap.values import TIDY, Constant, Type, Value, compute, local, stored
+from jragged._vmap.values import TIDY, Constant, Type, Value, compute, local, slots_of, stored
 
 
 class _Term(NamedTuple):
@@ -70,6 +70,24 @@ def _product(a: Array, a_labels: Labels, b: Array, b_labels: Labels, out: Labels
 def _in_dtype(kernel: Callable[..., Array], a: Array, b: Array, offsets: Array, dtype: Any) -> Array:
     work = jnp.int32 if dtype == jnp.bool_ else dtype
     return kernel(a.astype(work), b.astype(work), offsets).astype(dtype)
+
+
+def _with_shared_matrix(
+    batch: Batch, items: _Term, matrix: _Term, out: Labels, result: Type, options: dict[str, Any]
+) -> Value:
+    """One plain product of two matrices, the form in which XLA transposes no buffer, forward or backward."""
+    summed = [label for label in items.fixed if label not in out]
+    own, new = ([label for label in term.fixed if label in out] for term in (items, matrix))
+    slots = slots_of(batch, items.value)
+    values = _grouped(items.value.data, items.labels, own, summed)
+    values = values[:, 0] if values.shape[1] == 1 else values
+    weights = _grouped(jnp.asarray(matrix.value.data)[None], matrix.labels, summed, new)[0]
+    values = values if items.value.hint is TIDY else slots.sealed(values)
+    found = slots.gated(
+        lax.dot_general(*lowering.vary_together(values, weights), (([values.ndim - 1], [0]), ([], [])), **options)
+    )
+    axes = tuple(map(out.index, items.varying))
+    return Value(_ungrouped(found, own + new, out, result.shape), result.shape, True, axes)
 
 
 def _with_row_matrix(batch: Batch, items: _Term, matrix: _Term, out: Labels, result: Type) -> Value:
@@ -171,6 +189,8 @@ def _itemwise(batch: Batch, a: _Term, b: _Term, out: Labels, result: Type, optio
     a, b = (a, b) if len(a.value.axes) + a.value.mapped >= len(b.value.axes) + b.value.mapped else (b, a)
     if len(a.varying) == 1 and b.value.mapped and not b.varying and any(x not in out for x in a.fixed):
         return _with_row_matrix(batch, a, b, out, result)
+    if a.value.mapped and len(a.varying) < 2 and not b.value.mapped and not set(a.labels) & set(b.labels) & set(out):
+        return _with_shared_matrix(batch, a, b, out, result, options)
     labels = a.labels, b.labels
 
     def product(x: Array, y: Array) -> list[Array]:

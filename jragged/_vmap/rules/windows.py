@@ -11,10 +11,10 @@ from jragged._core import dtypes
 from jragged._vmap.batch import Batch
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter import rule
-from jragged._vmap.lookup import Grid
+from jragged._vmap.lookup import Grid, filled
 from jragged._vmap.sizes import is_length, length_axes, replaced
 from jragged._vmap.steps import Step
-from jragged._vmap.values import Value, compute, local
+from jragged._vmap.values import Value, local
 
 _POOLS = {"reduce_window_sum": "sum", "reduce_window_max": "max", "reduce_window_min": "min"}
 
@@ -74,7 +74,6 @@ def _pool(batch: Batch, step: Step, x: Value) -> list[Value]:
     if not is_length(count):
         raise NoRuleError("its result must have a length axis")
     items, found = _windows(batch, x, axis, count, size, stride, low, spacing, dilation)
-    blank = dtypes.identity(op, x.dtype)
-    windows = compute(batch, lambda flag, item: jnp.where(flag, item, blank), [found, items], items.shape, x.dtype)
+    windows = filled(batch, items, found, dtypes.identity(op, x.dtype))
     one = _on_one_window(step, axis, *names)
     return local(batch, lambda window: one.bind(window[0]), [windows], step.results, [{0: axis}])
