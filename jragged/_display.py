@@ -134,7 +134,7 @@ class _Row:
 def _rows(x: Ragged, member: Member = ()) -> Any:
     """The `_Row`s at each end, in a list for each stack axis. A string stands for what is left out."""
     if len(member) < stack_ndim(x):
-        size = x.shape[len(member)]
+        size = x.offsets.shape[len(member)]
         return _with_gap([_rows(x, (*member, i)) for i in _ends(size, _MEMBERS if member else 2 * _MEMBERS)], size)
     shown = _ends(x.nrows, _ROWS - bool(member))
     try:
@@ -164,7 +164,8 @@ def _slots(x: Ragged) -> str:
 def _devices(leaf: Any) -> str:
     if not isinstance(leaf, jax.Array):
         return "host"
-    names = [f"{d.platform}:{d.id}" for d in sorted(leaf.sharding.device_set, key=lambda d: d.id)]
+    devices: Any = leaf.sharding.device_set
+    names = [f"{d.platform}:{d.id}" for d in sorted(devices, key=lambda d: d.id)]
     return _per_axis(_with_gap([names[i] for i in _ends(len(names), 2)], len(names)))
 
 
@@ -200,7 +201,7 @@ def _children(x: Ragged) -> str:
     short = reprlib.Repr()
     short.maxother = _WIDTH
     try:
-        return f"Ragged(offsets={short.repr(x.offsets)}, values={short.repr(x.values)})"
+        return f"Ragged(offsets={short.repr(x._offsets)}, values={short.repr(x._values)})"
     except Exception:
         return "Ragged(...)"
 

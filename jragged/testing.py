@@ -70,7 +70,7 @@ def _compare(a: Values, b: Any, count: int, name: _Namer, close: Callable[..., A
             row = int(np.searchsorted(offsets, slot, "right")) - 1
             return f"{name(row)}[{slot - offsets[row]}]" if row < count else f"{name(0)}[:]"
 
-        _compare(a.values, b.values if is_ragged(b) else list(itertools.chain(*b)), offsets[-1], inner, close)
+        _compare(a.values, b.values if is_ragged(b) else list(itertools.chain(*b)), int(offsets[-1]), inner, close)
     else:
         _compare_arrays(a[:count], b, name, close)
 
@@ -117,6 +117,7 @@ def assert_allclose(
     if placement.is_traced((actual, expected)):
         raise TypeError("jragged.testing.assert_allclose: the arrays are being traced. Under jit use jragged.allclose.")
     actual, expected = jax.device_get((actual, expected))
+    structure: Any
     leaves, structure = jax.tree.flatten_with_path(actual, is_leaf=is_ragged)
     try:
         others = structure.flatten_up_to(expected)

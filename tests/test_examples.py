@@ -48,11 +48,12 @@ def test_quickstart_explains_a_bad_file(tmp_path, capsys, text, message):
     assert message in capsys.readouterr().err
 
 
-def test_graph_attention_learns(tmp_path, capsys):
+def test_graph_attention_learns(tmp_path, capsys, monkeypatch):
     gat = example("graph_attention", "optax", "pyarrow", "tqdm")
-    table, path = gat.generate(nodes=300), str(tmp_path / "graph.parquet")
+    monkeypatch.setattr(gat, "OPTIMIZER", gat.optax.adam(0.03))  # The paper's needs hundreds of epochs.
+    table, path = gat.generate(), str(tmp_path / "graph.parquet")
     gat.pq.write_table(table, path)
-    gat.main([path, "--epochs", "200"])
+    gat.main([path, "--epochs", "40"])
     assert float(re.search(r"test accuracy: ([\d.]+)%", capsys.readouterr().out)[1]) > 70  # Chance is 25.
     gat.pq.write_table(table.drop_columns("label"), path)
     with pytest.raises(SystemExit):

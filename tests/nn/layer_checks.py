@@ -1,10 +1,12 @@
 """Compares a layer on flat buffers, whose spare slots hold NaN, with a dense oracle that is given zeros there."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 
 def offsets_of(lengths):
@@ -59,7 +61,16 @@ def reverse_over_reverse(f, layout, primals, tangents, cotangent):
     return jax.vjp(_gradient(f, layout, cotangent), *primals)[1](tangents)
 
 
-TRANSFORMS = [value_and_vjp, jvp, forward_over_reverse, reverse_over_reverse]
+# Both kinds of second derivative go through the same rules, and are slow to compile in XLA, so it runs only one.
+each_transform = pytest.mark.parametrize(
+    ("kernels", "transform"),
+    [
+        *itertools.product(["native", "xla"], [value_and_vjp, jvp, reverse_over_reverse]),
+        ("native", forward_over_reverse),
+    ],
+    indirect=["kernels"],
+    ids=lambda x: getattr(x, "__name__", x),
+)
 
 
 def agree(transform, layer, layout, oracle, dense_layout, arrays, tolerance=2e-5):

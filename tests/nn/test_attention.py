@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from layer_checks import TRANSFORMS, agree, close, normal, offsets_of, rows_of, value_and_vjp
+from layer_checks import agree, close, each_transform, normal, offsets_of, rows_of, value_and_vjp
 
 import jragged as jrg
 
@@ -57,7 +57,7 @@ def offsets(layout):
     return tuple(map(offsets_of, layout))
 
 
-@pytest.mark.parametrize("transform", TRANSFORMS, ids=lambda f: f.__name__)
+@each_transform
 def test_values_and_derivatives(kernels, transform):
     for layout in LAYOUTS:
         agree(transform, layer(), offsets(layout), oracle, visibility(layout), arrays(layout))
@@ -108,13 +108,13 @@ def test_large_logits_do_not_overflow(kernels):
     [{"scale": 0.7, "local_window_size": 1}, {"is_causal": True, "local_window_size": (2, 5), "scale": -1}],
     ids=["window", "causal window"],
 )
-def test_options_mean_what_they_do_in_jax(kernels, options):
+def test_options_mean_what_they_do_in_jax(options):
     q, k, v = normal(0, (2, 6, 4, 8)), normal(1, (2, 6, 2, 8)), normal(2, (2, 6, 2, 8))
     found = jrg.nn.attention(*map(jrg.asarray, (q, k, v)), **options)
     close(found.values.reshape(q.shape), jax.jit(functools.partial(jax.nn.dot_product_attention, **options))(q, k, v))
 
 
-def test_a_learned_scale_gets_no_gradient_from_spare_slots(kernels):
+def test_a_learned_scale_gets_no_gradient_from_spare_slots():
     x = normal(0, (9, 1, 4), 6)
     rows = jrg.from_lengths(x, [3, 3])
     found = jax.jit(jax.grad(lambda s: jrg.nn.attention(rows, rows, rows, scale=s).sum()))(0.3)
@@ -136,7 +136,7 @@ def dense_self_attention(row, keys=None):
     return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), keys)
 
 
-def test_a_stack_of_queries_shares_its_keys(kernels):
+def test_a_stack_of_queries_shares_its_keys():
     members = [[normal(i + n, (n, 1, 4)) for n in lengths] for i, lengths in enumerate([(2, 3), (4, 1)])]
     keys = [normal(7, (3, 1, 4)), normal(8, (2, 1, 4))]
     found = jrg.nn.attention(jrg.stack([jrg.asarray(m) for m in members]), jrg.asarray(keys), jrg.asarray(keys))

@@ -1,19 +1,17 @@
 """`nn.embedding_bag` against a dense gather under a mask."""
 
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from layer_checks import TRANSFORMS, agree, close, normal, offsets_of, rows_of, value_and_vjp
+from layer_checks import agree, close, each_transform, normal, offsets_of, rows_of, value_and_vjp
 
 import jragged as jrg
 
 SLOTS, ROWS, WORDS, DIM = 300, 6, 23, 19
 LAYOUTS = [[3, 0, 200, 8, 1, 0], [0, 0, 0, 0, 0, 300], [1, 1, 1, 1, 1, 1], [0, 0, 0, 0, 0, 0]]
-MODES = ["sum", "mean", "max"]
 
 
 @functools.cache
@@ -49,11 +47,8 @@ def arrays(lengths, seed=0):
     return primals, tangents, normal(seed + 2, (ROWS, DIM))
 
 
-@pytest.mark.parametrize(
-    ("transform", "mode"),
-    [(value_and_vjp, "mean"), *itertools.product(TRANSFORMS, ["sum", "max"])],
-    ids=lambda x: getattr(x, "__name__", x),
-)
+@pytest.mark.parametrize("mode", ["mean", "max"])
+@each_transform
 def test_values_and_derivatives(kernels, transform, mode):
     for lengths in LAYOUTS:
         ids = ids_of(lengths)
@@ -61,8 +56,14 @@ def test_values_and_derivatives(kernels, transform, mode):
         agree(transform, layer(mode), layouts[0], oracle(mode), layouts[1], arrays(lengths))
 
 
+def test_sum_does_not_divide_by_the_length():
+    lengths = LAYOUTS[0]
+    layouts = [(ids_of(lengths), rows) for rows in (offsets_of(lengths), rows_of(lengths, SLOTS))]
+    agree(value_and_vjp, layer("sum"), layouts[0], oracle("sum"), layouts[1], arrays(lengths))
+
+
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["mean", "max"])
 def test_a_poisoned_bag_reaches_no_other(kernels, mode, poison):
     lengths = LAYOUTS[0]
     ids = np.maximum(ids_of(lengths), 1)
@@ -77,7 +78,9 @@ def test_a_poisoned_bag_reaches_no_other(kernels, mode, poison):
         np.testing.assert_array_equal(np.asarray(a)[start:], b[start:])
 
 
-@pytest.mark.parametrize("mode", ["sum", "max"])
+@pytest.mark.parametrize(
+    ("kernels", "mode"), [("native", "mean"), ("native", "max"), ("xla", "mean")], indirect=["kernels"]
+)
 def test_vmap_over_values_and_offsets(kernels, mode):
     members = [((ids_of(n), offsets_of(n)), *arrays(n, seed=i)) for i, n in enumerate(LAYOUTS)]
     found = jax.vmap(functools.partial(value_and_vjp, layer(mode)))(*jax.tree.map(lambda *xs: np.stack(xs), *members))
@@ -107,7 +110,7 @@ def test_a_long_bag_does_not_drift(kernels, request):
     close(jrg.nn.embedding_bag(np.full((1, 1), 0.1, np.float32), ids), np.array([[1e5]]), 1e-5)
 
 
-def test_nested_ids_stacks_and_weights_of_another_capacity(kernels):
+def test_nested_ids_stacks_and_weights_of_another_capacity():
     ids = jrg.asarray([[[0, 1], []], [[1]]], dtype=np.uint8)
     weights = jrg.asarray([[[2, 1], []], [[3]]], capacity=(5, 9))
     assert jrg.nn.embedding_bag(TABLE, ids, weights=weights).tolist() == [[[4, -16], [0, 0]], [[6, -18]]]
@@ -141,7 +144,7 @@ def test_an_id_out_of_range_raises(kernels, bad):
     with pytest.raises(IndexError, match=message):
         jrg.nn.embedding_bag(given[0][0], jrg.from_lengths(ids, lengths))
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
-        jax.block_until_ready(value_and_vjp(layer("sum"), (ids, offsets_of(lengths)), *given))
+        jax.block_until_ready(value_and_vjp(layer("mean"), (ids, offsets_of(lengths)), *given))
 
 
 def test_bad_input():

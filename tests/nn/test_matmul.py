@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from layer_checks import TRANSFORMS, agree, close, normal, offsets_of, rows_of, value_and_vjp
+from layer_checks import agree, close, each_transform, normal, offsets_of, rows_of, value_and_vjp
 
 import jragged as jrg
 
@@ -30,7 +30,7 @@ def arrays(lengths, shape=(ROWS, M, N), dtype=np.float32, seed=0):
 
 
 @pytest.mark.parametrize("shape", [(M, N), (ROWS, M, N)], ids=["shared", "per row"])
-@pytest.mark.parametrize("transform", TRANSFORMS, ids=lambda f: f.__name__)
+@each_transform
 def test_values_and_derivatives(kernels, transform, shape):
     for lengths in LAYOUTS:
         agree(transform, layer, offsets_of(lengths), oracle, rows_of(lengths, SLOTS), arrays(lengths, shape))
