@@ -254,6 +254,12 @@ def test_polars():
     assert pl.DataFrame(jrg.to_arrow(jrg.from_arrow(frame.drop("name"))))["x"].to_list() == ROWS
 
 
+def test_hugging_face_data_sets():
+    datasets = pytest.importorskip("datasets")
+    columns = jrg.from_arrow(datasets.Dataset.from_dict({"ids": ROWS, "label": list(range(5))}).select([3, 0, 2]))
+    assert (columns["ids"].tolist(), columns["label"].tolist()) == ([[2, 3], [9, 9], []], [3, 0, 2])
+
+
 def test_awkward_layouts():
     ak = pytest.importorskip("awkward")
     rows, records = ak.Array(ROWS), ak.Array(RECORDS)

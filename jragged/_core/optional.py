@@ -1,9 +1,15 @@
-"""Imports a package that jragged does not depend on."""
+"""Packages that jragged does not depend on."""
 
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import Any
+
+
+def is_instance(obj: Any, module: str, *names: str) -> bool:
+    """Whether `obj` is of one of these classes. It imports nothing: no object comes from a module not yet imported."""
+    return any(isinstance(obj, getattr(sys.modules.get(module), name, ())) for name in names)
 
 
 def require(op: str, name: str, extra: str | None = None) -> Any:

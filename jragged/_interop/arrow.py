@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import sys
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -25,12 +24,15 @@ def is_arrow(obj: Any) -> bool:
 def _as_pyarrow(op: str, pa: Any, obj: Any) -> Any:
     if isinstance(obj, (pa.Array, pa.ChunkedArray, pa.Table)):
         return obj
-    if "pandas" in sys.modules and isinstance(obj, sys.modules["pandas"].DataFrame):
+    if optional.is_instance(obj, "pandas", "DataFrame"):
         return pa.Table.from_pandas(obj, preserve_index=False)
+    if optional.is_instance(obj, "datasets", "Dataset"):
+        # Unlike `obj.data`, this follows a `shuffle` or `select`.
+        return obj.with_format("arrow")[:]
     if not is_arrow(obj):
         raise TypeError(
             f"jragged.{op}: a {type(obj).__name__} is not Arrow data. Pass an Arrow array or table, or use "
-            "jragged.asarray. For a Hugging Face data set, pass dataset.with_format('arrow')[:]."
+            "jragged.asarray."
         )
     return pa.array(obj) if hasattr(obj, "__arrow_c_array__") else pa.chunked_array(obj)
 
@@ -158,8 +160,8 @@ def from_arrow(
     A fixed-size list of numbers becomes a dense axis, unless it is `obj` itself. Strings, maps and dates are refused.
 
     Args:
-        obj: A pyarrow array, chunked array or table, or any object with the Arrow PyCapsule interface, such as a Polars
-            or pandas column or frame.
+        obj: A pyarrow array, chunked array or table; any object with the Arrow PyCapsule interface, such as a Polars
+            or pandas column or frame; or a Hugging Face `Dataset`.
         null_rows: Whether a null list raises or becomes an empty row, at any depth.
         fill_value: The number that replaces a null item. Without it, one raises.
         dtype: The dtype of all elements, by default each column's own.

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import numpy as np
 
+from jragged._core.optional import is_instance
 from jragged._core.placement import Device
 from jragged._interop import arrow, awkward, torch, transfer
 from jragged._ops import buffers
 from jragged._ragged import Ragged, wrap
-
-
-def _is(obj: Any, module: str, *names: str) -> bool:
-    # An object of a library that nobody has imported cannot exist.
-    return any(isinstance(obj, getattr(sys.modules.get(module), name, ())) for name in names)
 
 
 def _from_sparse(op: str, matrix: Any, dtype: Any, copy: bool | None, device: Device | None) -> Ragged:
@@ -31,13 +26,13 @@ def _from_sparse(op: str, matrix: Any, dtype: Any, copy: bool | None, device: De
 
 def read(op: str, obj: Any, dtype: Any, copy: bool | None, rank: int | None, device: Device | None) -> Ragged | None:
     """`obj` as a `Ragged`, or None if it is not one of the arrays known here."""
-    if _is(obj, "scipy.sparse", "sparray", "spmatrix"):
+    if is_instance(obj, "scipy.sparse", "sparray", "spmatrix"):
         return _from_sparse(op, obj, dtype, copy, device)
-    if _is(obj, "torch", "Tensor") and obj.is_nested:
+    if is_instance(obj, "torch", "Tensor") and obj.is_nested:
         tree = torch.read(op, obj, copy, rank)
-    elif _is(obj, "awkward", "Array"):
+    elif is_instance(obj, "awkward", "Array"):
         tree = awkward.read(op, obj, copy)
-    elif _is(obj, "pandas", "Series") and isinstance(obj.dtype, np.dtype):
+    elif is_instance(obj, "pandas", "Series") and isinstance(obj.dtype, np.dtype):
         # Python objects are read as lists are. On the way through Arrow, NaN would become null.
         return None
     elif arrow.is_arrow(obj):
