@@ -113,7 +113,8 @@ from jragged._ops.reduce import (
 from jragged._ops.reshape import flatten, stack, unflatten, unstack, windows
 from jragged._ops.running import associative_scan, cummax, cummin, cumprod, cumsum, log_softmax, positions, softmax
 from jragged._ops.slicing import diff, flip, roll
-from jragged._ops.take import take, take_along_axis
+from jragged._ops.take import take
+from jragged._ops.take_along import take_along_axis
 from jragged._ragged import Ragged
 from jragged._sharding import shard, unshard
 from jragged._vmap import vmap

@@ -34,7 +34,7 @@ from jragged._ops.structure import (
     require_ragged,
     with_flat,
 )
-from jragged._ops.take import take_inside_rows
+from jragged._ops.take_along import take_inside_rows
 from jragged._ragged import Capacity, Ragged, levels, wrap
 
 __all__ = ["bernoulli", "categorical", "choice", "dropout", "normal", "permutation", "randint", "uniform"]

@@ -82,6 +82,12 @@ def test_arithmetic_wraps():
     assert (jrg.asarray([[127], []], dtype=np.int8) + 1).tolist() == [[-128], []]
 
 
+def test_a_shift_beyond_int32_rolls_exactly():
+    x = jrg.asarray([[1, 2, 3], [4, 5], []])
+    assert jrg.roll(x, np.uint32(2**31), 1).tolist() == [[2, 3, 1], [4, 5], []]
+    assert jrg.roll(x, np.uint32(2**31), 0).tolist() == [[4, 5], [], [1, 2, 3]]
+
+
 def test_a_requested_dtype(kernels):
     x = jrg.asarray([[100, 100, 100], [1]], dtype=np.int8)
     assert x.sum(1).tolist() == [300, 1]

@@ -279,6 +279,7 @@ IN_THE_CALL = [
     (IndexError, "one entry a row", lambda x: x[np.array([True, False])]),
     (KeyError, "no field 'a'", lambda x: x["a"]),
     (ValueError, "does not fit the selection", lambda x: x.at[:, 0].set(np.ones(2))),
+    (ValueError, "has 3 items, but max_length is 0", lambda x: jrg.to_padded(x, max_length=0)),
     (ValueError, "axis 2 is out of range", lambda x: x.sum(2)),
     (ValueError, "innermost ragged axis", lambda x: jrg.sort(x, 0)),
     (ValueError, "innermost ragged axis", lambda x: jrg.random.categorical(jax.random.key(0), x, 0)),

@@ -95,7 +95,7 @@ def test_forward_mode_and_second_order(kernels):
         assert_gradient(second, slope(gradient, flat, direction, 1e-4), name, 1e-2)
 
 
-def test_scan_and_remat(kernels):
+def test_scan_and_remat():
     members = [random_rows(lengths) for lengths in [LENGTHS, (2, 2, 0, 0, 1, 3)]]
     stack = jrg.stack([ragged(rows) for rows in members])
     ops = SOME[::2]

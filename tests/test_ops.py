@@ -1,4 +1,7 @@
-"""Every op of the table against its oracle: eager, jit, vmap, stacks, item axes, records, nesting and edge layouts."""
+"""Every op of the table against its oracle: eager, jit, vmap, stacks, item axes, records, nesting and edge layouts.
+
+The tests of structure run on the default kernel set alone, since they reach the kernels in no new way.
+"""
 
 import functools
 
@@ -61,7 +64,7 @@ def test_vmap_over_a_stack(kernels):
         assert_same(result, [BY_NAME[name].oracle(rows) for rows in MEMBERS], name)
 
 
-def test_a_stack_directly(kernels):
+def test_a_stack_directly():
     results = jax.jit(together(INSIDE, 2))(jrg.stack([ragged(rows) for rows in MEMBERS]))
     for name, result in results.items():
         assert_same(result, [BY_NAME[name].oracle(rows) for rows in MEMBERS], name)
@@ -74,7 +77,7 @@ def test_item_axes(kernels):
         assert_same(result, BY_NAME[name].oracle(rows), name, 1e-4)
 
 
-def test_the_inner_axis_of_nested_rows(kernels):
+def test_the_inner_axis_of_nested_rows():
     rows = random_rows((3, 0, 6, 1, 4, 2))
     # The last row is spare.
     results = jax.jit(together(INSIDE, 2))(jrg.from_lengths(ragged(rows), [2, 0, 3]))
@@ -84,7 +87,7 @@ def test_the_inner_axis_of_nested_rows(kernels):
 
 
 @pytest.mark.parametrize("form", ["records", "rows", "records with rows"])
-def test_items_move_whole(form, kernels):
+def test_items_move_whole(form):
     numbers = ragged(random_rows()).values
     inner = ragged(random_rows([i % 3 for i in range(CAPACITY)]), capacity=200)
     values = {"records": {"a": numbers, "b": {"c": np.arange(40).reshape(20, 2)}}, "rows": inner}.get(
@@ -100,7 +103,7 @@ def test_items_move_whole(form, kernels):
 
 
 @pytest.mark.parametrize(("nrows", "capacity"), [(0, 0), (0, 3), (3, 0)])
-def test_nothing_to_work_on(nrows, capacity, kernels):
+def test_nothing_to_work_on(nrows, capacity):
     rows = random_rows((0,) * nrows)
     x = ragged(rows, capacity)
     ops = [op for op in OPS if op.min_rows <= nrows]

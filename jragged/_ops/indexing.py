@@ -14,7 +14,8 @@ from jragged._ops import slicing
 from jragged._ops.filter import filter
 from jragged._ops.records import get_field
 from jragged._ops.structure import has_ragged, map_fields, require_ragged, with_flat
-from jragged._ops.take import as_index, in_range, row, take, take_along_axis, take_points
+from jragged._ops.take import as_index, in_range, row, take, take_points
+from jragged._ops.take_along import take_along_axis
 from jragged._ragged import Ragged, is_ragged, levels, stack_ndim
 
 _OP = "getitem"

@@ -33,6 +33,11 @@ def _longest(*offsets: Array) -> Array:
     return functools.reduce(jnp.maximum, [jnp.diff(one).max(initial=0) for one in offsets])
 
 
+@compiled
+def _require_empty(longest: Array, *, op: str, depth: int) -> Array:
+    return longest + require_room(op, longest, 0, "the longest row has", "max_length", depth)
+
+
 def max_lengths(op: str, x: Ragged, max_length: MaxLength) -> tuple[int, ...]:
     """A bound for each ragged axis: the one given, or the longest row if the offsets are concrete."""
     groups = _all_offsets(x)
@@ -47,6 +52,9 @@ def max_lengths(op: str, x: Ragged, max_length: MaxLength) -> tuple[int, ...]:
                 "Pass max_length=, a Python int, or a tuple with one for each ragged axis."
             )
         sizes.append(dtypes.static_int(op, "max_length", jax.device_get(_longest(*offsets)) if size is None else size))
+        if size == 0 and not placement.is_traced(offsets):
+            # The result is empty, so no check inside its program would ever run.
+            _require_empty(_longest(*offsets), op=op, depth=len(sizes) - 1)
     return tuple(sizes)
 
 

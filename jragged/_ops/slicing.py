@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -96,19 +97,25 @@ def flip(x: Ragged, /, axis: int | tuple[int, ...]) -> Ragged:
     return x
 
 
+def _modulo(shift: Array, length: Any) -> Array:
+    """`shift % length` as int32, taken in the dtype of `shift` if that is the wider."""
+    dtype = np.int32 if np.can_cast(shift.dtype, np.int32) else shift.dtype
+    return (shift.astype(dtype) % jnp.maximum(length, 1).astype(dtype)).astype(jnp.int32)
+
+
 @rowwise
 def _roll(x: Ragged, shift: Any, *, op: str, axis: int) -> Ragged:
-    shift = dtypes.to_int32(jnp.asarray(shift))
+    shift = jnp.asarray(shift)
     if shift.ndim and (axis != 1 or shift.shape != (x.nrows,)):
         raise ValueError(f"jragged.{op}: shift must be a scalar, or for axis 1 one a row, but has shape {shift.shape}.")
     if axis == 0:
-        return take_rows(x, jnp.roll(K.iota(x.nrows), shift), Room(op), within=True)
+        return take_rows(x, jnp.roll(K.iota(x.nrows), _modulo(shift, x.nrows)), Room(op), within=True)
     if axis > len(levels(x)):
-        return with_flat(x, jnp.roll(x.flat_values, shift, axis - len(levels(x))))
+        return with_flat(x, jnp.roll(x.flat_values, _modulo(shift, x.shape[axis]), axis - len(levels(x))))
 
     def inside(level: Ragged, _: Any) -> Ragged:
         begin, end = level.offsets[:-1], level.offsets[1:]
-        moved = shift % jnp.maximum(end - begin, 1)
+        moved = _modulo(shift, end - begin)
         starts = jnp.stack([end - moved, begin], axis=1).ravel()
         parts = jnp.append(jnp.stack([begin, begin + moved], axis=1).ravel(), level.offsets[-1])
         return wrap(

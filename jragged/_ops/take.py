@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jragged import _kernels as K
 from jragged._core import checks, dtypes, placement
 from jragged._core.dispatch import compiled
-from jragged._ops.broadcast import align, nest, pad_axes, share_rows
+from jragged._ops import host
 from jragged._ops.build import as_values
 from jragged._ops.capacity import Room, sized, with_capacity
 from jragged._ops.items import gather_items, take_rows
@@ -23,7 +23,6 @@ from jragged._ops.structure import (
     equal_offsets,
     has_ragged,
     live_count,
-    map_fields,
     map_filling,
     map_flat,
     map_stack,
@@ -64,7 +63,7 @@ def in_range(op: str, index: Array, size: Any, what: str, *, live: Any = None, c
     )
 
 
-def _filled(values: Values, index: Array, fill: Any) -> Values:
+def filled(values: Values, index: Array, fill: Any) -> Values:
     """`values` with `fill` where `index` is -1. Inner rows are empty there already."""
 
     def one(field: Any, fill: Any) -> Any:
@@ -73,7 +72,7 @@ def _filled(values: Values, index: Array, fill: Any) -> Values:
     return values if fill is None else map_filling(one, values, fill)
 
 
-def _pick(x: Ragged, index: Ragged, fill: Any, room: Room, axis: int) -> Values:
+def pick(x: Ragged, index: Ragged, fill: Any, room: Room, axis: int) -> Values:
     """For each slot of `index`, the item at that position in the same row of `x`."""
     positions, count = index.values, index.offsets[-1]
     starts, lengths = (K.expand(a, index.offsets, index.capacity) for a in (x.offsets[:-1], jnp.diff(x.offsets)))
@@ -84,20 +83,20 @@ def _pick(x: Ragged, index: Ragged, fill: Any, room: Room, axis: int) -> Values:
     )
     slot = jnp.where(position < 0, -1, position + K.column(starts, position))
     if slot.ndim == 1:
-        return _filled(gather_items(x.values, slot, room, axis), slot, fill)
+        return filled(gather_items(x.values, slot, room, axis), slot, fill)
     values = numbers(room.op, x)
     if is_ragged(x.values) or slot.ndim != values.ndim:
         raise ValueError(f"jragged.{room.op}: an index of shape {index.shape} does not fit shape {x.shape}.")
     item = jnp.broadcast_shapes(slot.shape[1:], values.shape[1:])
     values, slot = (jnp.broadcast_to(array, (len(array), *item)) for array in (values, slot))
-    return _filled(K.gather_columns(values, slot), slot, fill)
+    return filled(K.gather_columns(values, slot), slot, fill)
 
 
-def _pick_dense(x: Ragged, index: Array, live: Any, fill: Any, room: Room, axis: int) -> Values:
-    """`_pick` for an index `[nrows, k, ...]`. The axis of size `k` is dense unless ragged ones follow it."""
+def pick_dense(x: Ragged, index: Array, live: Any, fill: Any, room: Room, axis: int) -> Values:
+    """`pick` for an index `[nrows, k, ...]`. The axis of size `k` is dense unless ragged ones follow it."""
     nrows, width = index.shape[:2]
     offsets = equal_offsets(nrows, width, live)
-    values = _pick(x, wrap(lax.collapse(index, 0, 2), offsets), fill, room, axis)
+    values = pick(x, wrap(lax.collapse(index, 0, 2), offsets), fill, room, axis)
     if has_ragged(values):
         return wrap(values, offsets)
     return jax.tree.map(lambda array: array.reshape(nrows, width, *array.shape[1:]), values)
@@ -118,9 +117,9 @@ def _take_inside(x: Ragged, index: Array, fill: Any, *, room: Room, axis: int) -
 
     def inside(level: Ragged, live: Any) -> Values:
         if index.ndim:
-            return _pick_dense(level, jnp.broadcast_to(index, (level.nrows, len(index))), live, fill, room, axis)
+            return pick_dense(level, jnp.broadcast_to(index, (level.nrows, len(index))), live, fill, room, axis)
         one_each = wrap(jnp.broadcast_to(index, (level.nrows,)), equal_offsets(level.nrows, 1, live))
-        return _pick(level, one_each, fill, room, axis - 1)
+        return pick(level, one_each, fill, room, axis - 1)
 
     rank = len(levels(x))
     if axis <= rank:
@@ -128,7 +127,7 @@ def _take_inside(x: Ragged, index: Array, fill: Any, *, room: Room, axis: int) -
     position = in_range(room.op, index, x.shape[axis], "an axis of size {2}", check=fill is None)
 
     def items(flat: Array) -> Array:
-        taken = _filled(K.gather(jnp.moveaxis(flat, axis - rank, 0), position), position, fill)
+        taken = filled(K.gather(jnp.moveaxis(flat, axis - rank, 0), position), position, fill)
         return jnp.moveaxis(taken, 0, axis - rank) if index.ndim else taken
 
     return map_flat(x, items)
@@ -140,7 +139,7 @@ def _take_table(table: Values, index: Ragged, fill: Any, *, op: str) -> Ragged:
         size = len(jax.tree.leaves(table)[0])
         what = f"a table of {size} rows"
         rows = in_range(op, index.flat_values, size, what, live=live_count(index), check=fill is None)
-        return with_flat(index, _filled(jax.tree.map(lambda array: K.gather(array, rows), table), rows, fill))
+        return with_flat(index, filled(jax.tree.map(lambda array: K.gather(array, rows), table), rows, fill))
 
     return map_stack(op, member, index)
 
@@ -159,26 +158,11 @@ def shared_by_members(x: Ragged, index: Any) -> Any:
 
 
 def _is_in_host_memory(x: Ragged) -> bool:
-    def is_plain(leaf: Any) -> bool:
-        return isinstance(leaf, jax.Array) and isinstance(leaf.dtype, np.dtype) and leaf.device == x.device
-
-    return (
-        not placement.is_traced(x)
-        and all(map(is_plain, jax.tree.leaves(x)))
-        and getattr(x.device, "platform", None) == "cpu"
-    )
-
-
-def _host_slice(values: Values, start: int, stop: int) -> Values:
-    """The slots from `start` to `stop`, as NumPy views."""
-
-    def one(field: Any) -> Any:
-        if not is_ragged(field):
-            return jax.device_get(field)[start:stop]
-        offsets = jax.device_get(field.offsets)[start : stop + 1]
-        return wrap(_host_slice(field.values, offsets[0], offsets[-1]), offsets - offsets[0])
-
-    return map_fields(one, values)
+    leaves = jax.tree.leaves(x)
+    if placement.is_traced(leaves) or not all(isinstance(leaf, jax.Array) for leaf in leaves):
+        return False
+    is_plain = all(isinstance(leaf.dtype, np.dtype) and leaf.device == x.device for leaf in leaves)
+    return is_plain and getattr(x.device, "platform", None) == "cpu"
 
 
 def row(x: Ragged, index: Any, op: str, check: bool = True) -> Values:
@@ -191,8 +175,8 @@ def row(x: Ragged, index: Any, op: str, check: bool = True) -> Values:
     if type(index) is int and -x.nrows <= index < x.nrows and _is_in_host_memory(x):
         # A program for each length met would make iteration take seconds.
         device = x.device if any(leaf.committed for leaf in jax.tree.leaves(x)) else None
-        start, stop = jax.device_get(x.offsets)[index % x.nrows :][:2]
-        return placement.place(op, _host_slice(x.values, start, stop), device)
+        start = index % x.nrows
+        return placement.place(op, host.trimmed(host.fetch(op, x), start, start + 1).values, device)
     return _take_rows(x, index, op=op, check=check).values
 
 
@@ -244,73 +228,6 @@ def take(
         return row(x, index, op, fill_value is None)
     level = len(levels(index)) + 1 if is_ragged(index) else 1
     return _take_rows(x, index, op=op, capacity=capacity, level=level, check=fill_value is None)
-
-
-@sized
-def _take_along_rows(data: tuple[Ragged, Any], index: Any, *, room: Room, axis: int) -> Any:
-    x, fill = data
-    if not is_ragged(index):
-        if axis > 1 or index.ndim < 2 or len(index) not in (1, x.nrows):
-            raise ValueError(
-                f"jragged.{room.op}: for shape {x.shape} a dense index must be [nrows, k], not {index.shape}."
-            )
-        return _pick_dense(x, jnp.broadcast_to(index, (x.nrows, *index.shape[1:])), None, fill, room, axis)
-    rank = len(levels(index))
-    if index.nrows != x.nrows or rank not in (axis - 1, axis) or (rank < axis and index.flat_values.ndim < 2):
-        raise ValueError(f"jragged.{room.op}: an index of shape {index.shape} does not fit axis {axis} of {x.shape}.")
-    outer, (positions, rows) = share_rows(room.op, [index, x], axis - 1)
-    if rank < axis:
-        return nest(outer, _pick_dense(rows, positions, outer[-1][-1], fill, room, axis))
-    return nest([*outer, positions.offsets], _pick(rows, positions, fill, room, axis))
-
-
-@compiled
-def _take_along_items(x: Ragged, index: Any, fill: Any, *, op: str, axis: int) -> Ragged:
-    def member(x: Ragged, index: Any) -> Ragged:
-        offsets, (values, positions) = align(op, [x, index])
-        own, count = axis - len(offsets), offsets[-1][-1]
-        positions = jnp.broadcast_to(positions, (len(values), *positions.shape[1:]))
-        position = in_range(op, positions, values.shape[own], "an axis of size {2}", live=count, check=fill is None)
-        taken = jnp.take_along_axis(values, position, own, mode="fill", fill_value=0, wrap_negative_indices=False)
-        return nest(offsets, _filled(taken, position, fill))
-
-    numbers(op, x)
-    return map_stack(op, member, *pad_axes(op, [x, index]))
-
-
-def take_inside_rows(op: str, x: Ragged, index: Any, axis: int, capacity: Capacity, fill: Any = None) -> Any:
-    """`take_along_axis` on behalf of `op`, along a ragged `axis` as each member counts it."""
-    sizes = capacity if capacity is None or isinstance(capacity, (tuple, list)) else (capacity,)
-    return _take_along_rows((x, fill), index, op=op, capacity=sizes, axis=axis)
-
-
-def take_along_axis(
-    x: Ragged, idx: Ragged | ArrayLike, /, axis: int, *, capacity: Capacity = None, fill_value: Fill | None = None
-) -> Any:
-    """Select by positions that differ from row to row: `[row[i] for row, i in zip(x, idx)]` for `axis=1`.
-
-    Args:
-        x: The rows. Records and inner rows are taken whole.
-        idx: Positions relative to each row: a `Ragged` with as many rows as `x`, or a dense `[nrows, k]`. If it has
-            the item axes of `x`, each column has its own positions. The result has its rows and capacity.
-        axis: A ragged axis or an item axis.
-        capacity: The result's capacities, outermost first. Inner rows that are taken get an exact one by default, or
-            that of `x` when `x` or `idx` is traced.
-        fill_value: What an index out of range gives, instead of an error.
-
-    Examples:
-        >>> x = jrg.asarray([[1, 9], [7, 2, 8]])
-        >>> jrg.take_along_axis(x, x.argmax(axis=1, keepdims=True), axis=1).tolist()
-        [[9], [8]]
-    """
-    op = "take_along_axis"
-    axis, index = member_axis(op, require_ragged(op, x), axis), as_index(op, idx)
-    fill = as_fills(op, fill_value, x.dtype)
-    if axis == 0 or (not is_ragged(index) and jnp.ndim(index) == 0):
-        raise ValueError(f"jragged.{op}: needs an array of positions and an axis after the rows. Use jragged.take.")
-    if axis > len(levels(x)):
-        return with_capacity(_take_along_items(x, index, fill, op=op, axis=axis), capacity, op)
-    return take_inside_rows(op, x, index, axis, capacity, fill)
 
 
 @sized
