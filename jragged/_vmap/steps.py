@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import Literal, jaxprs_in_params
 
 from jragged._core import lowering
-from jragged._vmap.sizes import is_length, length_axes
+from jragged._vmap.sizes import Shape, is_length, length_axes
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
 
@@ -67,52 +68,79 @@ def uses_length(equation: Any) -> bool:
     )
 
 
+class _View(NamedTuple):
+    """A variable, and for each axis of something made from it, the variable's axis that it follows, if any."""
+
+    variable: Any
+    axes: tuple[int | None, ...]
+
+    def of(self, variable: Any, to: Mapping[int, int]) -> _View:
+        return _View(variable, tuple(None if axis is None else to.get(axis) for axis in self.axes))
+
+
+def _whole(variable: Any) -> _View:
+    return _View(variable, tuple(range(variable.aval.ndim)))
+
+
 class _Matcher:
-    """Recognises `jax.nn.softmax` and `log_softmax` along a length axis, however they were spelt."""
+    """Recognises `jax.nn.softmax` and `log_softmax` along a length axis, also as `jax.vmap` has rearranged them."""
 
     def __init__(self, jaxpr: Any) -> None:
         self._makers = {out: equation for equation in jaxpr.eqns for out in equation.outvars}
 
-    def _inputs(self, variable: Any, name: str) -> Sequence[Any]:
+    def _maker(self, variable: Any, *names: str) -> Any:
         equation = None if isinstance(variable, Literal) else self._makers.get(variable)
-        return equation.invars if equation is not None and equation.primitive.name == name else ()
+        return equation if equation is not None and equation.primitive.name in names else None
 
-    def _reduced(self, variable: Any, name: str) -> tuple[Any, int] | None:
-        """The operand and axis of the reduction, with its axis kept, that `variable` is."""
-        if name == "reduce_max":
-            # Softmax does not depend on its shift, so neither does its gradient.
-            [variable] = self._inputs(variable, "stop_gradient") or [variable]
-        if self._inputs(variable, "broadcast_in_dim"):
-            kept = self._makers[variable].params["broadcast_dimensions"]
-            [inner] = self._inputs(variable, "broadcast_in_dim")
-        else:
-            kept, inner = (), variable
-        first, *second = self._inputs(inner, "max") or [None]
-        if name == "reduce_max" and isinstance(first, Literal) and np.all(first.val == -np.inf):
-            [inner] = second
-        for source in self._inputs(inner, name):
-            axes, ndim = self._makers[inner].params["axes"], source.aval.ndim
-            if len(axes) == 1 and tuple(kept) == tuple(axis for axis in range(ndim) if axis != axes[0]):
-                return source, int(axes[0])
-        return None
+    def _before(self, view: _View, *names: str) -> _View:
+        """`view` traced back through transposes and through any of these primitives."""
+        while equation := self._maker(view.variable, "transpose", *names):
+            name, first, source = equation.primitive.name, equation.invars[0], equation.invars[-1]
+            if name == "max" and not (isinstance(first, Literal) and np.all(first.val == -np.inf)):
+                break
+            to = dict(enumerate(equation.params.get("permutation", range(source.aval.ndim))))
+            if name == "broadcast_in_dim":
+                to = {int(new): old for old, new in enumerate(equation.params["broadcast_dimensions"])}
+            view = view.of(source, to)
+        return view
+
+    def _input(self, view: _View, name: str) -> _View | None:
+        """The operand of the elementwise `name` that gave `view`."""
+        equation = self._maker((view := self._before(view)).variable, name)
+        return equation and self._before(_View(equation.invars[0], view.axes))
+
+    def _reduction(self, view: _View, name: str, shape: Shape, *skipped: str) -> tuple[_View, int] | None:
+        """If `view` is a reduction over one axis of an array of `shape`, broadcast back: its operand, and that axis."""
+        view = self._before(view._replace(axes=view.axes or (None,) * len(shape)), "broadcast_in_dim", *skipped)
+        equation = self._maker(view.variable, name)
+        if equation is None or len(equation.params["axes"]) != 1 or view.axes.count(None) != 1:
+            return None
+        gone, axis = int(equation.params["axes"][0]), view.axes.index(None)
+        axes = tuple(gone if own is None else own + (own >= gone) for own in view.axes)
+        return self._before(_View(equation.invars[0], axes)), axis
 
     def match(self, equation: Any) -> Step | None:
         """The step that stands for `equation` and what leads up to it, if that is a softmax."""
         if equation.primitive.name not in ("div", "sub"):
             return None
-        log, (top, total) = equation.primitive.name == "sub", equation.invars
-        found = self._reduced((self._inputs(total, "log") or [None])[0] if log else total, "reduce_sum")
-        for shifted in self._inputs(found[0], "exp") if found else ():
-            assert found is not None
-            x, shift = self._inputs(shifted, "sub") or (None, None)
-            if (
-                x is not None
-                and top is (shifted if log else found[0])
-                and x.aval.shape == equation.outvars[0].aval.shape
-            ):
-                if self._reduced(shift, "reduce_max") == (x, found[1]) and is_length(x.aval.shape[found[1]]):
-                    if jax.numpy.issubdtype(x.aval.dtype, np.floating):
-                        return Step("softmax", {"axis": found[1], "log": log}, [x], equation)
+        log, out, (top, bottom) = equation.primitive.name == "sub", equation.outvars[0].aval, equation.invars
+        shifted = _whole(top) if log else self._input(_whole(top), "exp")
+        total = self._input(_whole(bottom), "log") if log else _whole(bottom)
+        if (
+            not shifted
+            or not total
+            or shifted != _whole(shifted.variable)
+            or not jnp.issubdtype(out.dtype, np.floating)
+        ):
+            return None
+        summed, difference = self._reduction(total, "reduce_sum", out.shape), self._maker(shifted.variable, "sub")
+        if not summed or not difference or self._input(summed[0], "exp") != shifted:
+            return None
+        (x, shift), axis = difference.invars, summed[1]
+        # Softmax does not depend on its shift, so neither does its gradient.
+        peak = self._reduction(_whole(shift), "reduce_max", out.shape, "stop_gradient", "max")
+        if x.aval.shape == out.shape and is_length(out.shape[axis]) and peak == (self._before(_whole(x)), axis):
+            return Step("softmax", {"axis": axis, "log": log}, [x], equation)
         return None
 
 

@@ -141,7 +141,7 @@ def test_two_length_axes_in_a_result_need_max_length_under_jit(x):
     [
         (lambda r: jnp.fft.fft(r), "'fft'"),
         (lambda r: lax.reduce(r, 1.0, lambda a, b: a * b + 1, [0]), "'reduce'"),
-        (lambda r: jnp.cumsum(r[:, None] * r, 1), "'cumsum'"),
+        (lambda r: jnp.cumsum(r[:, None] * r, 1).sum(), "'cumsum'"),
         (lambda r: (r[:, None, None] * r[:, None] * r).sum(), "'mul'.*three length axes"),
         (lambda r: lax.scan(lambda c, a: (c + (a * r).sum(), None), 0.0, r), "'scan'.*whole row"),
     ],
@@ -258,10 +258,14 @@ def test_fast_kernels_are_chosen():
         return jax.nn.dot_product_attention(r, r, r, **options)
 
     x = ragged((2, 3), 2, 4)
-    assert "jragged_softmax" in primitives(jrg.vmap(lambda r: jax.nn.softmax(r, axis=0)), x)
+    for softmax in (jax.nn.softmax, jax.nn.log_softmax):
+        assert "jragged_softmax" in primitives(jrg.vmap(lambda r, f=softmax: f(r, axis=0)), x)
+        assert "jragged_softmax" in primitives(jrg.vmap(jax.vmap(lambda r, f=softmax: f(r[:, 0]), 1, 1)), x)
     for options in ({}, {"is_causal": True}):
         assert "jragged_attention" in primitives(jrg.vmap(lambda r, o=options: attend(r, **o)), x)
-    assert "jragged_attention" not in primitives(jrg.vmap(lambda r: attend(r, local_window_size=1)), x)
+    assert "jragged_attention" not in primitives(
+        jrg.vmap(lambda r: attend(r, mask=r[None, None, None, :, 0, 0] > 0)), x
+    )
 
 
 @pytest.mark.parametrize(

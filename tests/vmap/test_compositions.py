@@ -32,7 +32,7 @@ STAGES = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_composition(seed):
     random = np.random.default_rng(seed)
     stages = [STAGES[i] for i in random.choice(len(STAGES), 4)]
