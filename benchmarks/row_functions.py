@@ -58,7 +58,7 @@ def _mlp(key: Array) -> _Job:
     def by_ops(model: Any, x: jrg.Ragged) -> Array:
         return jrg.map_elements(model, x).max(axis=1)
 
-    layers = [eqx.nn.MLP(FEATURES, FEATURES, FEATURES, 1, key=key), eqx.nn.LayerNorm(FEATURES)]
+    layers: list[Any] = [eqx.nn.MLP(FEATURES, FEATURES, FEATURES, 1, key=key), eqx.nn.LayerNorm(FEATURES)]
     return _Job("MLP, LayerNorm and max pooling", eqx.nn.Sequential(layers), plain, masked, by_ops, 3)
 
 

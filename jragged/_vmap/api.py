@@ -108,7 +108,7 @@ class _Arguments:
             jax.tree.map(lambda _: next(supply), x.values if is_ragged(x) else x) if flag else x
             for x, flag in zip(self._all, self._flags, strict=True)
         ]
-        args, kwargs = self._tree.unflatten(leaves)
+        args, kwargs = jax.tree.unflatten(self._tree, leaves)
         return f(*args, **kwargs)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -92,7 +92,8 @@ def _member(plan: Plan, ragged: Sequence[Ragged], dense: Sequence[Array], consta
             array = array[:, None]
         return Value(slots.gated(array), shape, True, () if source is None else (0,))
 
-    supplies = {None: iter(dense), **{source: iter(x.values.values()) for source, x in enumerate(ragged)}}
+    supplies: dict[int | None, Iterator[Array]] = {i: iter(x.values.values()) for i, x in enumerate(ragged)}
+    supplies[None] = iter(dense)
     shapes = [variable.aval.shape for variable in jaxpr.invars[len(constants) :]]
     operands = [operand(s, next(supplies[s]), shape) for s, shape in zip(plan.sources, shapes, strict=True)]
     results = interpret(batch, jaxpr, [*(Value(array, array.shape) for array in constants), *operands])

@@ -19,13 +19,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jragged import _kernels as K
-from jragged._core import lowering
 from jragged._vmap import sizes
 from jragged._vmap.batch import Batch, moved
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter import interpret
 from jragged._vmap.steps import Step
-from jragged._vmap.values import Value, stored
+from jragged._vmap.values import Value, stored, varying
 
 _MAX_LANES = 256
 _ROWS_IN_A_LANE = 8
@@ -82,8 +81,7 @@ def _run(plan: _Plan, step: Step, capacity: int, batch: Batch, offsets: Array, *
         found = [stored(lanes, x).data for x in interpret(lanes, step.params["jaxpr"], [*own, *state, *items])]
         return found[: len(carry)], found
 
-    blank = [jnp.zeros((plan.lanes, *sizes.unit(x.shape)), x.dtype) for x in start]
-    blank = lowering.vary_together(offsets, *blank)[1:]
+    blank = varying([jnp.zeros((plan.lanes, *sizes.unit(x.shape)), x.dtype) for x in start], offsets)
     _, found = lax.scan(advance, blank, (restarts, live, per_row, items), reverse=reverse, unroll=step.params["unroll"])
     found = [array.reshape(plan.steps * plan.lanes, *array.shape[2:]) for array in found]
     lane = K.expand(K.iota(plan.lanes), bounds, capacity)
@@ -101,8 +99,7 @@ def scan_along_rows(
     slots, count = batch.slots(step.params["length"]), len(start)
     items = [Value(jnp.squeeze(stored(batch, x, 0).data, 1), x.shape[1:], True) for x in xs]
     # Were a value to begin varying over a shard_map inside a branch, devices would wait for each other's gradients.
-    leaves, structure = jax.tree.flatten((batch, slots.offsets, list(constants), list(start), items))
-    operands = structure.unflatten(lowering.vary_together(*leaves))
+    operands = varying((batch, slots.offsets, list(constants), list(start), items))
     plans = _plans(batch, step.params["length"], slots.capacity)
     loops = [functools.partial(_run, plan, step, slots.capacity) for plan in plans]
     if len(plans) == 1:

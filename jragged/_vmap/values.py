@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jragged._core import dtypes
+from jragged._core import dtypes, lowering
 from jragged._vmap.batch import Batch, Slots
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.sizes import Shape, length_axes, unit
@@ -96,6 +96,12 @@ def _flatten(x: Value) -> Any:
 
 
 jax.tree_util.register_pytree_node(Value, _flatten, lambda static, data: Value(*data, *static))  # type: ignore[misc]
+
+
+def varying(tree: Any, like: Any = ()) -> Any:
+    """`tree`, varying over every `shard_map` axis that something in it or in `like` varies over."""
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, lowering.vary_together(*leaves, *jax.tree.leaves(like))[: len(leaves)])
 
 
 def slots_of(batch: Batch, x: Value) -> Slots:

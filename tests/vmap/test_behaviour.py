@@ -319,3 +319,17 @@ def test_results_follow_the_device(x, cpus):
     assert jrg.vmap(lambda r: r * w)(x).device == cpus[2]
     with pytest.raises(ValueError, match=r"jragged\.vmap: one input is on"):
         jrg.vmap(lambda r: r * w)(there)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float64, jnp.int8])
+def test_dtypes_are_those_of_one_row(dtype):
+    def f(key, r):
+        drawn = jax.random.uniform(key, r.shape)
+        return r.sum(), r @ r, jnp.pad(r, 1)[::2], jnp.append(r, r[-1]).argmax(), jnp.outer(r, r).sum(1), drawn
+
+    with jax.enable_x64(dtype == jnp.float64), jax.numpy_dtype_promotion("strict"):
+        key, row = jax.random.key(0), jnp.ones(600, dtype)
+        got = quick_jit(jrg.vmap(f, (None, 0)))(key, jrg.from_lengths(row, np.array([600])))
+        for result, want in zip(got, quick_jit(f)(key, row), strict=True):
+            assert result.dtype == want.dtype
+            assert result.tolist() == [want.tolist()]

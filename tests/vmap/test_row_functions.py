@@ -54,6 +54,14 @@ def rnn(p, r, start, reverse=False):
     return lax.scan(step, start, r, reverse=reverse)
 
 
+def sampler(p, ids):
+    def step(key, token):
+        key, other = jax.random.split(key)
+        return key, p["w"][token] * jax.random.uniform(other) / ids.shape[0]
+
+    return step
+
+
 def distances(a, b):
     return ((a[:, None] - b[None]) ** 2).sum(-1)
 
@@ -154,6 +162,7 @@ CASES = {
     # Control flow.
     "scan": Case(lambda p, r, d: rnn(p, r, d), "md"),
     "reverse scan": Case(lambda p, r: rnn(p, r, p["b"], reverse=True)),
+    "scan with a key and a table": Case(lambda p, ids, key: lax.scan(sampler(p, ids), key, ids)[1], "ik"),
     "scan over layers": Case(lambda p, r: lax.scan(lambda h, w: (jnp.tanh(h * w) + h.sum(0), h.sum()), r, p["w"])),
     "cond": Case(
         lambda p, r: lax.cond(r.sum() > 0, lambda: jnp.log(r.sum()) * p["s"] * r / r[0], lambda: r * p["s"]),

@@ -12,13 +12,13 @@ from jax import Array
 from jax.extend.core import jaxprs_in_params
 
 from jragged import _kernels as K
-from jragged._core import dtypes, lowering
+from jragged._core import dtypes
 from jragged._vmap.batch import Batch
 from jragged._vmap.interpreter import interpret, rule
 from jragged._vmap.rules.elementwise import ELEMENTWISE
 from jragged._vmap.sizes import length_axes
 from jragged._vmap.steps import Step, is_jax_code
-from jragged._vmap.values import Value, fully_stored, local, slots_of
+from jragged._vmap.values import Value, fully_stored, local, slots_of, varying
 
 _CUSTOM = "custom_jvp_call", "custom_vjp_call"
 
@@ -99,7 +99,7 @@ class _Custom:
         given = [tangents[1][i] for i in self._moving]
         found = self._run(batch, row, [self._inputs[i] for i in self._moving], *operands, *given)
         results, slopes = found[: len(self._step.results)], found[len(self._step.results) :]
-        zeros = jax.tree.map(lambda a: jax.custom_derivatives.zero_from_primal(a), results)
+        zeros = jax.tree.map(jax.custom_derivatives.zero_from_primal, results)
         return results, _merged(zeros, self._smooth, slopes)
 
     def _vjp(self, primals: Sequence[Array]) -> Any:
@@ -140,8 +140,7 @@ def _call_custom(batch: Batch, step: Step, operands: Sequence[Value], settle: Ca
         function = jax.custom_vjp(primal)
         function.defvjp(custom.forward, custom.backward)
     # The rules may run after this trace has ended, so they get the batch as an operand and not by closure.
-    leaves, structure = jax.tree.flatten((batch, list(operands)))
-    return function(*structure.unflatten(lowering.vary_together(*leaves)))
+    return function(*varying((batch, list(operands))))
 
 
 @rule(*_CUSTOM, always=True)

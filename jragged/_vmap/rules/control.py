@@ -16,7 +16,7 @@ from jragged._vmap.interpreter import interpret, rule
 from jragged._vmap.recurrence import scan_along_rows
 from jragged._vmap.sizes import is_length
 from jragged._vmap.steps import Step
-from jragged._vmap.values import Value, compute, fully_stored, slots_of
+from jragged._vmap.values import Value, compute, fully_stored, slots_of, varying
 
 
 def _select(batch: Batch, index: Value, cases: Sequence[Value]) -> Value:
@@ -42,7 +42,7 @@ def _cond(batch: Batch, step: Step, index: Value, *operands: Value) -> list[Valu
     branches = step.params["branches"]
     if step.params.get("branches_platforms") is not None or not index.mapped:
         functions = [
-            lambda b=b: _varying([fully_stored(batch, x) for x in interpret(batch, b, operands)], batch)
+            lambda b=b: varying([fully_stored(batch, x) for x in interpret(batch, b, operands)], batch)
             for b in branches
         ]
         if step.params.get("branches_platforms") is None:
@@ -57,12 +57,6 @@ def _cond(batch: Batch, step: Step, index: Value, *operands: Value) -> list[Valu
     return [_select(batch, index, cases) for cases in zip(*results, strict=True)]
 
 
-def _varying(tree: Any, like: Any) -> Any:
-    """`tree`, varying over every `shard_map` axis that something in it or in `like` varies over."""
-    leaves, structure = jax.tree.flatten(tree)
-    return structure.unflatten(lowering.vary_together(*leaves, *jax.tree.leaves(like))[: len(leaves)])
-
-
 def _settled(batch: Batch, body: Callable[[list[Value]], list[Value]], carry: list[Value]) -> list[Value]:
     """`carry` in a form that `body` keeps. What stays shared, such as a counter, is left so."""
     while True:
@@ -75,12 +69,12 @@ def _settled(batch: Batch, body: Callable[[list[Value]], list[Value]], carry: li
 
 def _like(batch: Batch, values: Sequence[Value], carry: Sequence[Value]) -> list[Value]:
     found = [fully_stored(batch, x) if old.mapped else x for x, old in zip(values, carry, strict=True)]
-    return [_varying(x, old) for x, old in zip(found, carry, strict=True)]
+    return [varying(x, old) for x, old in zip(found, carry, strict=True)]
 
 
 def _start(batch: Batch, carry: Sequence[Value], operands: Sequence[Value]) -> list[Value]:
     stored_operands = [x for x in operands if not x.is_pairwise]
-    return [_varying(x, (batch, stored_operands)) if x.mapped else x for x in carry]
+    return [varying(x, (batch, stored_operands)) if x.mapped else x for x in carry]
 
 
 @rule("while", always=True)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
 from jragged._core import lowering
 from jragged._vmap.batch import Batch
@@ -34,14 +36,12 @@ def _unchanged(batch: Batch, step: Step, *operands: Value) -> list[Value]:
 
 
 @rule("pvary", always=True)
-def _vary(batch: Batch, step: Step, x: Value) -> list[Value]:
+def _vary(batch: Batch, step: Step, x: Value) -> Value:
     """The function was traced for rows that do not vary over a `shard_map`, but the real ones may."""
-
-    def cast(array: Array) -> list[Array]:
-        missing = tuple(axis for axis in step.params["axes"] if axis not in lowering.varying_axes(array))
-        return [lax.pcast(array, missing, to="varying") if missing else array]
-
-    return [x] if x.is_pairwise else [Value(*cast(x.data), x.shape, x.mapped, x.axes)]  # type: ignore[misc,call-arg]
+    if x.is_pairwise:
+        return x
+    missing = tuple(axis for axis in step.params["axes"] if axis not in lowering.varying_axes(x.data))
+    return dataclasses.replace(x, data=lax.pcast(x.data, missing, to="varying")) if missing else x
 
 
 @rule("iota")

@@ -63,7 +63,8 @@ def _product(a: Array, a_labels: Labels, b: Array, b_labels: Labels, out: Labels
     summed, heads = ([label for label in both if (label in out) == kept] for kept in (False, True))
     numbers = [tuple([labels.index(x) for x in group] for labels in (a_labels, b_labels)) for group in (summed, heads)]
     held = heads + [label for label in (*a_labels, *b_labels) if label not in both]
-    result = lax.dot_general(*lowering.vary_together(a, b), tuple(numbers), **options)  # type: ignore[arg-type]
+    a, b = lowering.vary_together(a, b)
+    result = lax.dot_general(a, b, tuple(numbers), **options)  # type: ignore[arg-type]
     return result.transpose([held.index(label) for label in out])
 
 
@@ -83,9 +84,8 @@ def _with_shared_matrix(
     values = values[:, 0] if values.shape[1] == 1 else values
     weights = _grouped(jnp.asarray(matrix.value.data)[None], matrix.labels, summed, new)[0]
     values = values if items.value.hint is TIDY else slots.sealed(values)
-    found = slots.gated(
-        lax.dot_general(*lowering.vary_together(values, weights), (([values.ndim - 1], [0]), ([], [])), **options)
-    )
+    values, weights = lowering.vary_together(values, weights)
+    found = slots.gated(lax.dot_general(values, weights, (([values.ndim - 1], [0]), ([], [])), **options))
     axes = tuple(map(out.index, items.varying))
     return Value(_ungrouped(found, own + new, out, result.shape), result.shape, True, axes)
 

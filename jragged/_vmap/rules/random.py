@@ -39,8 +39,8 @@ def _draw(batch: Batch, step: Step, key: Value) -> list[Value]:
         raise NoRuleError("a draw of a row's shape needs jax_threefry_partitionable, which is on by default")
 
     def draw(key: Array, counter: Array) -> list[Array]:
-        words = jax.random.key_data(key)
-        high, low = K.threefry(*(K.column(words[..., i], counter) for i in (0, 1)), jnp.zeros_like(counter), counter)
+        first, second = (K.column(jax.random.key_data(key)[..., i], counter) for i in (0, 1))
+        high, low = K.threefry(first, second, jnp.zeros_like(counter), counter)
         if step.name == "random_split":
             return [jax.random.wrap_key_data(jnp.stack([high, low], axis=-1), impl="threefry2x32")]
         if step.params["bit_width"] == 64:

@@ -39,7 +39,7 @@ def reshaped(batch: Batch, x: Value, shape: Shape) -> Value:
     if [place(x.shape, axis) for axis in old] == [place(shape, axis) for axis in new]:
         to = dict(zip(old, new, strict=True))
         return local(batch, lambda array: [array.reshape(unit(shape))], [x], [Type(shape, x.dtype)], [to])[0]
-    grid, flat, index = Grid(batch, shape), 0, {}
+    grid, flat, index = Grid(batch, shape), jnp.int32(0), {}
     for axis, size in enumerate(shape):
         flat = flat * grid.size(size) + grid.position(axis)
     for axis, size in reversed(list(enumerate(x.shape))):

@@ -86,7 +86,7 @@ def _reverse(batch: Batch, step: Step, x: Value) -> Value:
 def _require_sizes_add_up(batch: Batch, parts: Sequence[Any], what: str) -> Array | int:
     """JAX took a size such as `n - 1` at its word, which fails where it is negative and the total is not."""
     total = sum(batch.counts(part) for part in parts)
-    return batch.require_long_enough(total != batch.counts(sum(parts)), what)
+    return batch.require_long_enough(batch.counts(sum(parts)) != total, what)
 
 
 @rule("pad")
@@ -95,7 +95,7 @@ def _pad(batch: Batch, step: Step, x: Value, filler: Value) -> Value | list[Valu
     axes = [axis for axis, widths in enumerate(config) if any(width != 0 for width in widths)]
     if not any(is_length(size) for axis in axes for size in (x.shape[axis], *config[axis])):
         return local(batch, step.bind, [x, filler], step.results)
-    (grid, index), on_item = grid_over(batch, x, step.shape, axes), True
+    (grid, index), on_item = grid_over(batch, x, step.shape, axes), jnp.bool_(True)
     for axis in axes:
         low, high, between = config[axis]
         short = (batch.size(x.shape[axis]) < 0) & (batch.size(low + high) > 0)
