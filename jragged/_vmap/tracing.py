@@ -80,10 +80,12 @@ def _groupings(count: int) -> Iterator[tuple[int, ...]]:
 
 def _explained(error: Exception) -> Exception:
     first = str(error).partition("\n")[0]
-    if isinstance(error, TypeError) and "_DimExpr" in first:
+    # The second is how iteration over a row fails in newer JAX.
+    if (isinstance(error, TypeError) and "_DimExpr" in first) or "no attribute 'process_primitive'" in first:
         return TypeError(
             "jragged.vmap: f, or a function that it calls, needs a row's length as a Python int, but it differs from "
-            f"row to row. Write row.shape[0] instead of len(row), and jnp.arange instead of range. {WAY_OUT}"
+            "row to row. Write row.shape[0] instead of len(row), jnp.arange instead of range, and lax.scan instead of "
+            f"a loop. {WAY_OUT}"
         )
     if isinstance(error, InconclusiveDimensionOperation):
         return TypeError(

@@ -188,6 +188,10 @@ CASES = {
 }
 
 
+# An eager call compiles the same program once more, which for loops and tiles is slow.
+JIT_ONLY = set(list(CASES)[list(CASES).index("scan") :]) - {"pair distances", "cross-attention"}
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_matches_a_loop(name):
-    check(CASES[name])
+    check(CASES[name], eager=name not in JIT_ONLY)
