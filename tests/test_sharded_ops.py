@@ -25,9 +25,13 @@ def whole_stack():
     return jrg.stack([ragged(random_rows(lengths, seed=i)) for i, lengths in enumerate(members)])
 
 
-def together(names):
+def together(names, gradients=True):
+    def one(name, x, shared):
+        with jax.named_scope(name):
+            return with_gradient(CALLS[name], 2)(x, shared) if gradients else (CALLS[name](x, 2, shared),)
+
     def function(x, shared):
-        return {name: jax.named_scope(name)(with_gradient(CALLS[name], 2))(x, shared) for name in names}
+        return {name: one(name, x, shared) for name in names}
 
     return function
 
@@ -52,7 +56,7 @@ def is_split(tree):
 
 def check(results):
     for name, (result, *slope) in results.items():
-        assert_same([result, *slope], expected()[name], name, 1e-4)
+        assert_same([result, *slope], expected()[name][: 1 + len(slope)], name, 1e-4)
         assert is_split(result), name
         # JAX replicates a gradient that is a constant zero.
         assert is_split(slope) or not np.asarray(slope[0].values).any(), name
@@ -60,7 +64,9 @@ def check(results):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_results_are_equal_stay_sharded_and_need_no_collective(mode, kernels, cpus):
-    function, stack = spread(mode, cpus, together([n for n in CALLS if mode != "shard_map" or n not in ONE_KEY]))
+    names = [name for name in CALLS if mode != "shard_map" or name not in ONE_KEY]
+    # The XLA kernels compile slowly. Both sets share the derivative rules, and these lower as on an Auto mesh.
+    function, stack = spread(mode, cpus, together(names, gradients=kernels == "native" or mode == "auto"))
     with jrg.options(checks=False):
         program = jax.jit(function).lower(stack, shared_operands()).compile(QUICK)
     text = program.as_text()
