@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
@@ -53,10 +54,17 @@ class BuildKernels(build_ext):
         self.compiler.link_shared_object(objects, self.get_ext_fullpath(ext.name), target_lang="c++")
 
 
+class AnyPythonWheel(bdist_wheel):
+    """Tags the wheel with its platform only."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
 if __name__ == "__main__":
     sources = sorted(map(str, SOURCES.glob("*.cc")))
     headers = sorted(map(str, SOURCES.glob("*.h")))
     setup(
         ext_modules=[Extension("jragged._kernels.libjragged", sources, depends=headers, optional=True)],
-        cmdclass={"build_ext": BuildKernels},
+        cmdclass={"build_ext": BuildKernels, "bdist_wheel": AnyPythonWheel},
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -112,29 +113,34 @@ def _checked_offsets(op: str, ids: Array, offsets: Array, size: int) -> Array:
 
 @compiled
 def _embedding_bag(table: Array, ids: Ragged, weights: Ragged | None, *, op: str, mode: str) -> Any:
-    if table.ndim != 2 or mode not in ("sum", "mean", "max"):
+    if table.ndim < 2 or mode not in ("sum", "mean", "max"):
         raise ValueError(
             f"jragged.{op}: table must be [rows, dim] and mode 'sum', 'mean' or 'max'; got {table.shape}, {mode!r}."
         )
     table = table.astype(dtypes.inexact(table.dtype))
-    wide = dtypes.accumulator(table.dtype)
+    wide, item = dtypes.accumulator(table.dtype), table.shape[1:]
 
     def member(*xs: Ragged) -> Any:
-        if any(numbers(op, x).ndim != 1 or len(levels(x)) != len(levels(ids)) for x in xs):
+        shapes = [numbers(op, x).shape[1:] for x in xs]
+        if shapes[0] or shapes[-1] != item[: len(shapes[-1])] or len({len(levels(x)) for x in xs}) > 1:
             raise ValueError(
-                f"jragged.{op}: ids and weights must have one scalar an item, but have {[x.shape for x in xs]}."
+                f"jragged.{op}: ids and weights must have one scalar an item, but have {[x.shape for x in xs]}. "
+                f"Weights may also have the leading axes of the table's items, {item}."
             )
         (*outer, offsets), (index, *given) = share_rows(op, xs, len(levels(ids)))
         _require_real(op, table, *given)
         index = dtypes.to_int32(dtypes.as_integers(op, "ids", index))
         offsets = _checked_offsets(op, index, offsets, len(table))
-        factors = given[0].astype(wide) if given else jnp.ones(len(index), wide)
-        lengths = jnp.diff(offsets)
-        if mode == "max":
-            return nest(outer, K.keep(lengths > 0, K.bag_max(table, factors, index, offsets)))
+        heads, lengths = math.prod(shapes[-1]), jnp.diff(offsets)
+        by_head = table.reshape(len(table), heads, math.prod(item[len(shapes[-1]) :]))
+        factors = given[0].astype(wide).reshape(len(index), heads) if given else jnp.ones((len(index), 1), wide)
         if mode == "mean":
-            factors = factors * K.expand(1 / jnp.maximum(lengths, 1).astype(wide), offsets, len(index))
-        return nest(outer, K.bag_sum(table, factors, index, offsets))
+            factors = factors * K.expand(1 / jnp.maximum(lengths, 1).astype(wide), offsets, len(index))[:, None]
+        if mode == "max":
+            pooled = K.keep(lengths > 0, K.bag_max(by_head, factors, index, offsets))
+        else:
+            pooled = K.bag_sum(by_head, factors, index, offsets)
+        return nest(outer, pooled.reshape(len(lengths), *item))
 
     return map_stack(op, member, ids, *([] if weights is None else [weights]))
 
@@ -147,9 +153,9 @@ def embedding_bag(
     The gathered rows are never written out. An empty bag gives zeros in every mode.
 
     Args:
-        table: `[rows, dim]`.
+        table: `[rows, dim]`, or with more axes, such as `[rows, heads, dim]`.
         ids: Rows of the table, from 0. One out of range raises.
-        weights: A factor for each id.
+        weights: A factor for each id, or for each id and head.
         mode: `"sum"`; `"mean"`, which divides by the bag's length; or `"max"`,
             where the first of ties gets the gradient.
 

@@ -1,4 +1,7 @@
-"""Gather-reduce: combine a table's rows by ragged ids without writing the gathered rows out."""
+"""Gather-reduce: combine a table's rows by ragged ids without writing the gathered rows out.
+
+A table is `[rows, heads, dim]`, and each id has one weight a head: `[capacity, heads]`, in the table's accumulator dtype.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ _TILE, _LANES = 8, 256
 
 def _weighted(items: Tile, table: Array) -> Array:
     ids, weights = items.arrays[:2]
-    return slots.pick(table, ids).astype(weights.dtype) * weights[:, None]
+    return slots.pick(table, ids).astype(weights.dtype) * weights[..., None]
 
 
 def _over_rows(function: Any, per_row: Array, items: Sequence[Array], offsets: Array, table: Array, op: str) -> Array:
@@ -46,7 +49,7 @@ def _max_xla(table: Array, weights: Array, ids: Array, offsets: Array) -> tuple[
     def first(row: Tile, items: Tile, table: Array) -> list[Array]:
         found = _weighted(items, table)
         wins = (found == row.arrays[0]) | (found != found)
-        return [jnp.where(wins, items.arrays[2][:, None], dtypes.MAX_SLOTS).min(0, keepdims=True)]
+        return [jnp.where(wins, items.arrays[2][:, None, None], dtypes.MAX_SLOTS).min(0, keepdims=True)]
 
     peak = _over_rows(largest, offsets[1:], [ids, weights], offsets, table, "max")
     slot = _over_rows(first, peak, [ids, weights, slots.iota(len(ids))], offsets, table, "min")
@@ -57,14 +60,14 @@ def _dots_xla(table: Array, rows: Array, ids: Array, offsets: Array) -> Array:
     wide = dtypes.accumulator(table.dtype)
 
     def dots(items: Tile, row: Tile, table: Array) -> list[Array]:
-        return [(slots.pick(table, items.arrays[0]).astype(wide) * row.arrays[0].astype(wide)).sum(1)]
+        return [(slots.pick(table, items.arrays[0]).astype(wide) * row.arrays[0].astype(wide)).sum(2)]
 
     one_each = slots.iota(len(offsets))
     return reduce_pairs(dots, [ids], offsets, [rows], one_each, [table], tiles=(_TILE, 1), lanes=_LANES)[0]
 
 
 def _pooled(table: Spec, weights: Spec, ids: Spec, offsets: Spec) -> Spec:
-    return Spec((offsets.shape[0] - 1, table.shape[1]), table.dtype)
+    return Spec((offsets.shape[0] - 1, *table.shape[1:]), table.dtype)
 
 
 def _is_float32(table: Spec, *_: Spec) -> bool:
@@ -76,13 +79,13 @@ _max = Kernel("bag_max", _max_xla, lambda *xs: (_pooled(*xs), Spec(_pooled(*xs).
 _dots = Kernel(
     "bag_dots",
     _dots_xla,
-    lambda table, rows, ids, offsets: Spec(ids.shape, dtypes.accumulator(table.dtype)),
+    lambda table, rows, ids, offsets: Spec((len(ids), table.shape[1]), dtypes.accumulator(table.dtype)),
     native=_is_float32,
 )
 
 
 def bag_sum(table: Array, weights: Array, ids: Array, offsets: Array) -> Array:
-    """Each row's sum of `weights[j] * table[ids[j]]`, for a 2-D float table. Weights have its accumulator dtype."""
+    """Each row's sum of `weights[j] * table[ids[j]]`."""
     return _sum(table, weights, ids, offsets)
 
 
@@ -121,6 +124,8 @@ def _max_jvp(primals: Sequence[Array], tangents: Sequence[Array | None]) -> Any:
     winners = jnp.where(slot < 0, -1, gather(primals[2], slot))
 
     def won(table: Array, weights: Array) -> Array:
-        return (gather_columns(table, winners).astype(weights.dtype) * gather(weights, slot)).astype(table.dtype)
+        heads = weights.shape[1]
+        factors = gather(weights.ravel(), slot * heads + slots.iota(heads)[None, :, None])
+        return (gather_columns(table, winners).astype(weights.dtype) * factors).astype(table.dtype)
 
     return (peak, slot), (jvp_of(won, primals[:2], tangents[:2])[1], None)

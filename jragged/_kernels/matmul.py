@@ -25,7 +25,7 @@ def _matmul_xla(values: Array, matrices: Array, offsets: Array) -> Array:
 
     def product(items: Tile, matrix: Tile) -> list[Array]:
         x = slots.keep(items.live, items.arrays[0])
-        return [jnp.einsum("thm,hmn->thn", x, matrix.arrays[0][0], preferred_element_type=wide)]
+        return [jnp.einsum("thm,hmn->thn", x.astype(wide), matrix.arrays[0][0].astype(wide))]
 
     tile, lanes = _tiling(len(values), offsets, matrices[:1].size)
     one_each = slots.iota(len(offsets))
@@ -37,8 +37,8 @@ def _outer_xla(left: Array, right: Array, offsets: Array) -> Array:
     wide = dtypes.accumulator(left.dtype)
 
     def product(_: Tile, items: Tile) -> list[Array]:
-        a, b = (slots.keep(items.live, array) for array in items.arrays)
-        return [jnp.einsum("thm,thn->hmn", a, b, preferred_element_type=wide)[None]]
+        a, b = (slots.keep(items.live, array).astype(wide) for array in items.arrays)
+        return [jnp.einsum("thm,thn->hmn", a, b)[None]]
 
     tile, lanes = _tiling(len(left), offsets, left[:1].size * right.shape[2])
     one_each = slots.iota(len(offsets))

@@ -29,7 +29,7 @@ def indexed(values, offsets):
     for step in (1, -1, 2**30):
         copied, pull = jax.vjp(lambda values, step=step: ranges(values, step), values)
         results += [copied, pull(values)]
-    table, weights = values.reshape(size, -1)[:11], jnp.ones(size)
+    table, weights = values.reshape(size, 1, -1)[:11], jnp.ones((size, 1))
     results.append(jax.value_and_grad(lambda *xs: K.bag_sum(*xs, noise, rows).sum(), (0, 1))(table, weights))
     return results, K.bag_max(table, weights, noise, rows)
 

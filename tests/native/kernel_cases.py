@@ -81,7 +81,7 @@ def products(values, offsets):
     """The kernels of neural networks, for float `values` of shape `[capacity, 2, dim]`."""
     size, _, dim = values.shape
     matrices = jnp.resize(values[:50], (NROWS, 2, dim, dim + 3))
-    table, weights = values[:37].reshape(37, -1), values[:, 0, 0].astype(jnp.float32)
+    table, weights = values[:37], values[..., 0].astype(jnp.float32)
     ids = K.positions(offsets, size) * 7 % 37
 
     def attend(q, k, v, before=size, after=size):
@@ -97,6 +97,7 @@ def products(values, offsets):
         "window": attend(values, values, values, 70, 0),
         "attention grad": grad(lambda *xs: jnp.sin(attend(*xs)).sum(), (0, 1, 2))(values, values, values),
         "bag": bag(table, weights),
+        "bag of one head": bag(table.reshape(37, 1, -1), weights[:, :1]),
         "bag max": K.bag_max(table, weights, ids, offsets),
-        "bag grad": grad(lambda *xs: (bag(*xs) * values[:NROWS, :1, 0]).sum(), (0, 1))(table, weights),
+        "bag grad": grad(lambda *xs: (bag(*xs) * values[:NROWS]).sum(), (0, 1))(table, weights),
     }
