@@ -34,7 +34,9 @@ class Venv:
         """Runs the quickstart and a known computation, and returns the quickstart's warnings."""
         done = run(self.python, shutil.copy(ROOT / "examples" / "quickstart.py", self.folder), cwd=self.folder)
         assert re.search(rf"kernel.*\b{kernels}\b", done.stdout, re.IGNORECASE), done.stdout
-        assert run(self.python, "-c", RESULTS, cwd=self.folder).stdout == "[[1.0, 3.0, 6.0], [], [5.0]] [  3. -inf   5.]\n"
+        assert (
+            run(self.python, "-c", RESULTS, cwd=self.folder).stdout == "[[1.0, 3.0, 6.0], [], [5.0]] [  3. -inf   5.]\n"
+        )
         return done.stderr
 
 

@@ -162,6 +162,17 @@ def test_bad_input():
     with pytest.raises(TypeError, match="must be real"):
         jrg.nn.embedding_bag(TABLE, ids, weights=ids.with_values(np.ones(3, np.complex64)))
     with pytest.raises(ValueError, match="one scalar an item"):
-        jrg.nn.embedding_bag(TABLE, ids, weights=ids.with_values(np.ones((3, 2))))
+        jrg.nn.embedding_bag(TABLE, ids, weights=ids.with_values(np.ones((3, 5))))
     with pytest.raises(ValueError, match="different row lengths"):
         jrg.nn.embedding_bag(TABLE, ids, weights=jrg.asarray([[1.0], [1.0, 1.0]]))
+
+
+@pytest.mark.parametrize(("mode", "heads", "dim"), [("sum", 9, 3), ("mean", 2, 16), ("max", 3, 11)])
+def test_one_weight_a_head(kernels, mode, heads, dim):
+    def each_head(layout, table, weights):
+        return jax.vmap(oracle(mode), (None, 1, 1), 1)(layout, table, weights)
+
+    lengths = LAYOUTS[0]
+    ids, primals = ids_of(lengths), (normal(0, (WORDS, heads, dim)), normal(1, (SLOTS, heads), sum(lengths)))
+    layouts = (ids, offsets_of(lengths)), (ids, rows_of(lengths, SLOTS))
+    agree(value_and_vjp, layer(mode), layouts[0], each_head, layouts[1], (primals, (), normal(2, (ROWS, heads, dim))))

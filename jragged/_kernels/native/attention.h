@@ -42,7 +42,7 @@ struct Attention {
         for (int32_t i = 0; i < qs.count; i += kFloats) {
           const Vec<int32_t> query = Iota<int32_t>() + i;
           float* to = logits + j * kQueries + i;
-          Store(to, (query >= low) & (query <= high) ? Load(to) * scale : Splat(kLowest<float>));
+          Store(to, ((query >= low) & (query <= high)) ? Load(to) * scale : Splat(kLowest<float>));
         }
       }
       f(start + at, keys);

@@ -40,7 +40,7 @@ struct ExpGap {  // The center is the row's maximum, or 0 if that is not finite;
 struct PositionIfEqual {
   static constexpr bool kCentered = true;
   template <class V> static INLINE V Apply(V v, V center, V position) {
-    return (v == center) | (v != v) ? position : Splat(Lane<V>(1 << 20));
+    return ((v == center) | (v != v)) ? position : Splat(Lane<V>(1 << 20));
   }
 };
 struct MinOfNumbers {

@@ -21,6 +21,7 @@ from jragged._kernels.xla import slots
 Combine = Callable[[Any, Any], Any]
 
 _TILE = 64
+_WIDE = 16  # Elements that fill a cache line.
 COMBINE: dict[str, Combine] = {"sum": jnp.add, "prod": jnp.multiply, "max": jnp.maximum, "min": jnp.minimum}
 
 
@@ -54,9 +55,14 @@ def _scan_tiles(combine: Combine, values: Any, heads: Array) -> tuple[Any, Array
 
     start = jax.tree.map(lambda array: array[0], tiles), jnp.full_like(heads[0], size, jnp.int32)
     (totals, first_head), local = lax.scan(step, start, (tiles, heads, slots.iota(size)))
-    if len(first_head) > 1:
-        totals = scan_from_heads(combine, totals, first_head < size)
-    return local, first_head, jax.tree.map(lambda array: jnp.roll(array, 1, axis=0), totals)
+    return local, first_head, _carries(combine, totals, first_head < size)
+
+
+def _carries(combine: Combine, totals: Any, has_head: Array) -> Any:
+    """The finished scan at the slot before each tile, from each tile's own scan at its last slot."""
+    if len(has_head) > 1:
+        totals = scan_from_heads(combine, totals, has_head)
+    return jax.tree.map(lambda array: jnp.roll(array, 1, axis=0), totals)
 
 
 def scan_from_heads(combine: Combine, values: Any, heads: Array) -> Any:
@@ -79,16 +85,44 @@ def head_flags(offsets: Array, capacity: int) -> Array:
     return slots.at_heads(jnp.ones(len(offsets) - 1, bool), offsets, capacity)
 
 
-def _fold(combine: Combine, values: Any, offsets: Array) -> Any:
-    """Each row combined into one item. Empty rows get anything."""
-    capacity = len(jax.tree.leaves(values)[0])
-    if capacity == 0:
-        return jax.tree.map(lambda array: slots.pick(array, offsets[1:]), values)
-    local, _, before = _scan_tiles(combine, values, head_flags(offsets, capacity))
-    size = min(_TILE, capacity)
+def _tails_of_wide(combine: Combine, values: Any, offsets: Array, size: int) -> tuple[Any, Any]:
+    """What `_tails` gives, for items wide enough to be read in place: nothing of the values' size is written."""
+    capacity, nrows = len(jax.tree.leaves(values)[0]), len(offsets) - 1
+    starts = slots.iota(-(-capacity // size)) * size
+    heads = _tiled(head_flags(offsets, capacity), size)
+    ends = slots.put(
+        jnp.full(heads.size, -1, jnp.int32), offsets[1:] > offsets[:-1], offsets[1:] - 1, slots.iota(nrows)
+    )
+
+    def read(position: Any) -> Any:
+        return jax.tree.map(lambda array: slots.pick(array, starts + position), values)
+
+    def step(carry: tuple[Any, Any], now: tuple[Array, Array, Array]) -> tuple[Any, None]:
+        head, row, position = now
+        total = _combine_where(~head & (position > 0), jax.vmap(combine), carry[0], read(position))
+        return (total, jax.tree.map(lambda out, item: slots.put(out, row >= 0, row, item), carry[1], total)), None
+
+    empty = jax.tree.map(lambda array: jnp.zeros_like(array, shape=(nrows, *array.shape[1:])), values)
+    (totals, tails), _ = lax.scan(step, (read(0), empty), (heads, _tiled(ends, size), slots.iota(size)))
+    return tails, _carries(combine, totals, heads.any(0))
+
+
+def _tails(combine: Combine, values: Any, offsets: Array, size: int) -> tuple[Any, Any]:
+    """The part of each row that lies in its last tile, combined, and the finished scan before each tile."""
+    local, _, before = _scan_tiles(combine, values, head_flags(offsets, len(jax.tree.leaves(values)[0])))
     last = jnp.maximum(offsets[1:] - 1, 0)
     tile, position = lax.div(last, np.int32(size)), lax.rem(last, np.int32(size))
-    tails = jax.tree.map(lambda array: array.at[position, tile].get(mode="clip"), local)
+    return jax.tree.map(lambda array: array.at[position, tile].get(mode="clip"), local), before
+
+
+def _fold(combine: Combine, values: Any, offsets: Array) -> Any:
+    """Each row combined into one item. Empty rows get anything."""
+    leaf = jax.tree.leaves(values)[0]
+    if len(leaf) == 0:
+        return jax.tree.map(lambda array: slots.pick(array, offsets[1:]), values)
+    size = min(_TILE, len(leaf))
+    tails, before = (_tails_of_wide if leaf.size >= _WIDE * len(leaf) else _tails)(combine, values, offsets, size)
+    tile = lax.div(jnp.maximum(offsets[1:] - 1, 0), np.int32(size))
     earlier = jax.tree.map(lambda array: slots.pick(array, tile), before)
     return _combine_where(offsets[:-1] < tile * size, jax.vmap(combine), earlier, tails)
 
