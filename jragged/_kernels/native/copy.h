@@ -52,42 +52,63 @@ INLINE bool IsInside(int64_t start, int64_t count, int64_t step, int64_t size) {
   return uint64_t(start) < uint64_t(size) && uint64_t(start + (count - 1) * step) < uint64_t(size);
 }
 
-void Ranges(const Call& call) {
-  const Array &out = call.out[0], *sources = call.in + 3;
-  const int32_t *starts = Elements<int32_t>(call.in[0]), *counts = Elements<int32_t>(call.in[1]);
-  const int64_t bytes = ItemBytes(out), step = call.step, ranges = call.in[0].rows, last = call.operands - 4;
-  constexpr int64_t kShort = 64;  // Up to this many bytes are copied with no regard to the exact count.
-  auto body = [&](Task& task) {
-    for (Block b; task.Next(b);) {
-      const Block block = b;
-      char* const limit = out.data + block.item_limit * bytes;
-      for (int64_t r = 0; r < block.rows; ++r) {
-        const int64_t row = block.row + r, span = block.offsets[r + 1] - block.offsets[r];
-        int64_t start = starts[row], count = Clamp(counts[row] - block.position, 0, span), which = 0;
-        while (which < last && start >= sources[which].rows) start -= sources[which++].rows;
-        const Array& source = sources[which];
-        start += block.position * step;
-        if (row + 16 < ranges) __builtin_prefetch(reinterpret_cast<char*>(uintptr_t(source.data) + starts[row + 16] * bytes));
-        char* to = out.data + block.offsets[r] * bytes;
-        if (step == 1 && count * bytes <= kShort && start >= 0 && (source.rows - start) * bytes >= kShort && limit - to >= kShort) {
-          std::memcpy(to, source.data + start * bytes, kShort);
-        } else if (!IsInside(start, count, step, source.rows)) {
-          count = 0;
-        } else if (step == 1) {
-          std::memcpy(to, source.data + start * bytes, count * bytes);
-        } else {
-          WithItemSize(bytes, [&](auto size) {
-            for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * size, source.data + (start + i * step) * size, size);
-          });
-        }
-        if (count < span) std::memset(to + count * bytes, 0, (span - count) * bytes);
-      }
+// One range with no shortcuts: `span` items at `to`, of which the first `count` come from the pool and the rest are zeros.
+__attribute__((noinline)) void CopyRange(const Call& call, int64_t start, int64_t skip, int64_t count, int64_t span,
+                                         int64_t bytes, char* to) {
+  const Array* source = call.in + 3;
+  for (; source + 1 < call.in + call.operands && start >= source->rows; ++source) start -= source->rows;
+  const int64_t step = call.step;
+  start += skip * step;
+  count = Clamp(count - skip, 0, span);
+  if (!IsInside(start, count, step, source->rows)) {
+    count = 0;
+  } else if (step == 1) {
+    std::memcpy(to, source->data + start * bytes, count * bytes);
+  } else {
+    WithItemSize(bytes, [to, count, step, from = source->data + start * bytes](auto size) {
+      for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * size, from + i * step * size, size);
+    });
+  }
+  if (count < span) std::memset(to + count * bytes, 0, (span - count) * bytes);
+}
+
+// Short forward ranges from the first two sources are copied as a fixed number of bytes, with no branch on the count.
+template <class Size>
+void CopyBlock(const Call& call, const Block block, Size bytes) {
+  constexpr int64_t kShort = 64;
+  const int32_t *starts = Elements<int32_t>(call.in[0]) + block.row, *counts = Elements<int32_t>(call.in[1]) + block.row;
+  const Array first = call.in[3], second = call.in[Least(4, call.operands - 1)];
+  const uint64_t few = kShort / bytes, margin = DivideUp(kShort, bytes);
+  const bool is_quick = call.step == 1 && block.position == 0 && (block.item_limit - block.end()) * bytes >= 2 * kShort;
+  const uint64_t first_end = is_quick ? Most<int64_t>(first.rows - margin, 0) : 0;
+  const uint64_t second_end = is_quick && call.operands > 4 ? Most<int64_t>(second.rows - margin, 0) : 0;
+  const int64_t ahead = Least<int64_t>(16, call.in[0].rows - block.row - block.rows);
+  char* const out = call.out[0].data;
+  for (int64_t r = 0; r < block.rows; ++r) {
+    const uint64_t start = starts[r], count = counts[r], span = block.offsets[r + 1] - block.offsets[r];
+    char* const to = out + block.offsets[r] * bytes;
+    const uintptr_t next = uintptr_t(first.data) + starts[r + ahead] * bytes;
+    __builtin_prefetch(reinterpret_cast<char*>(next));
+    __builtin_prefetch(reinterpret_cast<char*>(next + kShort - 1));
+    if (__builtin_expect(count <= span && span <= few && (start < first_end || start - first.rows < second_end), 1)) {
+      std::memcpy(to, start < first_end ? first.data + start * bytes : second.data + (start - first.rows) * bytes, kShort);
+      if (count < span) std::memset(to + count * bytes, 0, kShort);
+    } else {
+      CopyRange(call, starts[r], block.position, counts[r], span, bytes, to);
     }
+  }
+}
+
+void Ranges(const Call& call) {
+  auto body = [&](Task& task) {
+    WithItemSize(ItemBytes(call.out[0]), [&](auto bytes) {
+      for (Block block; task.Next(block);) CopyBlock(call, block, bytes);
+    });
   };
-  Rows rows(call, call.in[2], out);
+  Rows rows(call, call.in[2], call.out[0]);
   rows.ForShort(body);
   rows.ForPieces(body);
-  rows.ZeroSpares(out);
+  rows.ZeroSpares(call.out[0]);
 }
 
 // Each thread owns a part of the result and goes through all the ranges in order, so sums are the same in every run.
