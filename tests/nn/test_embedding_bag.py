@@ -103,9 +103,7 @@ def test_bfloat16_accumulates_in_float32(kernels):
     assert pooled.dtype == jnp.bfloat16 and pooled.tolist() == [[4096]]
 
 
-def test_a_long_bag_does_not_drift(kernels, request):
-    reason = "the native kernel adds its runs of 128 items in sequence, and is off by 6e-5"
-    request.applymarker(pytest.mark.xfail(kernels == "native", reason=reason, strict=True))
+def test_a_long_bag_does_not_drift(kernels):
     ids = jrg.from_lengths(np.zeros(10**6, np.int32), [10**6])
     close(jrg.nn.embedding_bag(np.full((1, 1), 0.1, np.float32), ids), np.array([[1e5]]), 1e-5)
 

@@ -58,6 +58,7 @@ struct Attention {
 
 void AttendRun(const Attention& a, const Attention::Queries& qs, float* out, float* log_totals) {
   alignas(64) float logits[kKeys * kQueries], peaks[kQueries], totals[kQueries], factors[kQueries];
+  const bool is_long = a.k_offsets[qs.row + 1] - a.k_offsets[qs.row] > kLongSum;
   const int64_t down = a.heads * a.v_dim;
   for (int i = 0; i < kQueries; ++i) peaks[i] = kLowest<float>, totals[i] = 0;
   auto rescale = [&] {
@@ -67,6 +68,7 @@ void AttendRun(const Attention& a, const Attention::Queries& qs, float* out, flo
       for (int64_t c = 0, n = a.v_dim; c < n; ++c) item[c] *= factor;
     }
   };
+  LongSum long_out(out, is_long ? qs.count : 0, a.v_dim, down), long_totals(totals, is_long ? qs.count : 0, 1, 1);
   bool begun = false;
   a.ForTiles(qs, logits, [&](int64_t key, int64_t keys) {
     for (int64_t i = 0; i < qs.count; i += kFloats) {
@@ -85,8 +87,12 @@ void AttendRun(const Attention& a, const Attention::Queries& qs, float* out, flo
     }
     if (begun) rescale();
     Multiply({logits, 1, kQueries}, a.V(qs, key), qs.count, a.v_dim, keys, out, down, begun);
-    begun = true;
+    begun = !is_long;
+    long_out.Take(factors);
+    long_totals.Take(factors);
   });
+  long_out.Finish();
+  long_totals.Finish();
   for (int64_t i = 0; i < qs.count; ++i) {
     if (totals[i] == 0) std::memset(out + i * down, 0, a.v_dim * sizeof(float));
     factors[i] = totals[i] == 0 ? 0 : 1 / totals[i];

@@ -76,6 +76,7 @@ void BagOf(const Call& call) {
   ForBags(call, [&](TableRows& table, int64_t row, int64_t start, int64_t stop, float* values, int32_t* slots) {
     Each(heads * span, values, [](int64_t) { return Splat(kMax ? kLowest<float> : 0.f); });
     if (kMax) Each(heads * span, slots, [=](int64_t) { return Splat(int32_t(start < stop ? start : -1)); });
+    LongSum sum(values, !kMax && stop - start > kLongSum, heads * span, 0);
     for (int64_t first = start; first < stop; first += kBagRun) {
       const int64_t items = Least(kBagRun, stop - first);
       const float* const* rows = table.Read(first, first + items);
@@ -107,7 +108,9 @@ void BagOf(const Call& call) {
           if (kMax) Store(slots + c + k * L, slot[k]);
         }
       });
+      sum.Take();
     }
+    sum.Finish();
     const int64_t runs = span == dim ? 1 : heads, size = heads * dim / runs;
     for (int64_t h = 0; h < runs; ++h) {
       WriteAs(values + h * span, call.out[0], (row * runs + h) * size, size);

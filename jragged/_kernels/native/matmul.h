@@ -168,8 +168,15 @@ void RowOuter(const Call& call) {
   ParallelRanges(call, jobs, 1 + jobs / 1024, [&](int64_t begin, int64_t end) {
     for (int64_t job = begin; job < end; ++job) {
       const int64_t i = job % bands * kBand, h = job / bands % heads, row = job / bands / heads, first = offsets[row];
-      Multiply({left[first] + h * m + i, 1, heads * m}, {right[first] + h * n, heads * n, 1}, Least(kBand, m - i), n,
-               offsets[row + 1] - first, out[row] + (h * m + i) * n, n, false);
+      const int64_t stop = offsets[row + 1], band = Least(kBand, m - i);
+      float* to = out[row] + (h * m + i) * n;
+      LongSum sum(to, stop - first > kLongSum ? band : 0, n, n);
+      for (int64_t at = first; at == first || at < stop; at += kLongSum) {
+        Multiply({left[at] + h * m + i, 1, heads * m}, {right[at] + h * n, heads * n, 1}, band, n,
+                 Least(kLongSum, stop - at), to, n, false);
+        sum.Take();
+      }
+      sum.Finish();
     }
   });
   out.WriteBack();

@@ -16,7 +16,9 @@ class Buffer {
  public:
   explicit Buffer(int64_t size = 0) { Reserve(size); }
   Buffer(Buffer&& other) noexcept : data_(other.data_), size_(other.size_) { other.data_ = nullptr; }
-  ~Buffer() { Release(data_); }
+  ~Buffer() {
+    if (data_) Release(data_);
+  }
 
   // Growing loses the contents.
   T* Reserve(int64_t size) {
@@ -126,6 +128,37 @@ void WriteAs(const T* __restrict from, const Array& to, int64_t first, int64_t c
     for (int64_t i = 0, n = count; i < n; ++i) target[i] = std::remove_pointer_t<decltype(type)>(from[i]);
   });
 }
+
+// A sum over more items than this drifts in float32, even in blocks, so its blocks are added up in a LongSum.
+constexpr int64_t kLongSum = 8192;
+
+// Running totals in double for a matrix of floats whose rows are `down` apart.
+class LongSum {
+ public:
+  LongSum(float* data, int64_t rows, int64_t columns, int64_t down)
+      : data_(data), rows_(rows), columns_(columns), down_(down), totals_(rows * columns) {
+    for (int64_t i = 0; i < rows * columns; ++i) totals_[i] = 0;
+  }
+  // Moves the floats into the totals, after multiplying each row of those by its factor.
+  void Take(const float* factors = nullptr) {
+    Visit([=](float& x, double& total, int64_t row) { total = total * (factors ? factors[row] : 1) + x, x = 0; });
+  }
+  void Finish() { Visit([](float& x, double& total, int64_t) { x = float(total); }); }
+
+ private:
+  template <class F>
+  INLINE void Visit(F f) {
+    for (int64_t i = 0; i < rows_; ++i) {
+      float* __restrict x = data_ + i * down_;
+      double* __restrict total = totals_ + i * columns_;
+      for (int64_t j = 0, n = columns_; j < n; ++j) f(x[j], total[j], i);
+    }
+  }
+
+  float* data_;
+  int64_t rows_, columns_, down_;
+  Buffer<double> totals_;
+};
 
 // Gives runs of items as T, with readable slack after them: in place if it can, and converted if it must.
 template <class T>
