@@ -34,7 +34,7 @@ def _torch_attention(w: Workload, how: str, backward: bool) -> Callable[[], Any]
             x = values.transpose(1, 2)
             return attend(x, x, x, mask[:, None, None]).transpose(1, 2)
         x = torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=min(lengths), max_seqlen=max(lengths))
-        return attend(*[x.transpose(1, 2)] * 3).transpose(1, 2).values()
+        return attend(q := x.transpose(1, 2), q, q).transpose(1, 2).values()
 
     def both() -> torch.Tensor:
         result = forward()
@@ -103,7 +103,7 @@ def _bag(mode: Any) -> Cell:
     table, ids = rng.standard_normal((50_000, 128), np.float32), rng.integers(0, 50_000, lengths.sum(), np.int32)
     offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
     expected = [getattr(table[ids[a:b]].astype(np.float64), mode)(0) for a, b in itertools.pairwise(offsets)]
-    tensors = [torch.from_numpy(array) for array in (ids, table, offsets)]
+    tensors = torch.from_numpy(ids), torch.from_numpy(table), torch.from_numpy(offsets)
 
     def mine(**options: Any) -> Callable[[], Any]:
         return jitted(

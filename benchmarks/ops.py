@@ -53,7 +53,7 @@ def _check_draws(w: Workload) -> Callable[[Any], None]:
 
 
 def checker(op: str, w: Workload) -> Callable[[Any], None]:
-    """Compares with NumPy in float64. Libraries differ on empty rows and on the order of ties, so those are left out."""
+    """Compares with NumPy in float64. It ignores empty rows and the order of ties, on which libraries differ."""
     if op == "categorical":
         return _check_draws(w)
     oracle = Flat(w, w.values if op in SELECTION_OPS else w.values.astype(np.float64))

@@ -1,4 +1,4 @@
-"""Each way to install, in a fresh venv and from outside the checkout, runs the quickstart. These need a package index."""
+"""Each way to install, in a fresh venv and from outside the checkout, runs the quickstart."""
 
 import os
 import re

@@ -121,7 +121,7 @@ def _lower_check(ctx: mlir.LoweringRuleContext, *operands: Any, failure: _Failur
     return lowering.lower_untyped(ctx, check, *operands)
 
 
-def _lower_raise(ctx: mlir.LoweringRuleContext, numbers: Any, *, failure: _Failure, native: bool, cpu: bool) -> Any:
+def _lower_raise(ctx: Any, numbers: Any, *, failure: _Failure, native: bool, cpu: bool) -> Any:
     if native and cpu:
         text = f"{failure.error.__name__}: {failure.message}"
         return jax.ffi.ffi_lowering(library.RAISE_TARGET)(ctx, numbers, message=text)

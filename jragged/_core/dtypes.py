@@ -123,7 +123,7 @@ def as_integers(op: str, name: str, value: Any) -> Any:
     array = value if isinstance(value, jax.Array) else np.asarray(value)
     if not isinstance(array, jax.Array) and array.size == 0:
         return array.astype(np.int32)
-    if array.dtype == object and all(isinstance(number, int) for number in array.flat):
+    if array.dtype == object and all(isinstance(number, int) for number in np.ravel(array)):
         require_fit(op, np.asarray(array), np.dtype(np.int32))
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"jragged.{op}: {name} must hold integers, but has dtype {array.dtype}.")

@@ -47,7 +47,7 @@ def result_aval(like: Any, batch: int, shape: tuple[int, ...], dtype: Any) -> An
     return like.update(shape=(*like.shape[:batch], *shape), dtype=dtype, weak_type=False, sharding=sharding)
 
 
-def lower_untyped(ctx: mlir.LoweringRuleContext, function: Callable[..., Any], *operands: Any) -> Any:
+def lower_untyped(ctx: Any, function: Callable[..., Any], *operands: Any) -> Any:
     """Lower `function` with its Explicit mesh axes treated as Auto and its varying axes forgotten.
 
     The primitive's own type rule has spoken already, and gathers, scatters and loops would each need it repeated.

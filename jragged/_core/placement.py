@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
 from jragged._core import dtypes
 
-Device = jax.Device | Sharding
+Device: TypeAlias = jax.Device | Sharding
 T = TypeVar("T")
 
 SCALARS = (bool, int, float, complex)

@@ -1,6 +1,6 @@
 """Gather-reduce: combine a table's rows by ragged ids without writing the gathered rows out.
 
-A table is `[rows, heads, dim]`, and each id has one weight a head: `[capacity, heads]`, in the table's accumulator dtype.
+A table is `[rows, heads, dim]`, and weights are `[capacity, heads]`, in the table's accumulator dtype.
 """
 
 from __future__ import annotations

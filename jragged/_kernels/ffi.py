@@ -20,7 +20,7 @@ def can_call(avals: Sequence[Any]) -> bool:
     return all(a.dtype.name in REALS and all(isinstance(n, int) and n > 0 for n in a.shape) for a in avals)
 
 
-def _sharding_rule(ctx: mlir.LoweringRuleContext, batch: int) -> Any:
+def _sharding_rule(ctx: Any, batch: int) -> Any:
     """Tells Shardy that batch axes may be split and no others."""
     sizes = list(ctx.avals_in[0].shape[:batch])
 
