@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,7 +32,7 @@ OPS: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
 def _warm(function: Callable[[Any], Any], x: Any) -> Callable[[], Any]:
     def call() -> Any:
         for _ in range(999):
-            function(x)
+            function(x).block_until_ready()
         return function(x)
 
     return call
@@ -66,5 +68,10 @@ def cells() -> Iterator[Cell]:
 
 def notes() -> Iterator[str]:
     program = "import time, jax; start = time.perf_counter(); import jragged; print(time.perf_counter() - start)"
-    seconds = min(float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(ROUNDS))
+    with tempfile.TemporaryDirectory() as cache:
+        # With cached bytecode, as after any install.
+        environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+        seconds = min(
+            float(subprocess.check_output([sys.executable, "-c", program], env=environment)) for _ in range(ROUNDS)
+        )
     yield f"`import jragged` adds {seconds * 1e3:.0f} ms to `import jax`."

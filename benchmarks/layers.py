@@ -15,6 +15,7 @@ from torch.nn import functional
 import jragged as jrg
 from benchmarks.harness import Cell, Contender, Unable, close_to, flat, jitted
 from benchmarks.workloads import Workload, federalist_lengths, over
+from jragged._core import dtypes
 
 
 def _rows(w: Workload) -> list[np.ndarray]:
@@ -102,6 +103,8 @@ def _bag(mode: Any) -> Cell:
     lengths = federalist_lengths()
     table, ids = rng.standard_normal((50_000, 128), np.float32), rng.integers(0, 50_000, lengths.sum(), np.int32)
     offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+    # Both read the very same memory, since its page size decides the speed of random reads.
+    table = dtypes.private_copy("benchmarks", table)
     expected = [getattr(table[ids[a:b]].astype(np.float64), mode)(0) for a, b in itertools.pairwise(offsets)]
     tensors = torch.from_numpy(ids), torch.from_numpy(table), torch.from_numpy(offsets)
 

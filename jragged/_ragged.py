@@ -264,7 +264,10 @@ class Ragged:
             >>> jrg.arange([2]).block_until_ready().tolist()
             [[0, 1]]
         """
-        return jax.block_until_ready(self)
+        for leaf in (self._offsets, *(jax.tree.leaves(self._values) if type(self._values) is dict else [self._values])):
+            if hasattr(leaf, "block_until_ready"):
+                leaf.block_until_ready()
+        return self
 
     sum = _reduction("sum")
     prod = _reduction("prod")

@@ -24,12 +24,15 @@ def run_once(op: str, function: Callable[..., R], *operands: Any) -> R:
     operands = placement.place(op, operands)
     if placement.is_traced(operands):
         return function(*operands)
+    structure: Any
     leaves, structure = jax.tree.flatten(operands)
     aliases = [[id(leaf) for leaf in leaves].index(id(leaf)) for leaf in leaves]
     traced, shapes = jax.make_jaxpr(
         lambda *xs: function(*structure.unflatten(xs[i] for i in aliases)), return_shape=True
     )(*leaves)
-    return jax.tree.structure(shapes).unflatten(_replay(traced.consts, leaves, op=op, trace=Trace(traced.jaxpr)))
+    return jax.tree.unflatten(
+        jax.tree.structure(shapes), _replay(traced.consts, leaves, op=op, trace=Trace(traced.jaxpr))
+    )
 
 
 class Trace:

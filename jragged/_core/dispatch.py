@@ -17,6 +17,7 @@ R = TypeVar("R")
 
 # The types of concrete JAX arrays met so far: a set lookup is ten times faster than isinstance(x, jax.Array).
 _ARRAY_TYPES: set[type] = set()
+_EQUAL: dict[tuple[int, int], Any] = {}
 
 
 @jax.tree_util.register_static
@@ -50,10 +51,22 @@ def _program(function: Callable[..., Any], structure: Any, aliases: Any, static:
     return jax.jit(program, keep_unused=True)
 
 
+def _is_same(a: Any, b: Any) -> bool:
+    """Whether two shardings are equal. JAX compares them in Python, so answers are remembered by identity."""
+    if a is b or (id(a), id(b)) in _EQUAL:
+        return True
+    if a != b:
+        return False
+    if len(_EQUAL) > 1024:
+        _EQUAL.clear()
+    _EQUAL[id(a), id(b)] = a, b  # Holding them keeps their ids from being used again.
+    return True
+
+
 def _run(program: Callable[..., Any], leaves: list[Any]) -> Any:
     try:
         fresh, recipe = program(*leaves)
-        if fresh and isinstance(fresh[0], jax.core.Tracer):
+        if fresh and type(fresh[0]) not in _ARRAY_TYPES and isinstance(fresh[0], jax.core.Tracer):
             # Concrete inputs give concrete results even inside a trace, so that sizes can still be read.
             with placement.outside_traces():
                 fresh, recipe = program(*leaves)
@@ -67,7 +80,7 @@ def _run(program: Callable[..., Any], leaves: list[Any]) -> Any:
         raise original from None
     pool = leaves + fresh
     for i in recipe.forwarded:
-        if fresh and not pool[i].committed and pool[i].sharding != fresh[0].sharding:
+        if fresh and not _is_same(pool[i].sharding, fresh[0].sharding) and not pool[i].committed:
             with placement.outside_traces():
                 pool[i] = jax.device_put(pool[i], fresh[0].sharding)
     return recipe.structure.unflatten([pool[i] for i in recipe.sources])
@@ -80,7 +93,7 @@ def _are_together(leaves: Sequence[Any]) -> bool:
         if type(leaf) in _ARRAY_TYPES:
             if sharding is None:
                 sharding = leaf.sharding
-            elif leaf.sharding != sharding:
+            elif not _is_same(leaf.sharding, sharding):
                 return False
         elif type(leaf) not in placement.SCALARS:
             return False
@@ -101,14 +114,14 @@ def compiled(function: Callable[P, R]) -> Callable[P, R]:
         if not _are_together(leaves):
             leaves = placement.place(static.get("op", name), leaves)
             if placement.is_traced(leaves):
-                return cast(Any, function)(*structure.unflatten(leaves), **static)
+                return cast(Any, function)(*jax.tree.unflatten(structure, leaves), **static)
             _ARRAY_TYPES.update(type(leaf) for leaf in leaves if isinstance(leaf, jax.Array))
         aliases = None
         if len(leaves) > 2:
             ids = [id(leaf) for leaf in leaves]
             aliases = tuple(map(ids.index, ids))
         program = _program(function, structure, aliases, tuple(static.items()))
-        if _ARRAY_TYPES.issuperset(map(type, leaves)):
+        if jax.config.jax_transfer_guard_host_to_device in (None, "allow"):  # type: ignore[attr-defined]
             return _run(program, leaves)
         # The caller passed these Python scalars on purpose, and device_put would cost more than the op.
         with jax.transfer_guard_host_to_device("allow"):

@@ -79,6 +79,8 @@ def require_fit(op: str, array: np.ndarray, dtype: np.dtype) -> None:
     """Refuse host integers that `dtype` would wrap."""
     if array.dtype.kind in "iuO" and dtype.kind in "iu" and array.size and not np.can_cast(array.dtype, dtype):
         limits = np.iinfo(dtype)
+        if array.dtype.kind != "O" and 0 <= np.bitwise_or.reduce(array, axis=None) <= limits.max:
+            return
         for extreme in (int(array.min()), int(array.max())):
             if not limits.min <= extreme <= limits.max:
                 raise OverflowError(

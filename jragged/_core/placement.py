@@ -101,4 +101,4 @@ def place(op: str, tree: T, device: Device | None = None) -> T:
         # Leaves that were one object stay one: shared offsets need no check.
         if id(leaf) not in placed:
             placed[id(leaf)] = _put(op, leaf, device)
-    return structure.unflatten(placed[id(leaf)] for leaf in leaves)
+    return jax.tree.unflatten(structure, [placed[id(leaf)] for leaf in leaves])

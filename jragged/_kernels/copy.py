@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jragged._kernels import ffi
 from jragged._kernels.gather import gather, scatter_add
@@ -19,7 +19,7 @@ from jragged._kernels.xla import slots
 def _source_slots(starts: Array, counts: Array, offsets: Array, capacity: int, step: int) -> Array:
     """For each slot of the copy, the slot that it comes from, or -1."""
     slot = slots.iota(capacity)
-    ends = expand(offsets[:-1] + counts, offsets, capacity)
+    ends = expand(offsets[:-1] + counts, offsets, capacity) if len(counts) == len(starts) else offsets[-1]
     index = expand(starts - offsets[:-1] * step, offsets, capacity) + slot * step
     return jnp.where((slot >= offsets[0]) & (slot < ends), index, -1)
 
@@ -37,7 +37,7 @@ def _destinations(mask: Array) -> Array:
 
 
 def _compress_xla(values: Array, mask: Array) -> Array:
-    return scatter_add(values, _destinations(mask), len(values), unique=True)
+    return slots.put(jnp.zeros_like(values), mask, lax.cumsum(mask.astype(jnp.int32)) - 1, values)
 
 
 _ranges = Kernel(
@@ -69,7 +69,8 @@ def copy_ranges(
     The pool is `sources` end to end, and no range crosses from one to the next. `counts` defaults to the distances
     between `offsets` and never exceeds them. Here alone `offsets` need not start at 0.
     """
-    counts = offsets[1:] - offsets[:-1] if counts is None else counts
+    # An operand of another length stands for the default. `offsets` is one, and costs nothing to pass.
+    counts = offsets if counts is None else counts
     return _ranges(starts, counts, offsets, *sources, capacity=capacity, step=step)
 
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jragged._core import dtypes
-from jragged._kernels.gather import gather_columns
+from jragged._kernels.gather import gather, gather_columns
 from jragged._kernels.primitive import Kernel, Spec, jvp_of
 from jragged._kernels.xla import segments as xla
 from jragged._kernels.xla import slots
@@ -27,6 +27,10 @@ def is_ordered_natively(values: Spec, *_: Spec, op: str = "max", **__: Any) -> b
     return op not in ("max", "min") or values.dtype != np.uint64
 
 
+def _expand_xla(rows: Array, offsets: Array, *, capacity: int, fused: bool) -> Array:
+    return gather(rows, row_ids(offsets, capacity)) if fused else slots.expand(rows, offsets, capacity=capacity)
+
+
 _reduce = Kernel(
     "reduce", xla.reduce, lambda values, offsets, op, dtype: per_row(values, offsets, dtype), native=is_ordered_natively
 )
@@ -38,9 +42,9 @@ _argreduce = Kernel(
 )
 _expand = Kernel(
     "expand",
-    slots.expand,
-    lambda rows, offsets, capacity: Spec((capacity, *rows.shape[1:]), rows.dtype),
-    native=lambda *_, **__: True,
+    _expand_xla,
+    lambda rows, offsets, capacity, fused: Spec((capacity, *rows.shape[1:]), rows.dtype),
+    native=lambda rows, offsets, capacity, fused: not fused,
 )
 _prefix = Kernel("prefix", slots.prefix, lambda lengths: Spec((len(lengths) + 1,), np.int32), native=lambda _: True)
 _scan = Kernel("scan", xla.scan, lambda values, offsets, op: values, native=is_ordered_natively)
@@ -60,9 +64,13 @@ def argreduce(values: Array, offsets: Array, op: str) -> Array:
     return _argreduce(values, offsets, op=op)
 
 
-def expand(rows: Array, offsets: Array, capacity: int) -> Array:
-    """`rows[i]` in every slot of row `i`, and zeros in spare slots: `[capacity, *item]`."""
-    return _expand(rows, offsets, capacity=capacity)
+def expand(rows: Array, offsets: Array, capacity: int, *, fused: bool = False) -> Array:
+    """`rows[i]` in every slot of row `i`, and zeros in spare slots: `[capacity, *item]`.
+
+    `fused` says that elementwise work reads the result. Wide items are then left to a gather, which XLA fuses into that
+    work, so that only the row ids are written out.
+    """
+    return _expand(rows, offsets, capacity=capacity, fused=fused and rows.size >= 16 * len(rows))
 
 
 def scan(values: Array, offsets: Array, op: str) -> Array:
@@ -113,7 +121,7 @@ def _reduce_jvp(primals: Sequence[Array], tangents: Sequence[Array], *, op: str,
         factors = _other_factors(slots.keep_live(values, offsets[-1]).astype(wide), offsets)
         return result, reduce(tangent.astype(wide) * factors, offsets, "sum").astype(dtype)
     # Ties share the gradient equally, as in jnp.max.
-    is_extreme = values == expand(result, offsets, len(values))
+    is_extreme = values == expand(result, offsets, len(values), fused=True)
     ties = slots.keep(offsets[1:] > offsets[:-1], reduce(is_extreme, offsets, "count"), 1)
     total = reduce(tangent * is_extreme.astype(dtype), offsets, "sum", wide)
     return result, (total / ties.astype(wide)).astype(dtype)
@@ -125,7 +133,7 @@ def _reduce_transpose(cotangents: Sequence[Array], values: Spec, offsets: Array,
 
 
 _expand.deflinear(0)
-_expand.deftranspose(lambda cotangents, rows, offsets, capacity: {0: reduce(cotangents[0], offsets, "sum")})
+_expand.deftranspose(lambda cotangents, rows, offsets, **_: {0: reduce(cotangents[0], offsets, "sum")})
 
 
 @_scan.defjvp

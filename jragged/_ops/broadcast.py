@@ -125,7 +125,7 @@ def align(op: str, operands: Sequence[Any]) -> tuple[list[Array], list[Any]]:
     def spread(array: Array, depth: int) -> Array:
         """`array` has an item for each row of level `depth`, and then a 1 for each ragged axis from there on."""
         array = lax.squeeze(array, range(1, 1 + rank - depth))
-        return K.expand(array, through(shared[depth:]), shared[-1].capacity)
+        return K.expand(array, through(shared[depth:]), shared[-1].capacity, fused=True)
 
     def buffer(x: Any) -> Any:
         if is_ragged(x):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -84,7 +85,7 @@ def _named(function: Any, name: str, sample: str, call: str) -> Any:
 
 
 def _unary(name: str) -> Callable[[Operand], Ragged]:
-    kernel = getattr(jnp, name)
+    kernel = functools.partial(getattr(jnp, name))  # Hashes faster than a ufunc.
 
     def function(x: Operand, /) -> Ragged:
         return apply(name, kernel, x)
@@ -93,7 +94,7 @@ def _unary(name: str) -> Callable[[Operand], Ragged]:
 
 
 def _binary(name: str) -> Callable[[Operand, Operand], Ragged]:
-    kernel = getattr(jnp, name)
+    kernel = functools.partial(getattr(jnp, name))  # Hashes faster than a ufunc.
 
     def function(x1: Operand, x2: Operand, /) -> Ragged:
         if name == "pow" and type(x2) is int:

@@ -83,31 +83,33 @@ def _join(rows: Sequence[Any], dtype: Any, depth: int) -> Any:
             native = [dtypes.canonical(one.newbyteorder("=")) for one in found]
             dtype = dtypes.canonical(jnp.result_type(*native) if len(filled[0]) or has_dtype else float)
     out = dtypes.aligned_empty((sum(map(len, filled)), *filled[0].shape[1:]), dtype)
+    _require_item_shape(filled, depth)
+    for row in filled:
+        dtypes.require_fit("asarray", row, dtype)
+    return np.concatenate(filled, out=out, casting="unsafe")
+
+
+def _join_alike(rows: Sequence[np.ndarray], dtype: Any) -> Ragged | None:
+    """The usual case, NumPy rows of one dtype, in as few Python steps a row as can be. Anything else gives None."""
+    own = rows[0].dtype
+    if own.kind not in "biufc" or not own.isnative:
+        return None
     try:
-        if dtype.kind in "iu" and any(one.kind in "iu" and not np.can_cast(one, dtype) for one in found):
-            _join_narrowing(filled, out)
-        else:
-            np.concatenate(filled, out=out, casting="unsafe")
-    except ValueError:
-        _require_item_shape(filled, depth)
-        raise
-    return out
-
-
-def _join_narrowing(rows: Sequence[np.ndarray], out: np.ndarray) -> None:
-    # A few rows at a time, so that the range check and the cast both read from the cache.
-    start, step = 0, max(1, len(rows) * 2**15 // max(out.size, 1))
-    for first in range(0, len(rows), step):
-        part = rows[first : first + step]
-        joined = np.concatenate(part)
-        for array in [joined] if joined.dtype.kind in "iu" else part:
-            dtypes.require_fit("asarray", array, out.dtype)
-        if joined.shape[1:] != out.shape[1:]:
-            raise ValueError
-        out[start : start + len(joined)] = (
-            joined if joined.dtype.kind in "iu" else np.concatenate(part, dtype=out.dtype, casting="unsafe")
-        )
-        start += len(joined)
+        offsets = _offsets(rows)
+        out = dtypes.aligned_empty((int(offsets[-1]), *rows[0].shape[1:]), dtypes.canonical(dtype or own))
+        if out.dtype == own:
+            return wrap(np.concatenate(rows, out=out, casting="no"), offsets)
+        # A few rows at a time, so that the range check and the cast both read from the cache.
+        step = max(1, len(rows) * 2**15 // max(out.size, 1))
+        for first in range(0, len(rows), step):
+            joined = np.concatenate(rows[first : first + step], dtype=own, casting="no")
+            if joined.shape[1:] != out.shape[1:]:
+                return None
+            dtypes.require_fit("asarray", joined, out.dtype)
+            out[offsets[first] : offsets[first] + len(joined)] = joined
+    except (TypeError, ValueError):
+        return None
+    return wrap(out, offsets)
 
 
 def _is_on_host(array: Any) -> bool:
@@ -154,6 +156,8 @@ def _read(items: Sequence[Any], dtype: Any, rank: int | None, depth: int, seen: 
         return {
             name: _read([item[name] for item in items], dtype, None, depth + 1, set(seen)) for name in sorted(names)
         }
+    if kinds == {np.ndarray} and rank in (None, 1) and (joined := _join_alike(items, dtype)) is not None:
+        return joined
     arrays = {kind for kind in kinds if _is_array(kind)}
     lists = {kind for kind in kinds if issubclass(kind, (*_LISTS, Ragged))}
     axes = {item.ndim > 0 for item in items if type(item) in arrays} if arrays else set()

@@ -22,10 +22,11 @@ def require_ragged(op: str, x: Any, name: str = "x") -> Ragged:
     """`x`, if it is a `Ragged` that no sharding cuts through."""
     if not isinstance(x, Ragged):
         raise TypeError(f"jragged.{op}: {name} must be a Ragged, but is {type(x).__name__}. Use jragged.asarray.")
-    if not isinstance(x.offsets, jax.core.Tracer):
-        if type(getattr(x.offsets, "sharding", None)) is NamedSharding:
+    offsets = x.offsets
+    if not isinstance(offsets, jax.core.Tracer):
+        if type(getattr(offsets, "sharding", None)) is NamedSharding:
             _require_whole_rows(op, x)
-    elif jax.typeof(x.offsets).sharding.mesh.explicit_axes:
+    elif jax.typeof(offsets).sharding.mesh.explicit_axes:
         _require_whole_rows(op, x)
     return x
 

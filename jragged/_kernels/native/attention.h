@@ -13,9 +13,18 @@ constexpr int kQueries = 64, kKeys = 192;
 // The operands that both directions share, from `in` on: q, k and v.
 struct Attention {
   Attention(const Call& call, const Array* in, const Array* offsets)
-      : call(call), q_offsets(OrderedOffsets(offsets[0], in[0])), k_offsets(OrderedOffsets(offsets[1], in[1])),
-        rows(offsets[0].rows - 1), heads(in[0].dims[0]), groups(in[1].dims[0]), dim(in[0].dims[1]),
-        v_dim(in[2].dims[1]), scale(call.scale), q(call, in[0], true), k(call, in[1], true), v(call, in[2], true) {}
+      : call(call),
+        q_offsets(OrderedOffsets(offsets[0], in[0])),
+        k_offsets(OrderedOffsets(offsets[1], in[1])),
+        rows(offsets[0].rows - 1),
+        heads(in[0].dims[0]),
+        groups(in[1].dims[0]),
+        dim(in[0].dims[1]),
+        v_dim(in[2].dims[1]),
+        scale(call.scale),
+        q(call, in[0], true),
+        k(call, in[1], true),
+        v(call, in[2], true) {}
 
   // A run of one row's queries for one head.
   struct Queries {
@@ -105,7 +114,8 @@ void AttentionForward(const Call& call) {
   const Attention a(call, call.in, call.in + 3);
   const Floats out(call, call.out[0], false), log_totals(call, call.out[1], false);
   ForRuns(call, a.q_offsets, a.rows, kQueries, [&](int64_t row, int64_t first, int64_t count) {
-    for (int64_t h = 0; h < a.heads; ++h) AttendRun(a, {row, h, first, count}, out[first] + h * a.v_dim, log_totals[first] + h);
+    for (int64_t h = 0; h < a.heads; ++h)
+      AttendRun(a, {row, h, first, count}, out[first] + h * a.v_dim, log_totals[first] + h);
   });
   for (const Floats* result : {&out, &log_totals}) Zero(call, result->array(), a.q_offsets[a.rows], call.out[0].rows);
   out.WriteBack();
@@ -137,9 +147,11 @@ void AttentionBackward(const Call& call) {
         }
       }
       const Matrix s{slopes, kQueries, 1};
-      Multiply({weights, kQueries, 1}, cotangent, keys, a.v_dim, qs.count, dv[key] + group * a.v_dim, a.groups * a.v_dim, true);
+      Multiply({weights, kQueries, 1}, cotangent, keys, a.v_dim, qs.count, dv[key] + group * a.v_dim,
+               a.groups * a.v_dim, true);
       Multiply(s, a.Q(qs), keys, a.dim, qs.count, dk[key] + group * a.dim, a.groups * a.dim, true);
-      Multiply(s.Transposed(), a.K(qs, key), qs.count, a.dim, keys, dq[qs.first] + qs.head * a.dim, a.heads * a.dim, true);
+      Multiply(s.Transposed(), a.K(qs, key), qs.count, a.dim, keys, dq[qs.first] + qs.head * a.dim, a.heads * a.dim,
+               true);
     });
   };
   // One thread takes all that adds to one row's keys of one head, so the sums have a fixed order.
@@ -148,7 +160,8 @@ void AttentionBackward(const Call& call) {
     for (int64_t job = begin; job < end; ++job) {
       const int64_t row = job / a.groups, stop = a.q_offsets[row + 1];
       for (int64_t head = job % a.groups * share, last = head + share; head < last; ++head) {
-        for (int64_t at = a.q_offsets[row]; at < stop; at += kQueries) run({row, head, at, Least<int64_t>(kQueries, stop - at)});
+        for (int64_t at = a.q_offsets[row]; at < stop; at += kQueries)
+          run({row, head, at, Least<int64_t>(kQueries, stop - at)});
       }
     }
   });

@@ -1,4 +1,4 @@
-// Gather-reduce: rows of a table are combined in registers as they are read.
+// Gather-reduce: rows of a table are combined as they are read.
 #pragma once
 
 #include "loops.h"
@@ -12,7 +12,9 @@ constexpr int64_t kBagRun = 128;  // Items that are summed in sequence.
 class TableRows {
  public:
   TableRows(const Array& table, const Array& ids)
-      : table_(table), ids_(ids), bytes_(ItemBytes(table)),
+      : table_(table),
+        ids_(ids),
+        bytes_(ItemBytes(table)),
         direct_(table.type == Type::kF32 ? table.rows - DivideUp(kLanes<float>, table.width) : 0) {}
 
   const float* const* Read(int64_t begin, int64_t end) {
@@ -31,10 +33,13 @@ class TableRows {
     return rows_;
   }
 
-  // Starts to fetch the row that will be needed a little after item j, from byte `from` on.
-  INLINE void Prefetch(int64_t j, int64_t from = 0, int64_t size = 256) const {
-    const char* row = table_.data + Id(Least(j + 12, ids_.rows - 1)) * bytes_ + from;
-    UNROLL for (int64_t line = 0; line < size; line += 64) __builtin_prefetch(row + line);
+  // The row that will be needed a little after item j. It is only good for prefetching.
+  INLINE const float* Ahead(int64_t j) const {
+    return reinterpret_cast<const float*>(table_.data + Id(Least(j + 16, ids_.rows - 1)) * bytes_);
+  }
+  INLINE void Prefetch(int64_t j) const {
+    const char* row = reinterpret_cast<const char*>(Ahead(j));
+    for (int64_t line = 0, size = Least<int64_t>(bytes_, 1024); line < size; line += 64) __builtin_prefetch(row + line);
   }
 
  private:
@@ -76,38 +81,38 @@ void BagOf(const Call& call) {
   ForBags(call, [&](TableRows& table, int64_t row, int64_t start, int64_t stop, float* values, int32_t* slots) {
     Each(heads * span, values, [](int64_t) { return Splat(kMax ? kLowest<float> : 0.f); });
     if (kMax) Each(heads * span, slots, [=](int64_t) { return Splat(int32_t(start < stop ? start : -1)); });
-    LongSum sum(values, !kMax && stop - start > kLongSum, heads * span, 0);
-    for (int64_t first = start; first < stop; first += kBagRun) {
-      const int64_t items = Least(kBagRun, stop - first);
-      const float* const* rows = table.Read(first, first + items);
-      ForColumns<float>(heads * span, [&](auto vectors, int64_t c) {
-        constexpr int count = vectors;
-        const int32_t *head = head_of + c / L, *column = column_of + c / L;
-        Vec<float> own[count];
-        Vec<int32_t> slot[count];
-        UNROLL for (int k = 0; k < count; ++k) {
-          own[k] = kMax ? Load(values + c + k * L) : Vec<float>{};
-          if (kMax) slot[k] = Load(slots + c + k * L);
+    LongSum sum(values, !kMax && stop - start > kBagRun, heads * span, 0);
+    const int32_t *head = head_of, *column = column_of;
+    for (int64_t first = start, size = heads * span; first < stop; first += kBagRun) {
+      const float* const* rows = table.Read(first, Least(first + kBagRun, stop));
+      // One pass over each table row, fetching a later one at the same pace, keeps memory busy all the time.
+      auto take = [=, &table](auto items, int64_t j) __attribute__((always_inline)) {
+        constexpr int count = items;
+        const float *item[count], *ahead[count], *weight = weights + j * heads;
+        Vec<float> only[count];
+  UNROLL for (int i = 0; i < count; ++i) {
+          item[i] = rows[j + i - first], ahead[i] = table.Ahead(j + i), only[i] = Splat(weight[i * heads]);
         }
-        for (int64_t j = 0; j < items; ++j) {
-          table.Prefetch(first + j, column[0] * sizeof(float), count * kBytes);
-          const float* weight = weights + (first + j) * heads;
-          UNROLL for (int k = 0; k < count; ++k) {
-            const Vec<float> x = Load(rows[j] + (kHeads ? column[k] : c + k * L)) * weight[kHeads ? head[k] : 0];
-            if (kMax) {
-              const auto wins = ~(x <= own[k]) & (own[k] == own[k]);
-              own[k] = wins ? x : own[k];
-              slot[k] = wins ? Splat(int32_t(first + j)) : slot[k];
-            } else {
-              own[k] += x;
+        for (int64_t line = 0; line < size; line += 16) {
+          UNROLL for (int i = 0; i < count; ++i) __builtin_prefetch(ahead[i] + line);
+          UNROLL for (int k = 0; k < 16; k += L) {
+            const int64_t c = line + k;
+            if (c == size) break;
+            Vec<float> own = Load(values + c);
+            UNROLL for (int i = 0; i < count; ++i) {
+              const Vec<float> x =
+                  kHeads ? Load(item[i] + column[c / L]) * weight[i * heads + head[c / L]] : Load(item[i] + c) * only[i];
+              const auto wins = ~(x <= own) & (own == own);
+              if (kMax) Store(slots + c, wins ? Splat(int32_t(j + i)) : Load(slots + c));
+              own = kMax ? (wins ? x : own) : own + x;
             }
+            Store(values + c, own);
           }
         }
-        UNROLL for (int k = 0; k < count; ++k) {
-          Store(values + c + k * L, kMax ? own[k] : Load(values + c + k * L) + own[k]);
-          if (kMax) Store(slots + c + k * L, slot[k]);
-        }
-      });
+      };
+      int64_t j = first, end = Least(first + kBagRun, stop);
+      for (; j + 4 <= end; j += 4) take(std::integral_constant<int, 4>(), j);
+      for (; j < end; ++j) take(std::integral_constant<int, 1>(), j);
       sum.Take();
     }
     sum.Finish();

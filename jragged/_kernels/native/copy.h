@@ -1,6 +1,10 @@
 // Kernels that move items without looking at them, and the index arithmetic that serves them.
 #pragma once
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #include "loops.h"
 
 namespace jragged {
@@ -40,19 +44,30 @@ void Expand(const Call& call) {
 template <class F>
 INLINE void WithItemSize(int64_t bytes, F&& f) {
   switch (bytes) {
-    case 1: return f(std::integral_constant<int64_t, 1>());
-    case 2: return f(std::integral_constant<int64_t, 2>());
-    case 4: return f(std::integral_constant<int64_t, 4>());
-    case 8: return f(std::integral_constant<int64_t, 8>());
-    default: return f(bytes);
+    case 1:
+      return f(std::integral_constant<int64_t, 1>());
+    case 2:
+      return f(std::integral_constant<int64_t, 2>());
+    case 4:
+      return f(std::integral_constant<int64_t, 4>());
+    case 8:
+      return f(std::integral_constant<int64_t, 8>());
+    default:
+      return f(bytes);
   }
+}
+
+// How many items of each range come from the pool. Null means all.
+INLINE const int32_t* Counts(const Call& call, int64_t first) {
+  return call.in[1].rows == call.in[0].rows ? Elements<int32_t>(call.in[1]) + first : nullptr;
 }
 
 INLINE bool IsInside(int64_t start, int64_t count, int64_t step, int64_t size) {
   return uint64_t(start) < uint64_t(size) && uint64_t(start + (count - 1) * step) < uint64_t(size);
 }
 
-// One range with no shortcuts: `span` items at `to`, of which the first `count` come from the pool and the rest are zeros.
+// One range with no shortcuts: `span` items at `to`, of which the first `count` come from the pool and the rest are
+// zeros.
 __attribute__((noinline)) void CopyRange(const Call& call, int64_t start, int64_t skip, int64_t count, int64_t span,
                                          int64_t bytes, char* to) {
   const Array* source = call.in + 3;
@@ -76,7 +91,7 @@ __attribute__((noinline)) void CopyRange(const Call& call, int64_t start, int64_
 template <class Size>
 void CopyBlock(const Call& call, const Block block, Size bytes) {
   constexpr int64_t kShort = 64;
-  const int32_t *starts = Elements<int32_t>(call.in[0]) + block.row, *counts = Elements<int32_t>(call.in[1]) + block.row;
+  const int32_t *starts = Elements<int32_t>(call.in[0]) + block.row, *counts = Counts(call, block.row);
   const Array first = call.in[3], second = call.in[Least(4, call.operands - 1)];
   const uint64_t few = kShort / bytes, margin = DivideUp(kShort, bytes);
   const bool is_quick = call.step == 1 && block.position == 0 && (block.item_limit - block.end()) * bytes >= 2 * kShort;
@@ -85,16 +100,17 @@ void CopyBlock(const Call& call, const Block block, Size bytes) {
   const int64_t ahead = Least<int64_t>(16, call.in[0].rows - block.row - block.rows);
   char* const out = call.out[0].data;
   for (int64_t r = 0; r < block.rows; ++r) {
-    const uint64_t start = starts[r], count = counts[r], span = block.offsets[r + 1] - block.offsets[r];
+    const uint64_t start = starts[r], span = block.offsets[r + 1] - block.offsets[r], count = counts ? counts[r] : span;
     char* const to = out + block.offsets[r] * bytes;
     const uintptr_t next = uintptr_t(first.data) + starts[r + ahead] * bytes;
     __builtin_prefetch(reinterpret_cast<char*>(next));
     __builtin_prefetch(reinterpret_cast<char*>(next + kShort - 1));
     if (__builtin_expect(count <= span && span <= few && (start < first_end || start - first.rows < second_end), 1)) {
-      std::memcpy(to, start < first_end ? first.data + start * bytes : second.data + (start - first.rows) * bytes, kShort);
+      std::memcpy(to, start < first_end ? first.data + start * bytes : second.data + (start - first.rows) * bytes,
+                  kShort);
       if (count < span) std::memset(to + count * bytes, 0, kShort);
     } else {
-      CopyRange(call, starts[r], block.position, counts[r], span, bytes, to);
+      CopyRange(call, starts[r], block.position, counts ? counts[r] : kHighest<int32_t>, span, bytes, to);
     }
   }
 }
@@ -115,8 +131,9 @@ void Ranges(const Call& call) {
 template <class T>
 void AddRangesOf(const Call& call) {
   const Array &values = call.in[3], &out = call.out[0];
-  const int32_t *starts = Elements<int32_t>(call.in[0]), *counts = Elements<int32_t>(call.in[1]);
+  const int32_t *starts = Elements<int32_t>(call.in[0]), *counts = Counts(call, 0);
   const int32_t* offsets = Elements<int32_t>(call.in[2]);
+  auto count_of = [=](int64_t r) { return Least(counts ? counts[r] : kHighest<int32_t>, offsets[r + 1] - offsets[r]); };
   const int64_t ranges = call.in[0].rows, width = out.width, step = call.step;
   RequireOrdered(offsets, ranges, values.rows);
   const int64_t parts = Clamp(values.rows * width / kTaskElements, 1, Most(call.threads, 1));
@@ -130,7 +147,8 @@ void AddRangesOf(const Call& call) {
       for (; left > kLanes<T>; left -= kLanes<T>, target += kLanes<T>, source += kLanes<T>) {
         Store(target, Load(target) + Load(source));
       }
-      if (base + high * width - target >= kLanes<T> && Elements<T>(values) + values.rows * width - source >= kLanes<T>) {
+      if (base + high * width - target >= kLanes<T> &&
+          Elements<T>(values) + values.rows * width - source >= kLanes<T>) {
         return Store(target, Load(target) + First(left, Load(source), 0));
       }
       for (int64_t i = 0; i < left; ++i) target[i] += source[i];
@@ -141,10 +159,10 @@ void AddRangesOf(const Call& call) {
       int64_t found = 0;
       for (int64_t r = first; r < Least(first + kBlockRows, ranges); ++r) {
         mine[found] = int32_t(r);
-        found += (counts[r] > 0) & ((step != 1) | ((starts[r] < high) & (int64_t{starts[r]} + counts[r] > low)));
+        found += (count_of(r) > 0) & ((step != 1) | ((starts[r] < high) & (int64_t{starts[r]} + count_of(r) > low)));
       }
       for (int64_t i = 0; i < found; ++i) {
-        const int64_t r = mine[i], start = starts[r], count = Least(counts[r], offsets[r + 1] - offsets[r]);
+        const int64_t r = mine[i], start = starts[r], count = count_of(r);
         __builtin_prefetch(base + Clamp(starts[mine[Least(i + 12, found - 1)]], low, high) * width, 1);
         if (step == 1) {
           const int64_t a = Most(start, low), b = Least(start + count, high);
@@ -159,7 +177,36 @@ void AddRangesOf(const Call& call) {
   });
 }
 
-void AddRanges(const Call& call) { call.out[0].type == Type::kF64 ? AddRangesOf<double>(call) : AddRangesOf<float>(call); }
+void AddRanges(const Call& call) {
+  call.out[0].type == Type::kF64 ? AddRangesOf<double>(call) : AddRangesOf<float>(call);
+}
+
+#ifdef __AVX2__
+// For each mask of eight bits, the numbers of its set bits, a byte each.
+constexpr struct SetBits {
+  uint64_t of[256];
+  constexpr SetBits() : of() {
+    for (int mask = 0; mask < 256; ++mask) {
+      for (int bit = 7; bit >= 0; --bit) of[mask] = mask >> bit & 1 ? of[mask] << 8 | bit : of[mask];
+    }
+  }
+} kSetBits;
+#endif
+
+// Compresses four-byte items eight at a time, while a whole vector still fits before `limit`.
+INLINE void CompressEights([[maybe_unused]] const char* from, [[maybe_unused]] const uint8_t* mask,
+                           [[maybe_unused]] int64_t& i, [[maybe_unused]] int64_t stop, [[maybe_unused]] char*& to,
+                           [[maybe_unused]] const char* limit) {
+#ifdef __AVX2__
+  for (uint64_t flags; i + 8 <= stop && limit - to >= 32; i += 8) {
+    std::memcpy(&flags, mask + i, 8);
+    const unsigned bits = (flags & 0x0101010101010101) * 0x0102040810204080 >> 56;
+    const __m256i items = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + 4 * i));
+    Store(to, _mm256_permutevar8x32_epi32(items, _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kSetBits.of[bits]))));
+    to += 4 * __builtin_popcount(bits);
+  }
+#endif
+}
 
 void Compress(const Call& call) {
   const Array &values = call.in[0], &out = call.out[0];
@@ -179,6 +226,7 @@ void Compress(const Call& call) {
       char* to = out.data + kept[begin / size] * bytes;
       int64_t stop = end;
       while (stop > begin && !(mask[stop - 1] & 1)) --stop;
+      if (bytes == 4) CompressEights(from, mask, begin, stop, to, out.data + kept[begin / size + 1] * 4);
       // Small items are all copied, and the unwanted overwritten: a random mask would defeat a branch.
       _Pragma("GCC unroll 4") for (int64_t i = begin; i < stop; ++i) {
         const int64_t wanted = mask[i] & 1;

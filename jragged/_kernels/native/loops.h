@@ -23,29 +23,46 @@ INLINE void ForColumns(int64_t width, F&& f) {
 // What a fold applies to each element first: Map::Apply(element, its row's center, its position).
 struct Same {
   static constexpr bool kCentered = false;
-  template <class V> static INLINE V Apply(V v, V, V) { return v; }
+  template <class V>
+  static INLINE V Apply(V v, V, V) {
+    return v;
+  }
 };
 struct IsNonzero {
   static constexpr bool kCentered = false;
-  template <class V> static INLINE V Apply(V v, V, V) { return v != 0 ? V{} + 1 : V{}; }
+  template <class V>
+  static INLINE V Apply(V v, V, V) {
+    return v != 0 ? V{} + 1 : V{};
+  }
 };
 struct SquaredGap {
   static constexpr bool kCentered = true;
-  template <class V> static INLINE V Apply(V v, V center, V) { return (v - center) * (v - center); }
+  template <class V>
+  static INLINE V Apply(V v, V center, V) {
+    return (v - center) * (v - center);
+  }
 };
 struct ExpGap {  // The center is the row's maximum, or 0 if that is not finite; the sum is then not finite either.
   static constexpr bool kCentered = true;
-  template <class V> static INLINE V Apply(V v, V center, V) { return v > center ? v : ExpOfNegative(v - center); }
+  template <class V>
+  static INLINE V Apply(V v, V center, V) {
+    return v > center ? v : ExpOfNegative(v - center);
+  }
 };
 struct PositionIfEqual {
   static constexpr bool kCentered = true;
-  template <class V> static INLINE V Apply(V v, V center, V position) {
+  template <class V>
+  static INLINE V Apply(V v, V center, V position) {
     return ((v == center) | (v != v)) ? position : Splat(Lane<V>(1 << 20));
   }
 };
 struct MinOfNumbers {
-  template <class T> static constexpr T kIdentity = 1 << 20;
-  template <class V> static INLINE V Apply(V a, V b) { return Least(a, b); }
+  template <class T>
+  static constexpr T kIdentity = 1 << 20;
+  template <class V>
+  static INLINE V Apply(V a, V b) {
+    return Least(a, b);
+  }
 };
 
 template <class Op, class Map, class T>

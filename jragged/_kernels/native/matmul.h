@@ -88,6 +88,11 @@ void Pack(Matrix b, int64_t depth, int64_t columns, float* panel) {
 
 // c[m, n] = a[m, k] b[k, n], or with `add` c += that. With `padded`, c has room for whole vectors in each row.
 void Multiply(Matrix a, Matrix b, int64_t m, int64_t n, int64_t k, float* c, int64_t down, bool add, bool padded = false) {
+  if (n == 1 && a.across == 1 && b.down == 1 && k <= 4 * kDepth && !padded) {
+    // A matrix times a vector would leave all lanes of a tile but one idle.
+    for (int64_t i = 0; i < m; ++i) c[i * down] = (add ? c[i * down] : 0) + Dot(a.data + i * a.down, b.data, k);
+    return;
+  }
   alignas(64) float panel[kDepth * kPanel * kFloats];
   for (int64_t first = 0; first < k || first == 0; first += kDepth, add = true) {
     const int64_t depth = Least<int64_t>(kDepth, k - first);

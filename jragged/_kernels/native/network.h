@@ -26,12 +26,18 @@ INLINE V OrderLanes(V v) {
 
 template <int kDistance, class V>
 INLINE V MergeLanes(V v) {
-  if constexpr (kDistance == 0) return v; else return MergeLanes<kDistance / 2>(OrderLanes<kDistance, kDistance>(v));
+  if constexpr (kDistance == 0)
+    return v;
+  else
+    return MergeLanes<kDistance / 2>(OrderLanes<kDistance, kDistance>(v));
 }
 
 template <int kSize, class V>
 INLINE V SortLanes(V v) {
-  if constexpr (kSize == 1) return v; else return MergeLanes<kSize / 4>(OrderLanes<kSize - 1, kSize / 2>(SortLanes<kSize / 2>(v)));
+  if constexpr (kSize == 1)
+    return v;
+  else
+    return MergeLanes<kSize / 4>(OrderLanes<kSize - 1, kSize / 2>(SortLanes<kSize / 2>(v)));
 }
 
 // Compares one sorted half with the mirror image of the other, which leaves two bitonic halves.
@@ -44,7 +50,7 @@ INLINE void OrderMirrored(V& a, V& b) {
 template <bool kAcross, int N, class V>
 INLINE void MergeFew(V* v) {
   if constexpr (N > 1) {
-    UNROLL for (int i = 0; i < N / 2; ++i) Order(v[i], v[i + N / 2]);
+  UNROLL for (int i = 0; i < N / 2; ++i) Order(v[i], v[i + N / 2]);
     MergeFew<kAcross, N / 2>(v);
     MergeFew<kAcross, N / 2>(v + N / 2);
   } else if constexpr (kAcross) {

@@ -72,8 +72,12 @@ class Rows {
 
   // `values` gives the capacity and the width.
   Rows(const Call& call, const Array& offsets, const Array& values)
-      : call_(call), offsets_(Elements<int32_t>(offsets)), count_(offsets.rows - 1), capacity_(values.rows),
-        width_(values.width), limit_(width_ == 1 ? 4096 : Clamp(65536 / width_, 16, 256)),
+      : call_(call),
+        offsets_(Elements<int32_t>(offsets)),
+        count_(offsets.rows - 1),
+        capacity_(values.rows),
+        width_(values.width),
+        limit_(width_ == 1 ? 4096 : Clamp(65536 / width_, 16, 256)),
         long_(capacity_ / limit_ + 1) {
     if (begin() < 0 || begin() > end() || end() > capacity_) throw Garbage();
   }
@@ -122,7 +126,10 @@ class Rows {
   int64_t Find(int64_t cost, int64_t low) const {
     for (int64_t high = count_; low < high;) {
       int64_t middle = (low + high) / 2;
-      if (Cost(middle) < cost) low = middle + 1; else high = middle;
+      if (Cost(middle) < cost)
+        low = middle + 1;
+      else
+        high = middle;
     }
     return low;
   }

@@ -63,20 +63,34 @@ int thread_limit = 0;
 
 Type TypeOf(ffi::DataType type) {
   switch (type) {
-    case ffi::PRED: return Type::kBool;
-    case ffi::S8: return Type::kI8;
-    case ffi::S16: return Type::kI16;
-    case ffi::S32: return Type::kI32;
-    case ffi::S64: return Type::kI64;
-    case ffi::U8: return Type::kU8;
-    case ffi::U16: return Type::kU16;
-    case ffi::U32: return Type::kU32;
-    case ffi::U64: return Type::kU64;
-    case ffi::F16: return Type::kF16;
-    case ffi::BF16: return Type::kBF16;
-    case ffi::F32: return Type::kF32;
-    case ffi::F64: return Type::kF64;
-    default: throw std::invalid_argument("unsupported dtype");
+    case ffi::PRED:
+      return Type::kBool;
+    case ffi::S8:
+      return Type::kI8;
+    case ffi::S16:
+      return Type::kI16;
+    case ffi::S32:
+      return Type::kI32;
+    case ffi::S64:
+      return Type::kI64;
+    case ffi::U8:
+      return Type::kU8;
+    case ffi::U16:
+      return Type::kU16;
+    case ffi::U32:
+      return Type::kU32;
+    case ffi::U64:
+      return Type::kU64;
+    case ffi::F16:
+      return Type::kF16;
+    case ffi::BF16:
+      return Type::kBF16;
+    case ffi::F32:
+      return Type::kF32;
+    case ffi::F64:
+      return Type::kF64;
+    default:
+      throw std::invalid_argument("unsupported dtype");
   }
 }
 
@@ -132,11 +146,14 @@ ffi::Error Kernel(ffi::ThreadPool threads, ffi::RemainingArgs args, ffi::Remaini
   std::string kernel(Attribute<std::string_view>(attrs, "kernel")), op(Attribute<std::string_view>(attrs, "op"));
   auto number = [&](std::string_view name) { return Attribute<int64_t>(attrs, name); };
   Pool pool{threads};
-  Batch batch{{kernel.c_str(), nullptr, int(args.size()), nullptr, &pool,
-               thread_limit ? thread_limit : int(threads.num_threads()), op.c_str(), number("log"),
-               number("descending"), number("step"), number("before"), number("after"),
-               Attribute<double>(attrs, "scale")},
-              {}, size_t(number("batch")), 1, 1};
+  Batch batch{
+      {kernel.c_str(), nullptr, int(args.size()), nullptr, &pool,
+       thread_limit ? thread_limit : int(threads.num_threads()), op.c_str(), number("log"), number("descending"),
+       number("step"), number("before"), number("after"), Attribute<double>(attrs, "scale")},
+      {},
+      size_t(number("batch")),
+      1,
+      1};
   size_t bytes = 0;
   for (size_t i = 0; i < args.size(); ++i) batch.buffers.push_back(*args.get<ffi::AnyBuffer>(i));
   for (size_t i = 0; i < rets.size(); ++i) {
@@ -151,10 +168,13 @@ ffi::Error Kernel(ffi::ThreadPool threads, ffi::RemainingArgs args, ffi::Remaini
   Call outer = batch.call;
   if (batch.per_task < batch.members) batch.call.threads = 1;
   try {
-    RunTasks(outer, (batch.members + batch.per_task - 1) / batch.per_task, [](void* context, int64_t task) {
-      auto& b = *static_cast<const Batch*>(context);
-      for (int64_t i = task * b.per_task; i < std::min(b.members, (task + 1) * b.per_task); ++i) b.Run(i);
-    }, &batch);
+    RunTasks(
+        outer, (batch.members + batch.per_task - 1) / batch.per_task,
+        [](void* context, int64_t task) {
+          auto& b = *static_cast<const Batch*>(context);
+          for (int64_t i = task * b.per_task; i < std::min(b.members, (task + 1) * b.per_task); ++i) b.Run(i);
+        },
+        &batch);
   } catch (const std::exception& error) {
     return ffi::Error::Internal("jragged's " + kernel + " kernel failed: " + error.what());
   }
@@ -181,11 +201,9 @@ ffi::Error Raise(ffi::BufferR1<ffi::S32> numbers, ffi::ResultBufferR0<ffi::S32> 
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jragged_kernel, jragged::Kernel,
                               ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jragged_raise, jragged::Raise,
-                              ffi::Ffi::Bind()
-                                  .Arg<ffi::BufferR1<ffi::S32>>()
-                                  .Ret<ffi::BufferR0<ffi::S32>>()
-                                  .Attr<std::string_view>("message"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jragged_raise, jragged::Raise,
+    ffi::Ffi::Bind().Arg<ffi::BufferR1<ffi::S32>>().Ret<ffi::BufferR0<ffi::S32>>().Attr<std::string_view>("message"));
 
 // Chooses the named instruction set, or the best for "". Returns its name, or null if this processor lacks it.
 extern "C" const char* jragged_select_isa(const char* wanted) {
@@ -197,8 +215,8 @@ extern "C" const char* jragged_select_isa(const char* wanted) {
   const Choice choices[] = {
 #ifdef JRAGGED_X86
       {"avx512",
-       __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
-           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq"),
+       __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq"),
        jragged::RunAvx512},
       {"avx2", __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"), jragged::RunAvx2},
 #endif

@@ -16,7 +16,9 @@ INLINE void WithOp(const char* op, F&& f) {
   return Is(op, "sum") ? f(Sum{}) : Is(op, "prod") ? f(Product{}) : Is(op, "max") ? f(Max{}) : f(Min{});
 }
 template <class F>
-INLINE void WithFloat(Type type, F&& f) { return type == Type::kF64 ? f(double{}) : f(float{}); }
+INLINE void WithFloat(Type type, F&& f) {
+  return type == Type::kF64 ? f(double{}) : f(float{});
+}
 
 // Folds the task's blocks into `out`, by slot. `centers` is read by row, or with `by_slot` by slot.
 template <class Op, class Map, class T>
@@ -35,7 +37,8 @@ void FoldTask(Task& task, const Array& values, const Array* centers, bool by_slo
 // One item for each piece of the long rows.
 template <class T>
 struct PerPiece {
-  PerPiece(const Rows& rows, int64_t width) : data(rows.pieces() * width), array(ArrayOver<T>(data, rows.pieces(), width)) {}
+  PerPiece(const Rows& rows, int64_t width)
+      : data(rows.pieces() * width), array(ArrayOver<T>(data, rows.pieces(), width)) {}
   T* operator[](int64_t piece) const { return data + piece * array.width; }
   Buffer<T> data;
   Array array;
@@ -70,9 +73,11 @@ void CombinePieces(const Rows& rows, const PerPiece<T>& parts, Seen seen, Done d
 template <class Op, class T>
 PerPiece<T> Totals(const Rows& rows, PerPiece<T> parts) {
   const int64_t width = parts.array.width;
-  CombinePieces<Op>(rows, parts, [](auto...) {}, [&](int64_t first, int64_t last, Wide<T>* total) {
-    for (int64_t i = first; i <= last; ++i) WriteAs(total, parts.array, i * width, width);
-  });
+  CombinePieces<Op>(
+      rows, parts, [](auto...) {},
+      [&](int64_t first, int64_t last, Wide<T>* total) {
+        for (int64_t i = first; i <= last; ++i) WriteAs(total, parts.array, i * width, width);
+      });
   return parts;
 }
 
@@ -81,10 +86,11 @@ void ReduceRows(const Call& call, const Array& values, const Array* centers, con
   const Array& out = call.out[0];
   Rows rows(call, offsets, values);
   rows.ForShort([&](Task& task) { FoldTask<Op, Map, T>(task, values, centers, false, out); });
-  CombinePieces<Op>(rows, FoldPieces<Op, Map, T>(rows, values, centers, false), [](auto...) {},
-                    [&](int64_t first, int64_t, Wide<T>* total) {
-                      WriteAs(total, out, rows.piece(first).row * out.width, out.width);
-                    });
+  CombinePieces<Op>(
+      rows, FoldPieces<Op, Map, T>(rows, values, centers, false), [](auto...) {},
+      [&](int64_t first, int64_t, Wide<T>* total) {
+        WriteAs(total, out, rows.piece(first).row * out.width, out.width);
+      });
 }
 
 // Empty rows got the identity of the type computed in, which a narrower integer does not hold.
@@ -104,15 +110,13 @@ void MendIdentities(const Array& offsets, const Array& out, bool is_max) {
 void Reduce(const Call& call) {
   const Array &values = call.in[0], &offsets = call.in[1];
   if (Is(call.op, "count")) {
-    return WithCompute(values.type, false, [&](auto zero) {
-      ReduceRows<Sum, IsNonzero, decltype(zero)>(call, values, nullptr, offsets);
-    });
+    return WithCompute(values.type, false,
+                       [&](auto zero) { ReduceRows<Sum, IsNonzero, decltype(zero)>(call, values, nullptr, offsets); });
   }
   const bool ordered = Is(call.op, "max") || Is(call.op, "min");
   WithOp(call.op, [&](auto op) {
-    WithCompute(call.out[0].type, ordered, [&](auto zero) {
-      ReduceRows<decltype(op), Same, decltype(zero)>(call, values, nullptr, offsets);
-    });
+    WithCompute(call.out[0].type, ordered,
+                [&](auto zero) { ReduceRows<decltype(op), Same, decltype(zero)>(call, values, nullptr, offsets); });
   });
   if (ordered) MendIdentities(offsets, call.out[0], Is(call.op, "max"));
 }
@@ -179,15 +183,18 @@ void ScanRows(const Call& call) {
   const int64_t width = values.width;
   Rows rows(call, call.in[1], values);
   rows.ForShort([&](Task& task) {
-    Transform<T>(task, values, out, [&](const Block& block, const T* v, T* to, T*, T*) { Scan<Op>(block, width, v, to); });
+    Transform<T>(task, values, out,
+                 [&](const Block& block, const T* v, T* to, T*, T*) { Scan<Op>(block, width, v, to); });
   });
   auto carries = FoldPieces<Op, Same, T>(rows, values);
-  CombinePieces<Op>(rows, carries, [&](int64_t i, Wide<T>* before) { WriteAs(before, carries.array, i * width, width); },
-                    [](auto...) {});
+  CombinePieces<Op>(
+      rows, carries, [&](int64_t i, Wide<T>* before) { WriteAs(before, carries.array, i * width, width); },
+      [](auto...) {});
   rows.ForPieces([&](Task& task) {
     Transform<T>(task, values, out, [&](const Block& block, const T* v, T* to, T* own, T*) {
       Scan<Op>(block, width, v, own);
-      Spread(block, width, carries[block.slot], to, [=](int64_t i, auto carry) { return Op::Apply(carry, Load(own + i)); });
+      Spread(block, width, carries[block.slot], to,
+             [=](int64_t i, auto carry) { return Op::Apply(carry, Load(own + i)); });
     });
   });
   rows.ZeroSpares(out);
@@ -210,7 +217,10 @@ void SoftmaxRows(const Call& call) {
     Spread(block, width, peak ? peak : own, gaps, [=](int64_t i, auto center) { return Load(v + i) - center; });
     T* exps = call.log ? to : gaps;
     Each(block.items() * width, exps, [=](int64_t i) { return ExpOfNegative(Load(gaps + i)); });
-    if (total) std::memcpy(own, total, count * sizeof(T)); else Fold<Sum, Same, T>(block, width, exps, nullptr, own);
+    if (total)
+      std::memcpy(own, total, count * sizeof(T));
+    else
+      Fold<Sum, Same, T>(block, width, exps, nullptr, own);
     if (call.log) {
       for (int64_t i = 0; i < count; ++i) own[i] = sizeof(T) == 4 ? __builtin_logf(own[i]) : __builtin_log(own[i]);
       Spread(block, width, own, to, [=](int64_t i, auto center) { return Load(gaps + i) - center; });
@@ -226,7 +236,8 @@ void SoftmaxRows(const Call& call) {
   auto peaks = Totals<Max>(rows, FoldPieces<Max, Same, T>(rows, values));
   auto totals = Totals<Sum>(rows, FoldPieces<Sum, ExpGap, T>(rows, values, &peaks.array));
   rows.ForPieces([&](Task& task) {
-    Transform<T>(task, values, out, [&](const Block& b, auto... xs) { normalise(b, xs..., peaks[b.slot], totals[b.slot]); });
+    Transform<T>(task, values, out,
+                 [&](const Block& b, auto... xs) { normalise(b, xs..., peaks[b.slot], totals[b.slot]); });
   });
   rows.ZeroSpares(out);
 }
@@ -261,7 +272,9 @@ void SoftmaxSlopeRows(const Call& call) {
   rows.ZeroSpares(out);
 }
 
-void Softmax(const Call& call) { WithFloat(call.in[0].type, [&](auto zero) { SoftmaxRows<decltype(zero)>(call); }); }
+void Softmax(const Call& call) {
+  WithFloat(call.in[0].type, [&](auto zero) { SoftmaxRows<decltype(zero)>(call); });
+}
 void SoftmaxSlope(const Call& call) {
   WithFloat(call.in[0].type, [&](auto zero) { SoftmaxSlopeRows<decltype(zero)>(call); });
 }

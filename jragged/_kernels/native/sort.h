@@ -13,11 +13,14 @@ namespace {
 template <class B>
 struct Keys {
   Keys(Type type, bool descending, bool stable)
-      : is_float(IsFloat(type)), stable(stable),
+      : is_float(IsFloat(type)),
+        stable(stable),
         flip((descending ? ~B{0} : 0) ^ (type == Type::kU32 || type == Type::kU64 ? kLowest<B> : 0)) {}
 
   template <class V>
-  INLINE V Mirror(V bits) const { return is_float ? bits ^ (bits >> (8 * sizeof(B) - 1) & kHighest<B>) : bits; }
+  INLINE V Mirror(V bits) const {
+    return is_float ? bits ^ (bits >> (8 * sizeof(B) - 1) & kHighest<B>) : bits;
+  }
   template <class V>
   INLINE V Encode(V bits) const {
     if (is_float) {
@@ -29,7 +32,9 @@ struct Keys {
     return Mirror(bits) ^ flip;
   }
   template <class V>
-  INLINE V Decode(V key) const { return Mirror(key ^ flip); }
+  INLINE V Decode(V key) const {
+    return Mirror(key ^ flip);
+  }
 
   bool is_float, stable;
   B flip;

@@ -53,7 +53,10 @@ struct Float16 {
     // Adding a half rounds a subnormal result into the low bits.
     uint32_t subnormal = BitCast<uint32_t>(BitCast<float>(size) + 0.5f) - 0x3f000000u;
     uint32_t normal = (size - 0x38000000u + 0xfffu + (size >> 13 & 1)) >> 13;
-    bits = sign >> 16 | (size > 0x7f800000u ? 0x7e00 : size >= 0x47800000u ? 0x7c00 : size < 0x38800000u ? subnormal : normal);
+    bits = sign >> 16 | (size > 0x7f800000u    ? 0x7e00
+                         : size >= 0x47800000u ? 0x7c00
+                         : size < 0x38800000u  ? subnormal
+                                               : normal);
   }
   INLINE operator float() const {
     int32_t size = bits & 0x7fff;
@@ -73,23 +76,38 @@ struct Bool {
 template <class F>
 INLINE auto WithStorage(Type type, F&& f) {
   switch (type) {
-    case Type::kBool: return f((Bool*)nullptr);
-    case Type::kI8: return f((int8_t*)nullptr);
-    case Type::kI16: return f((int16_t*)nullptr);
-    case Type::kI32: return f((int32_t*)nullptr);
-    case Type::kI64: return f((int64_t*)nullptr);
-    case Type::kU8: return f((uint8_t*)nullptr);
-    case Type::kU16: return f((uint16_t*)nullptr);
-    case Type::kU32: return f((uint32_t*)nullptr);
-    case Type::kU64: return f((uint64_t*)nullptr);
-    case Type::kF16: return f((Float16*)nullptr);
-    case Type::kBF16: return f((BFloat16*)nullptr);
-    case Type::kF32: return f((float*)nullptr);
-    default: return f((double*)nullptr);
+    case Type::kBool:
+      return f((Bool*)nullptr);
+    case Type::kI8:
+      return f((int8_t*)nullptr);
+    case Type::kI16:
+      return f((int16_t*)nullptr);
+    case Type::kI32:
+      return f((int32_t*)nullptr);
+    case Type::kI64:
+      return f((int64_t*)nullptr);
+    case Type::kU8:
+      return f((uint8_t*)nullptr);
+    case Type::kU16:
+      return f((uint16_t*)nullptr);
+    case Type::kU32:
+      return f((uint32_t*)nullptr);
+    case Type::kU64:
+      return f((uint64_t*)nullptr);
+    case Type::kF16:
+      return f((Float16*)nullptr);
+    case Type::kBF16:
+      return f((BFloat16*)nullptr);
+    case Type::kF32:
+      return f((float*)nullptr);
+    default:
+      return f((double*)nullptr);
   }
 }
 
-int64_t SizeOf(Type type) { return WithStorage(type, [](auto* p) { return int64_t{sizeof *p}; }); }
+int64_t SizeOf(Type type) {
+  return WithStorage(type, [](auto* p) { return int64_t{sizeof *p}; });
+}
 int64_t ItemBytes(const Array& array) { return array.width * SizeOf(array.type); }
 bool IsFloat(Type type) { return type >= Type::kF16; }
 
@@ -104,7 +122,9 @@ Array ArrayOver(T* data, int64_t rows, int64_t width) {
   return {reinterpret_cast<char*>(data), kTypeOf<T>, rows, width, {width, 1, 1}};
 }
 template <class T>
-INLINE T* Elements(const Array& array) { return reinterpret_cast<T*>(array.data); }
+INLINE T* Elements(const Array& array) {
+  return reinterpret_cast<T*>(array.data);
+}
 
 // Calls f with a zero of the type to compute in. Only an `ordered` kernel needs more than int32 for uint32.
 template <class F>
@@ -143,7 +163,9 @@ class LongSum {
   void Take(const float* factors = nullptr) {
     Visit([=](float& x, double& total, int64_t row) { total = total * (factors ? factors[row] : 1) + x, x = 0; });
   }
-  void Finish() { Visit([](float& x, double& total, int64_t) { x = float(total); }); }
+  void Finish() {
+    Visit([](float& x, double& total, int64_t) { x = float(total); });
+  }
 
  private:
   template <class F>

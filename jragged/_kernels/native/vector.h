@@ -39,9 +39,13 @@ template <class T>
 using Bits = std::conditional_t<sizeof(T) == 8, int64_t, int32_t>;
 
 template <class T>
-INLINE T Least(T a, T b) { return a < b ? a : b; }
+INLINE T Least(T a, T b) {
+  return a < b ? a : b;
+}
 template <class T>
-INLINE T Most(T a, T b) { return a > b ? a : b; }
+INLINE T Most(T a, T b) {
+  return a > b ? a : b;
+}
 INLINE int64_t Clamp(int64_t x, int64_t low, int64_t high) { return Least(Most(x, low), high); }
 INLINE int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -59,17 +63,27 @@ INLINE Vec<T> Load(const T* from) {
   return v;
 }
 template <class V>
-INLINE void Store(void* to, V v) { std::memcpy(to, &v, sizeof v); }
+INLINE void Store(void* to, V v) {
+  std::memcpy(to, &v, sizeof v);
+}
 
 template <class T, int... I>
-INLINE Vec<T> Splat(T x, std::integer_sequence<int, I...>) { return Vec<T>{(void(I), x)...}; }
+INLINE Vec<T> Splat(T x, std::integer_sequence<int, I...>) {
+  return Vec<T>{(void(I), x)...};
+}
 template <class T>
-INLINE Vec<T> Splat(T x) { return Splat(x, std::make_integer_sequence<int, kLanes<T>>()); }
+INLINE Vec<T> Splat(T x) {
+  return Splat(x, std::make_integer_sequence<int, kLanes<T>>());
+}
 
 template <class T, int... I>
-INLINE Vec<T> Iota(std::integer_sequence<int, I...>) { return Vec<T>{T(I)...}; }
+INLINE Vec<T> Iota(std::integer_sequence<int, I...>) {
+  return Vec<T>{T(I)...};
+}
 template <class T>
-INLINE Vec<T> Iota() { return Iota<T>(std::make_integer_sequence<int, kLanes<T>>()); }
+INLINE Vec<T> Iota() {
+  return Iota<T>(std::make_integer_sequence<int, kLanes<T>>());
+}
 
 // Lane i of the result is lane P::From(i, lanes) of a and b side by side.
 template <class P, class V, int... I>
@@ -81,9 +95,13 @@ INLINE V Shuffle(V a, V b, std::integer_sequence<int, I...>) {
 #endif
 }
 template <class P, class V>
-INLINE V Shuffle(V a, V b) { return Shuffle<P>(a, b, std::make_integer_sequence<int, kLanes<Lane<V>>>()); }
+INLINE V Shuffle(V a, V b) {
+  return Shuffle<P>(a, b, std::make_integer_sequence<int, kLanes<Lane<V>>>());
+}
 template <class P, class V>
-INLINE V Shuffle(V a) { return Shuffle<P>(a, a); }
+INLINE V Shuffle(V a) {
+  return Shuffle<P>(a, a);
+}
 
 template <int kMask>
 struct Partner {  // Swaps each lane with the one whose number differs in these bits.
@@ -138,20 +156,36 @@ INLINE V KeepNan(V a, V extreme) {
 }
 
 struct Sum {
-  template <class T> static constexpr T kIdentity = 0;
-  template <class V> static INLINE V Apply(V a, V b) { return a + b; }
+  template <class T>
+  static constexpr T kIdentity = 0;
+  template <class V>
+  static INLINE V Apply(V a, V b) {
+    return a + b;
+  }
 };
 struct Product {
-  template <class T> static constexpr T kIdentity = 1;
-  template <class V> static INLINE V Apply(V a, V b) { return a * b; }
+  template <class T>
+  static constexpr T kIdentity = 1;
+  template <class V>
+  static INLINE V Apply(V a, V b) {
+    return a * b;
+  }
 };
 struct Max {
-  template <class T> static constexpr T kIdentity = kLowest<T>;
-  template <class V> static INLINE V Apply(V a, V b) { return KeepNan(a, Most(a, b)); }
+  template <class T>
+  static constexpr T kIdentity = kLowest<T>;
+  template <class V>
+  static INLINE V Apply(V a, V b) {
+    return KeepNan(a, Most(a, b));
+  }
 };
 struct Min {
-  template <class T> static constexpr T kIdentity = kHighest<T>;
-  template <class V> static INLINE V Apply(V a, V b) { return KeepNan(a, Least(a, b)); }
+  template <class T>
+  static constexpr T kIdentity = kHighest<T>;
+  template <class V>
+  static INLINE V Apply(V a, V b) {
+    return KeepNan(a, Least(a, b));
+  }
 };
 
 // Each lane combined with all the lanes before it.

@@ -37,6 +37,11 @@ def _combine_where(flags: Array, combine: Combine, left: Any, right: Any) -> Any
 def _tiled(array: Array, size: int) -> Array:
     """`[slot in tile, tile, ...]`, padded with copies of the last slot."""
     padding = -len(array) % size
+    if array.ndim == 1:
+        # XLA on CPU is twice as fast at this gather as at padding and transposing.
+        slot = slots.iota(size)[:, None] + slots.iota((len(array) + padding) // size)[None] * size
+        tiles = slots.pick(array, slot)
+        return jnp.where(slot < len(array), tiles, lax.stop_gradient(tiles))
     if padding:
         array = jnp.concatenate([array, jnp.broadcast_to(lax.stop_gradient(array[-1:]), (padding, *array.shape[1:]))])
     return array.reshape(len(array) // size, size, *array.shape[1:]).swapaxes(0, 1)
