@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
@@ -34,7 +35,7 @@ def outside_traces() -> Iterator[None]:
 
 
 def _describe(sharding: Sharding) -> str:
-    return ", ".join(str(device) for device in sorted(sharding.device_set, key=lambda device: device.id))
+    return ", ".join(str(device) for device in sorted(sharding.device_set, key=operator.attrgetter("id")))
 
 
 def committed_sharding(op: str, leaves: Iterable[Any]) -> Sharding | None:
