@@ -321,3 +321,8 @@ def test_jax_vmap_over_rows_gives_no_result(function):
     # Three offsets and three values, so JAX itself sees nothing wrong.
     with pytest.raises(TypeError, match=r"Use jragged\.vmap"):
         jax.vmap(function)(jrg.asarray([[1], [2, 3]]))
+
+
+def test_a_pair_that_was_not_unpacked():
+    with pytest.raises(TypeError, match="Unpack it"):
+        jrg.sum(jrg.top_k(jrg.asarray([[1.0]]), 1))

@@ -21,7 +21,9 @@ from jragged._ragged import Ragged, Values, is_ragged, levels, stack_ndim, wrap
 def require_ragged(op: str, x: Any, name: str = "x") -> Ragged:
     """`x`, if it is a `Ragged` that no sharding cuts through."""
     if not isinstance(x, Ragged):
-        raise TypeError(f"jragged.{op}: {name} must be a Ragged, but is {type(x).__name__}. Use jragged.asarray.")
+        is_pair = isinstance(x, tuple) and any(map(is_ragged, x))
+        fix = "Unpack it, as in stack, is_real_row = jragged.shard(...)." if is_pair else "Use jragged.asarray."
+        raise TypeError(f"jragged.{op}: {name} must be a Ragged, but is {type(x).__name__}. {fix}")
     offsets = x.offsets
     if not isinstance(offsets, jax.core.Tracer):
         if type(getattr(offsets, "sharding", None)) is NamedSharding:

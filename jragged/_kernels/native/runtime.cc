@@ -113,6 +113,13 @@ void AdviseHugePages([[maybe_unused]] const ffi::AnyBuffer& buffer) {
   uintptr_t first = (begin + kPage - 1) & ~(kPage - 1), last = (begin + buffer.size_bytes()) & ~(kPage - 1);
   if (last > first + kPage) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
+#ifdef MADV_POPULATE_WRITE
+  // The allocator always maps a buffer this large afresh. Its ends get small pages, which are cheaper in one call.
+  if (buffer.size_bytes() > (32 << 20)) {
+    madvise(reinterpret_cast<void*>(begin & ~4095), first - (begin & ~4095), MADV_POPULATE_WRITE);
+    madvise(reinterpret_cast<void*>(last), begin + buffer.size_bytes() - last, MADV_POPULATE_WRITE);
+  }
+#endif
 }
 
 template <class T>

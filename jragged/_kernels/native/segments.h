@@ -206,6 +206,14 @@ void ScanKernel(const Call& call) {
   });
 }
 
+// A maximum that may lose a NaN, for softmax, where the NaN reaches the total anyway.
+struct Peak : Max {
+  template <class V>
+  static INLINE V Apply(V a, V b) {
+    return Most(a, b);
+  }
+};
+
 template <class T>
 void SoftmaxRows(const Call& call) {
   const Array &values = call.in[0], &out = call.out[0];
@@ -213,10 +221,16 @@ void SoftmaxRows(const Call& call) {
   // A piece brings its row's peak and total. A block of whole rows finds its own.
   auto normalise = [&](const Block& block, const T* v, T* to, T* gaps, T* own, const T* peak, const T* total) {
     const int64_t count = block.rows * width;
-    if (!peak) Fold<Max, Same, T>(block, width, v, nullptr, own);
-    Spread(block, width, peak ? peak : own, gaps, [=](int64_t i, auto center) { return Load(v + i) - center; });
+    if (!peak) Fold<Peak, Same, T>(block, width, v, nullptr, own);
     T* exps = call.log ? to : gaps;
-    Each(block.items() * width, exps, [=](int64_t i) { return ExpOfNegative(Load(gaps + i)); });
+    if (!call.log && block.items() * width >= 8 * kLanes<T> * block.rows) {
+      Spread(block, width, peak ? peak : own, exps,
+             [=](int64_t i, auto top) { return ExpOfNegative(Load(v + i) - top); });
+    } else {
+      // Short rows would leave most lanes of the exponential idle, so it gets a pass of its own.
+      Spread(block, width, peak ? peak : own, gaps, [=](int64_t i, auto top) { return Load(v + i) - top; });
+      Each(block.items() * width, exps, [=](int64_t i) { return ExpOfNegative(Load(gaps + i)); });
+    }
     if (total)
       std::memcpy(own, total, count * sizeof(T));
     else
