@@ -156,6 +156,7 @@ def measure(cell: Cell, rounds: int = ROUNDS) -> dict[str, Timing]:
         for name in list(calls):
             # A slow peer that is far behind another decides no ratio, so it is not timed again.
             timing = timings[name]
-            if timing.unable or (timing.role == "peer" and timing.best > max(0.2, 3 * fastest)):
+            is_far_behind = timing.role == "peer" and timing.best > max(0.2, 3 * fastest)
+            if timing.unable or is_far_behind or (timing.role != "ours" and timing.best > 1 and timing.rounds >= 2):
                 del calls[name]
     return timings

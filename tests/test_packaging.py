@@ -1,7 +1,6 @@
 """Each way to install, in a fresh venv and from outside the checkout, runs the quickstart."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -33,7 +32,7 @@ class Venv:
     def check(self, kernels):
         """Runs the quickstart and a known computation, and returns the quickstart's warnings."""
         done = run(self.python, shutil.copy(ROOT / "examples" / "quickstart.py", self.folder), cwd=self.folder)
-        assert re.search(rf"kernel.*\b{kernels}\b", done.stdout, re.IGNORECASE), done.stdout
+        assert f"with the {kernels} kernels" in done.stdout
         assert (
             run(self.python, "-c", RESULTS, cwd=self.folder).stdout == "[[1.0, 3.0, 6.0], [], [5.0]] [  3. -inf   5.]\n"
         )
