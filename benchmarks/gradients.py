@@ -45,12 +45,12 @@ def _oracle(op: str, w: Workload) -> np.ndarray:
     return y[w.ids] if op == "sum" else oracle.v
 
 
-def _torch(maker: str, op: str, w: Workload) -> Callable[[], Any]:
+def _torch(op: str, w: Workload) -> Callable[[], Any]:
     import torch
 
     from benchmarks.peers import in_torch
 
-    function, values = getattr(in_torch, maker)(op, w), torch.from_numpy(w.values).requires_grad_()
+    function, values = in_torch.segment_op(op, w), torch.from_numpy(w.values).requires_grad_()
 
     def both() -> Any:
         result = function(values)
@@ -73,10 +73,9 @@ def _cell(op: str, w: Workload) -> Cell:
             "padded JAX", lambda: in_jax.padded(op, w, _with_gradient), read=lambda r: flat(np.asarray(r[1])[w.mask])
         ),
     ]
+    # torch.nested is left out: in torch 2.13 its gradients of sum and softmax over a ragged axis raise.
     if importlib.util.find_spec("torch"):
-        contenders.append(Contender("torch", functools.partial(_torch, "segment_op", op, w), read=gradient))
-        if op in ("sum", "softmax"):
-            contenders.append(Contender("torch.nested", functools.partial(_torch, "nested_op", op, w), read=gradient))
+        contenders.append(Contender("torch", functools.partial(_torch, op, w), read=gradient))
     return Cell(f"{op} and gradient", w.name, contenders, close_to(_oracle(op, w), 1e-3, 2e-3))
 
 

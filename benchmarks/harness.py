@@ -130,11 +130,6 @@ def _warm_up(cell: Cell, contender: Contender, timing: Timing) -> Callable[[], A
     except Unable as reason:
         timing.unable = str(reason) or "no such op"
         return None
-    except NotImplementedError:
-        if contender.role != "peer":
-            raise
-        timing.unable = "no such op"
-        return None
     if contender.read is not None:
         try:
             cell.check(contender.read(result))
