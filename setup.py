@@ -16,7 +16,7 @@ SOURCES = Path("jragged/_kernels/native")
 # No -march=native, since a wheel must run anywhere, and no -ffast-math, which would break NaN and reorder sums.
 FLAGS = ["-std=c++17", "-O2", "-ftree-vectorize", "-g0", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=fast"]
 FLAGS += ["-fno-math-errno", "-fno-trapping-math", "-fvisibility=hidden", "-w"]
-AVX2 = ["-mavx2", "-mfma"]
+AVX2 = ["-mavx2", "-mfma", "-mbmi", "-mbmi2"]
 
 
 def instruction_sets() -> dict[str, list[str]]:

@@ -20,7 +20,7 @@ from jragged._core import checks, dtypes
 from jragged._core.dispatch import compiled
 from jragged._ops import elementwise
 from jragged._ops.broadcast import share_rows
-from jragged._ops.capacity import Room, resize
+from jragged._ops.capacity import Room
 from jragged._ops.draws import Draws, keyed, takes_key
 from jragged._ops.items import gather_items
 from jragged._ops.order import search_rows
@@ -198,10 +198,7 @@ def permutation(key: Array, x: Ragged, /, axis: int | None = None) -> Ragged:
 
 
 def _gumbel(draws: Draws, chain: list[Ragged], logits: Array) -> Array:
-    """`logits` plus Gumbel noise, whose largest entries are a draw without replacement."""
-    wide = dtypes.accumulator(dtypes.inexact(logits.dtype))
-    unit = jnp.maximum(draws.uniform(chain, logits.shape, wide), jnp.finfo(wide).tiny)
-    return lax.stop_gradient(logits).astype(wide) - jnp.log(-jnp.log(unit))
+    return K.with_gumbel(logits, draws.words(chain, logits.shape))
 
 
 def _checked_weights(op: str, weights: Array, offsets: Array) -> Array:
@@ -287,17 +284,18 @@ def choice(
 
 
 @keyed
-def _noisy(draws: Draws, logits: Ragged) -> Ragged:
-    values = numbers(draws.op, logits)
-    # XLA on CPU vectorises a loop only if its threads get equal shares, which makes this one ten times faster.
-    values = resize(values, min(len(values) + -len(values) % 64, dtypes.MAX_SLOTS))
-    return with_flat(logits, _gumbel(draws, levels(logits), values))
+def _drawn(draws: Draws, logits: Ragged, *, axis: int) -> Any:
+    values, chain = numbers(draws.op, logits), levels(logits)
+    if axis == len(chain) and draws.key.ndim == 1:
+        return rebuild(chain[:-1], K.draw(values, chain[-1].offsets, draws.key).astype(int))
+    return argmax(with_flat(logits, _gumbel(draws, chain, K.rounded_up(values))), axis)
 
 
 @compiled
 def _categorical(key: Array, logits: Ragged, *, op: str, axis: int) -> Any:
-    require_innermost(op, logits, member_axis(op, logits, axis))
-    return argmax(_noisy(key, logits, op=op), axis)
+    axis = member_axis(op, logits, axis)
+    require_innermost(op, logits, axis)
+    return _drawn(key, logits, op=op, axis=axis)
 
 
 @takes_key

@@ -83,6 +83,11 @@ def require(
     return _check_p.bind(*arrays, failure=_Failure(error, message, explain), native=use_native())
 
 
+def guard(offsets: Array, zero: Array | int) -> Array:
+    """`offsets + zero` for new offsets. XLA writes their leading 0 in place, at a position that it cannot foresee."""
+    return offsets if isinstance(zero, int) else lax.dynamic_update_index_in_dim(offsets, zero, zero, 0)
+
+
 def at_first(flags: Array, *arrays: Array) -> list[Array]:
     """For `explain` functions: the flat position of the first true flag, and each array's entry there."""
     if flags.size == 0:

@@ -7,13 +7,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from jragged._core.options import use_native
 from jragged._kernels import ffi
 from jragged._kernels.gather import gather, scatter_add
 from jragged._kernels.primitive import Kernel, Spec
 from jragged._kernels.segments import expand, prefix
 from jragged._kernels.xla import slots
+
+_ROUND = 64 * 3 * 5 * 7
 
 
 def _source_slots(starts: Array, counts: Array, offsets: Array, capacity: int, step: int) -> Array:
@@ -72,6 +76,24 @@ def copy_ranges(
     # An operand of another length stands for the default. `offsets` is one, and costs nothing to pass.
     counts = offsets if counts is None else counts
     return _ranges(starts, counts, offsets, *sources, capacity=capacity, step=step)
+
+
+def live_flags(mask: Array, count: Array) -> Array:
+    """`keep_live` for booleans that elementwise work makes and a kernel reads.
+
+    XLA on CPU vectorises that work only if it divides evenly among the threads, so it gets a round part and the rest.
+    """
+    size, cut = len(mask), len(mask) - len(mask) % _ROUND
+    if size < 16 * _ROUND or not use_native():
+        return slots.keep_live(mask, count)
+
+    def in_parts() -> Array:
+        bounds = np.array([0, cut, size], np.int32)
+        return copy_ranges(
+            [mask[:cut], mask[cut:]] if cut < size else [mask], bounds[:2], jnp.minimum(bounds, count), size
+        )
+
+    return lax.platform_dependent(cpu=in_parts, default=lambda: slots.keep_live(mask, count))
 
 
 def compress(values: Array, mask: Array) -> Array:

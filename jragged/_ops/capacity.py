@@ -140,7 +140,7 @@ class Room:
                 return offsets, default
             size = default
         entry = 0 if axis == self._axis else axis - 1
-        return offsets + require_room(self.op, offsets[-1], size, what, entry=entry), size
+        return checks.guard(offsets, require_room(self.op, offsets[-1], size, what, entry=entry)), size
 
 
 @jax.tree_util.register_static

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -46,6 +47,13 @@ def _combinations(x: Ragged, *, room: Room, axis: int, k: int) -> tuple[Ragged, 
     level = chain[axis - 1]
     offsets = K.prefix(_choose(jnp.diff(level.offsets), k, level.capacity))
     offsets, capacity = room.fit(offsets, axis, "the combinations are")
+    move = functools.partial(K.pair_members, offsets=level.offsets, paired=offsets, capacity=capacity)
+    members = _moved(level.values, move if k == 2 else _tuples(level, offsets, capacity, k), room, axis)
+    return tuple(rebuild(chain[: axis - 1], wrap(values, offsets)) for values in members)
+
+
+def _tuples(level: Ragged, offsets: Array, capacity: int, k: int) -> Callable[[Array], list[Array]]:
+    """A function that gives the members of an array's combinations, in the rows `offsets`."""
     # Tuples grow one member at a time. Only those that can be completed are kept, so `capacity` holds every step.
     last, ends = K.iota(level.capacity), K.expand(level.offsets[1:], level.offsets, level.capacity)
     ends = ends + jnp.minimum(offsets[-1], 0)
@@ -61,7 +69,7 @@ def _combinations(x: Ragged, *, room: Room, axis: int, k: int) -> tuple[Ragged, 
             members = [*(K.expand(m, runs, capacity) for m in members), K.copy_ranges([array], starts, runs, capacity)]
         return members
 
-    return tuple(rebuild(chain[: axis - 1], wrap(v, offsets)) for v in _moved(level.values, move, room, axis))
+    return move
 
 
 def combinations(x: Ragged, /, k: int, axis: int | None = None, *, capacity: Capacity = None) -> tuple[Ragged, ...]:

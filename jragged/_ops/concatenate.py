@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,17 +16,19 @@ from jragged._core import dtypes
 from jragged._core.dispatch import compiled
 from jragged._ops.broadcast import align, broadcasts_to, nest, pad_axes, share_rows
 from jragged._ops.capacity import Room, parse, refit, sized
-from jragged._ops.items import copy_items, join_rows, require_alike
+from jragged._ops.items import compress_items, copy_items, join_rows, require_alike
 from jragged._ops.structure import (
     equal_offsets,
+    has_ragged,
     map_fields,
     map_stack,
     member_axis,
     numbers,
     ragged_member_axis,
     require_ragged,
+    seal,
 )
-from jragged._ragged import Capacity, Ragged, Values, is_ragged, levels, slot_count, wrap
+from jragged._ragged import Capacity, Ragged, Values, is_ragged, levels, wrap
 
 
 def _as_ragged(op: str, dense: Values, rank: int) -> Any:
@@ -60,15 +62,21 @@ def _per_row(op: str, dense: Values, outer: Sequence[Array], nrows: int) -> Valu
     return jax.tree.map(one, dense)
 
 
-def _interleave(parts: Sequence[tuple[Values, Array, Array]], room: Room, axis: int, **fit: Any) -> Ragged:
-    """Rows made of one run from each part. A part is values, and each row's start and count in them."""
-    sources = [values for values, _, _ in parts]
+def _interleave(parts: Sequence[Ragged], room: Room, axis: int, **fit: Any) -> Ragged:
+    """Rows made of the same row of each part in turn."""
+    sources, offsets = [part.values for part in parts], [part.offsets for part in parts]
     require_alike(room.op, sources)
-    bases = itertools.accumulate(map(slot_count, sources), initial=0)
-    starts = jnp.stack([start + base for (_, start, _), base in zip(parts, bases, strict=False)], axis=1).ravel()
-    runs = K.prefix(jnp.stack([count for _, _, count in parts], axis=1).ravel())
-    runs, capacity = room.fit(runs, axis, "the rows would hold", **fit)
-    return wrap(copy_items(sources, starts, runs, capacity, room, axis, within=True), runs[:: len(parts)])
+    sizes = [part.capacity for part in parts]
+    if has_ragged(sources[0]) or sum(sizes) >= dtypes.MAX_SLOTS:
+        starts, runs = K.interleaved([one[:-1] for one in offsets], [*map(jnp.diff, offsets)], sizes)
+        runs, capacity = room.fit(runs, axis, "the rows would hold", **fit)
+        return wrap(copy_items(sources, starts, runs, capacity, room, axis, within=True), runs[:: len(parts)])
+    joined, capacity = room.fit(functools.reduce(jnp.add, offsets), axis, "the rows would hold", **fit)
+
+    def one(*fields: Array) -> Array:
+        return K.join([field.astype(jnp.result_type(*fields)) for field in fields], offsets, joined, capacity)
+
+    return wrap(map_fields(one, *sources), joined)
 
 
 def _join_inside(op: str, xs: Sequence[Any], axis: int, room: Room) -> Ragged:
@@ -80,9 +88,8 @@ def _join_inside(op: str, xs: Sequence[Any], axis: int, room: Room) -> Ragged:
     parts = []
     for x in xs:
         level = next(rows) if is_ragged(x) else _as_ragged(op, _per_row(op, x, outer, nrows), len(levels(inner[0])))
-        counts = jnp.diff(level.offsets)
-        parts.append((level.values, level.offsets[:-1], K.keep_live(counts, outer[-1][-1]) if outer else counts))
-    total = dtypes.static_int(op, "the capacity", sum(slot_count(values) for values, _, _ in parts))
+        parts.append(seal(level, outer[-1][-1]) if outer and not is_ragged(x) else level)
+    total = dtypes.static_int(op, "the capacity", sum(part.capacity for part in parts))
     return nest(outer, _interleave(parts, room, axis, default=total, within=True))
 
 
@@ -181,11 +188,12 @@ def _append(data: tuple[Ragged, Any], where: Any, *, room: Room, axis: int) -> R
     items, where = (next(given) if axis > 1 and is_ragged(one) else one for one in (items, where))
     if where is not None and (jnp.result_type(where) != jnp.bool_ or jnp.shape(where) not in ((), (level.nrows,))):
         raise ValueError(f"jragged.{op}: where must be one boolean a row.")
-    counts = jnp.broadcast_to(jnp.asarray(True if where is None else where), (level.nrows,)).astype(jnp.int32)
-    counts = K.keep_live(counts, outer[-1][-1]) if outer else counts
-    new = _as_items(op, items, level.values, level.nrows)
-    parts = [(level.values, level.offsets[:-1], jnp.diff(level.offsets)), (new, K.iota(level.nrows), counts)]
-    result = _interleave(parts, room, axis, default=level.capacity, floor=level.capacity)
+    live = outer[-1][-1] if outer else level.nrows
+    new = wrap(_as_items(op, items, level.values, level.nrows), equal_offsets(level.nrows, 1, live))
+    if where is not None:
+        flags = K.keep_live(jnp.broadcast_to(where, (level.nrows,)), live)
+        new = wrap(compress_items(new.values, flags, Room(op), axis), K.prefix(flags.astype(jnp.int32)))
+    result = _interleave([level, new], room, axis, default=level.capacity, floor=level.capacity)
     return nest(outer, wrap(_like(op, result.values, level.values, room), result.offsets))
 
 

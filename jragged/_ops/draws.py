@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jragged import _kernels as K
 from jragged._core.dispatch import compiled
@@ -33,20 +33,11 @@ class Draws(NamedTuple):
         if key.ndim == 2:
             offsets = through(chain)
             key, count = K.expand(key, offsets, shape[0]), K.positions(offsets, shape[0])
-        width = math.prod(shape[1:])
-        slot = lax.expand_dims(count.astype(jnp.uint32), range(1, len(shape)))
-        within = K.iota(width).astype(jnp.uint32).reshape(1, *shape[1:])
-        first, second = (K.column(key[..., i], slot) if key.ndim == 2 else key[i] for i in (0, 1))
-        return K.threefry(first, second, within, slot)
+        return K.random_words(key, count, shape[1:])
 
     def uniform(self, chain: Sequence[Ragged], shape: tuple[int, ...], dtype: Any) -> Array:
-        """Floats in `[0, 1)`, with as many random bits as `dtype` has after the point."""
-        high, low = self.words(chain, shape)
-        bits = jnp.finfo(dtype).nmant
-        if bits <= 32:
-            whole = ((high ^ low) >> np.uint32(32 - bits)).astype(jnp.int32)
-            return (whole.astype(jnp.float32) * 2.0**-bits).astype(dtype)
-        return high.astype(dtype) * 2.0**-32 + (low >> np.uint32(64 - bits)).astype(dtype) * 2.0**-bits
+        """Floats in `[0, 1)`."""
+        return K.as_uniform(self.words(chain, shape), dtype)
 
 
 def _require_key(op: str, key: Any) -> None:

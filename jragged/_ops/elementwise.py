@@ -22,6 +22,12 @@ from jragged._ragged import Ragged, is_ragged, slot_count
 
 Operand = Ragged | ArrayLike
 
+# These give booleans, which carry neither gradient nor NaN, so spare slots need no masks. Those would cost the most.
+_PREDICATES = frozenset([
+    "equal", "not_equal", "greater", "greater_equal", "less", "less_equal", "isfinite", "isinf", "isnan", "signbit",
+    "logical_and", "logical_not", "logical_or", "logical_xor",
+])  # fmt: skip
+
 
 def is_operand(value: Any) -> bool:
     """Whether an operator should take `value` rather than defer to it."""
@@ -41,6 +47,8 @@ def _apply(*operands: Any, op: str, function: Callable[..., Array], static: tupl
         offsets, buffers = align(op, operands)
         _require_common_items(op, buffers, shapes)
         capacity = builtins.max(slot_count(b) for b, x in zip(buffers, operands, strict=True) if is_ragged(x))
+        if op in _PREDICATES:
+            return nest(offsets, function(*buffers, *static))
         live = K.iota(capacity) < offsets[-1][-1]
         ndim = builtins.max(map(jnp.ndim, buffers))
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -12,14 +10,9 @@ from jragged import _kernels as K
 from jragged._core import dtypes
 from jragged._ops.broadcast import nest, share_rows
 from jragged._ops.capacity import Room, sized
-from jragged._ops.items import take_rows
-from jragged._ops.structure import map_fields, require_ragged, rowwise
+from jragged._ops.items import compress_items, take_rows, true_positions
+from jragged._ops.structure import require_ragged, rowwise
 from jragged._ragged import Ragged, is_ragged, levels, stack_ndim
-
-
-def _chosen(mask: Array) -> Array:
-    """The positions where `mask` is true, and then -1."""
-    return K.compress(K.iota(len(mask)) + 1, mask) - 1
 
 
 @rowwise
@@ -31,14 +24,8 @@ def _filter_items(x: Ragged, mask: Ragged, *, op: str) -> Ragged:
             "Reduce it over the item axes with any or all."
         )
     (*outer, offsets), (values, flags) = share_rows(op, [x, mask], axis)
-    flags = K.keep_live(flags, offsets[-1])
-
-    def one(field: Any) -> Any:
-        if is_ragged(field):
-            return take_rows(field, _chosen(flags), Room(op), axis + 1, within=True)
-        return K.compress(field, flags)
-
-    return nest([*outer, K.prefix(K.reduce(flags, offsets, "count"))], map_fields(one, values))
+    flags = K.live_flags(flags, offsets[-1])
+    return nest([*outer, K.ranks(flags, offsets)], compress_items(values, flags, Room(op), axis))
 
 
 @sized
@@ -47,7 +34,7 @@ def _filter_rows(x: Ragged, mask: Array, *, room: Room) -> Ragged:
         mask.sum(dtype=jnp.int32),
         "To empty the unwanted rows instead, use x[jragged.ones_like(x, dtype=bool) & mask[:, None]].",
     )
-    return take_rows(x, _chosen(mask)[:count], room, within=True)
+    return take_rows(x, true_positions(mask)[:count], room, within=True)
 
 
 def filter(x: Ragged, mask: Ragged | ArrayLike, /) -> Ragged:

@@ -21,9 +21,8 @@ from jragged._ragged import Ragged, Values, is_ragged, wrap
 
 def take_rows(x: Ragged, index: Array, room: Room, axis: int = 1, *, within: bool = False) -> Ragged:
     """The rows at `index`, whose items lie along `axis`. Where it is out of range the row is empty."""
-    lengths = K.gather(jnp.diff(x.offsets), index)
-    offsets, capacity = room.fit(K.prefix(lengths), axis, "the chosen rows hold", x.capacity, within=within)
-    starts = K.gather(x.offsets, index)
+    starts, offsets = K.choose_rows(x.offsets, index)
+    offsets, capacity = room.fit(offsets, axis, "the chosen rows hold", x.capacity, within=within)
     return wrap(copy_items([x.values], starts, offsets, capacity, room, axis, within=within), offsets)
 
 
@@ -34,6 +33,22 @@ def gather_items(values: Values, index: Array, room: Room, axis: int, *, within:
         if is_ragged(field):
             return take_rows(field, index, room, axis + 1, within=within)
         return K.gather(field, index, unique=within)
+
+    return map_fields(one, values)
+
+
+def true_positions(mask: Array) -> Array:
+    """The positions where `mask` is true, and then -1."""
+    return K.compress(K.iota(len(mask)) + 1, mask) - 1
+
+
+def compress_items(values: Values, mask: Array, room: Room, axis: int) -> Values:
+    """The `compress` kernel on any values."""
+
+    def one(field: Any) -> Any:
+        if is_ragged(field):
+            return take_rows(field, true_positions(mask), room, axis + 1, within=True)
+        return K.compress(field, mask)
 
     return map_fields(one, values)
 

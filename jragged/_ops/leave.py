@@ -60,7 +60,7 @@ def max_lengths(op: str, x: Ragged, max_length: MaxLength) -> tuple[int, ...]:
 
 def require_length(op: str, offsets: Array, max_length: int, depth: int = 0) -> Array | int:
     """A check that no row is longer than `max_length`. `depth` counts the ragged axes outside `offsets`."""
-    return require_room(op, jnp.diff(offsets).max(initial=0), max_length, "the longest row has", "max_length", depth)
+    return require_room(op, K.longest(offsets), max_length, "the longest row has", "max_length", depth)
 
 
 def _pad(x: Ragged, fill: Any, sizes: tuple[int, ...], side: Side, op: str, depth: int = 0) -> Values:

@@ -106,7 +106,7 @@ def _unique(x: Ragged, *, op: str, axis: int) -> Ragged:
     before = jnp.roll(ordered, 1, axis=0)
     differs = ((ordered != before) & ((ordered == ordered) | (before == before))).any(tuple(range(1, values.ndim)))
     is_new = K.keep_live(differs | (K.positions(offsets, len(values)) == 0), offsets[-1])
-    return rebuild(chain[:-1], wrap(K.compress(ordered, is_new), K.prefix(K.reduce(is_new, offsets, "count"))))
+    return rebuild(chain[:-1], wrap(K.compress(ordered, is_new), K.ranks(is_new, offsets)))
 
 
 def unique(x: Ragged, /, axis: int) -> Ragged:

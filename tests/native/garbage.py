@@ -26,6 +26,9 @@ def indexed(values, offsets):
         return K.copy_ranges([values[:5], values], offsets[1:], rows, size, counts=offsets[:-1], step=step)
 
     results = [K.group(noise, 9), K.prefix(noise), K.top(values, rows, offsets), K.top(values, offsets, rows)]
+    results += [K.choose_rows(offsets, noise), K.ranks(values.reshape(size, -1)[:, 0] > 0, noise)]
+    results += [K.join([values, values[:5]], [offsets, rows], rows, size), K.pair_members(values, offsets, rows, size)]
+    results += [K.join([values] * 3, [rows] * 3, offsets, size), K.pair_members(values, rows, offsets, size)]
     for step in (1, -1, 2**30):
         copied, pull = jax.vjp(lambda values, step=step: ranges(values, step), values)
         results += [copied, pull(values)]

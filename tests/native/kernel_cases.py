@@ -9,14 +9,14 @@ from jragged import _kernels as K
 NROWS, CAPACITY = 48, 14_000
 
 
-def layouts(rng, capacity=CAPACITY):
+def layouts(rng, capacity=CAPACITY, nrows=NROWS):
     """Offsets that reach each path: short rows, rows of a few vectors, rows cut into pieces, and no items at all."""
     for lengths in (
-        rng.poisson(4, NROWS),
-        rng.integers(0, min(280, capacity // NROWS), NROWS),
-        rng.permutation([capacity * 5 // 8, capacity * 3 // 10, *rng.integers(0, 3, NROWS - 2)]),
-        rng.multinomial(capacity, rng.dirichlet(np.full(NROWS, 0.2))),
-        np.zeros(NROWS, int),
+        rng.poisson(4, nrows),
+        rng.integers(0, min(280, capacity // nrows), nrows),
+        rng.permutation([capacity * 5 // 8, capacity * 3 // 10, *rng.integers(0, 3, nrows - 2)]),
+        rng.multinomial(capacity, rng.dirichlet(np.full(nrows, 0.2))),
+        np.zeros(nrows, int),
     ):
         yield np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
 
@@ -26,7 +26,19 @@ def _kept(offsets, k):
 
 
 def _reversed_rows(values, offsets):
-    return K.copy_ranges([values], offsets[:-1][::-1], K.prefix(jnp.diff(offsets)[::-1]), len(values))
+    return K.copy_ranges([values], *K.choose_rows(offsets, len(offsets) - 1 - K.iota(len(offsets) + 1)), len(values))
+
+
+def _joined(values, offsets, count):
+    parts = [offsets, offsets // 3, offsets // 2][:count]
+    return K.join([values, values[::-1], values[1:]][:count], parts, sum(parts), 2 * len(values))
+
+
+def _pairs(values, offsets):
+    """Of rows that are cut short enough to fit. The first is lengthened, so that its pairs come in pieces."""
+    longest = jnp.where(K.iota(len(offsets) - 1) == 0, 100, 11)
+    lengths = jnp.minimum(jnp.diff(offsets, append=offsets[-1]).at[0].add(100)[:-1], longest)
+    return K.pair_members(values, K.prefix(lengths), K.prefix(lengths * (lengths - 1) // 2), 4950 + 55 * len(lengths))
 
 
 def _flipped(values, offsets):
@@ -40,17 +52,23 @@ def exact(values, offsets):
         **{op: K.reduce(values, offsets, op) for op in ("max", "min", "count")},
         **{f"arg{op}": K.argreduce(values, offsets, op) for op in ("max", "min")},
         **{f"cum{op}": K.scan(values, offsets, op) for op in ("max", "min")},
-        "expand": K.expand(values[:NROWS], offsets, size),
+        "expand": K.expand(values[: len(offsets) - 1], offsets, size),
         "sort": K.sort(values, offsets),
         "sort down": K.sort(values, offsets, descending=True),
         "argsort": K.argsort(values, offsets),
         "argsort down": K.argsort(values, offsets, descending=True),
         "top 3": K.top(values, offsets, _kept(offsets, 3)),
+        "top 9": K.top(values, offsets, _kept(offsets, 9)),
         "top 20": K.top(values, offsets, _kept(offsets, 20)),
         "rows": _reversed_rows(values, offsets),
         "flip": _flipped(values, offsets),
         "pad": K.copy_ranges([values[:7], values], offsets[:-1] + 7, offsets, size, counts=jnp.diff(offsets) // 2),
         "compress": K.compress(values, K.positions(offsets, size) % 3 == 1),
+        "ranks": K.ranks(K.positions(offsets, size) % 3 == 1, offsets),
+        "longest": K.longest(offsets),
+        "join 2": _joined(values, offsets, 2),
+        "join 3": _joined(values, offsets, 3),
+        "pairs": _pairs(values, offsets),
         "group": K.group(K.positions(offsets, size), 100),
     }
 
@@ -72,6 +90,7 @@ def rounded(values, offsets):
         "softmax slope": vjp(lambda v: K.softmax(v, offsets), values)[1](values)[0],
         "square": K.centered_sum(values, peak, offsets, "square"),
         "exp": K.centered_sum(values, peak, offsets, "exp"),
+        "draw": K.draw(values, offsets, np.array([7, 2**32 - 3], np.uint32)),
         "add rows": vjp(lambda v: _reversed_rows(v, offsets), values)[1](values)[0],
         "add flipped": vjp(lambda v: _flipped(v, offsets), values)[1](values)[0],
     }

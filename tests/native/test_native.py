@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jragged as jrg
+from jragged import _kernels as K
 from jragged._core import library
 
 pytestmark = pytest.mark.skipif(jrg.kernels() != "native", reason="the native kernels are not in use here")
@@ -40,11 +41,11 @@ def sample(rng, shape, dtype, special):
     return values.astype(jnp.dtype(dtype))
 
 
-def compare(function, dtype, shape, tolerance):
+def compare(function, dtype, shape, tolerance, nrows=cases.NROWS):
     rng = np.random.default_rng(0)
     function = jax.jit(function)
     with jax.enable_x64("64" in dtype):
-        for offsets in cases.layouts(rng, shape[0]):
+        for offsets in cases.layouts(rng, shape[0], nrows):
             values = sample(rng, shape, dtype, special=not tolerance)
             if dtype in TOLERANCE:
                 values[offsets[-1] + 50 :] = np.nan
@@ -73,6 +74,41 @@ def test_exact_kernels(dtype, shape):
 @pytest.mark.parametrize(("dtype", "shape"), SHAPES, ids=str)
 def test_rounded_kernels(dtype, shape):
     compare(cases.rounded, dtype, shape, TOLERANCE.get(dtype, 0))
+
+
+@pytest.mark.parametrize(("function", "tolerance"), [(cases.exact, 0), (cases.rounded, TOLERANCE["float32"])])
+def test_more_rows_than_a_block_or_a_task_takes(function, tolerance):
+    compare(function, "float32", (140_003,), tolerance, nrows=9001)
+
+
+def test_offsets_of_more_rows_than_a_task_takes():
+    rng = np.random.default_rng(0)
+    lengths, index = rng.poisson(4, 100_001).astype(np.int32), rng.integers(0, 100_001, 70_003, np.int32)
+    offsets = np.asarray(K.prefix(lengths))
+    np.testing.assert_array_equal(offsets, np.cumsum([0, *lengths]))
+    starts, chosen = K.choose_rows(offsets, index)
+    np.testing.assert_array_equal(starts, offsets[index])
+    np.testing.assert_array_equal(chosen, np.cumsum([0, *lengths[index]]))
+    assert np.unique(K.prefix(np.full(100_001, 2**31 // 100_000, np.int32))).tolist() == [0, 2**31 - 1]
+
+
+@pytest.mark.parametrize("size", [6720 * 20, 150_001])
+@pytest.mark.parametrize("spare", [0, 5, 100_000])
+def test_large_filters_ignore_spare_slots(size, spare):
+    values = np.random.default_rng(0).normal(size=size).astype(np.float32)
+    x = jrg.from_lengths(jnp.asarray(values), [1000, size - 1000 - spare])
+    kept = jax.jit(lambda x: x[x > 0])(x)
+    expected = values[: size - spare][values[: size - spare] > 0]
+    assert kept.offsets.tolist() == [0, (values[:1000] > 0).sum(), len(expected)]
+    np.testing.assert_array_equal(kept.values, np.pad(expected, (0, size - len(expected))))
+
+
+def test_a_very_large_result_is_zero_where_nothing_is_copied():
+    x = jrg.full([3, 0, 40_000] * 100, 1.0)
+    for side in ("left", "right"):
+        dense = np.asarray(jrg.to_padded(x, side=side))
+        expected = np.arange(40_000) < np.asarray(x.lengths)[:, None]
+        np.testing.assert_array_equal(dense, expected if side == "right" else expected[:, ::-1])
 
 
 @pytest.mark.parametrize(("dtype", "dim"), [("float32", 37), ("float32", 3), ("bfloat16", 16)])

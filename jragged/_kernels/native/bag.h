@@ -86,7 +86,7 @@ void BagOf(const Call& call) {
     for (int64_t first = start, size = heads * span; first < stop; first += kBagRun) {
       const float* const* rows = table.Read(first, Least(first + kBagRun, stop));
       // One pass over each table row, fetching a later one at the same pace, keeps memory busy all the time.
-      auto take = [=, &table](auto items, int64_t j) __attribute__((always_inline)) {
+      auto take = [=, &table](auto items, int64_t j) LAMBDA {
         constexpr int count = items;
         const float *item[count], *ahead[count], *weight = weights + j * heads;
         Vec<float> only[count];
@@ -100,8 +100,8 @@ void BagOf(const Call& call) {
             if (c == size) break;
             Vec<float> own = Load(values + c);
             UNROLL for (int i = 0; i < count; ++i) {
-              const Vec<float> x =
-                  kHeads ? Load(item[i] + column[c / L]) * weight[i * heads + head[c / L]] : Load(item[i] + c) * only[i];
+              const Vec<float> x = kHeads ? Load(item[i] + column[c / L]) * weight[i * heads + head[c / L]]
+                                          : Load(item[i] + c) * only[i];
               const auto wins = ~(x <= own) & (own == own);
               if (kMax) Store(slots + c, wins ? Splat(int32_t(j + i)) : Load(slots + c));
               own = kMax ? (wins ? x : own) : own + x;
@@ -125,7 +125,9 @@ void BagOf(const Call& call) {
 }
 
 template <bool kMax>
-void Bag(const Call& call) { call.in[0].dims[0] > 1 ? BagOf<kMax, true>(call) : BagOf<kMax, false>(call); }
+void Bag(const Call& call) {
+  call.in[0].dims[0] > 1 ? BagOf<kMax, true>(call) : BagOf<kMax, false>(call);
+}
 
 // For each item and head, the dot product of its table row with its bag's row of the second operand.
 void BagDots(const Call& call) {

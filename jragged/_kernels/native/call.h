@@ -44,6 +44,9 @@ void RunTasks(const Call& call, int64_t count, void (*task)(void*, int64_t), voi
 void* Allocate(size_t bytes);
 void Release(void* memory);
 
+// Zeros a result without touching most of its pages, if it is so large that those are fresh. Otherwise returns false.
+bool Blank(char* data, size_t bytes);
+
 // Each returns false if it has no such kernel.
 bool RunBaseline(const Call& call);
 bool RunAvx2(const Call& call);

@@ -1,9 +1,5 @@
-// Kernels that move items without looking at them, and the index arithmetic that serves them.
+// Kernels that move items without looking at them.
 #pragma once
-
-#ifdef __AVX2__
-#include <immintrin.h>
-#endif
 
 #include "loops.h"
 
@@ -87,41 +83,96 @@ __attribute__((noinline)) void CopyRange(const Call& call, int64_t start, int64_
   if (count < span) std::memset(to + count * bytes, 0, (span - count) * bytes);
 }
 
-// Short forward ranges from the first two sources are copied as a fixed number of bytes, with no branch on the count.
-template <class Size>
-void CopyBlock(const Call& call, const Block block, Size bytes) {
-  constexpr int64_t kShort = 64;
+// Copies in steps of a fixed size, so it reads and writes up to kOvershoot bytes too many. `next` is only prefetched.
+constexpr int64_t kOvershoot = 128;
+INLINE void CopyLoosely(char* to, const char* from, int64_t size, const char* next) {
+  constexpr int kFirst = 32;
+  auto copy = [=](int64_t at, int64_t bytes) LAMBDA {
+  UNROLL for (int k = 0; k < bytes; k += kBytes) Store(to + at + k, Load(from + at + k)); };
+  __builtin_prefetch(next), __builtin_prefetch(next + kFirst - 1);
+  copy(0, kFirst);
+  for (int64_t i = kFirst; __builtin_expect(i < size, 0); i += kOvershoot) {
+    __builtin_prefetch(next + i + 63), __builtin_prefetch(next + i + 127);
+    __builtin_prefetch(to + i + 1024), __builtin_prefetch(to + i + 1088);
+    copy(i, kOvershoot);
+  }
+}
+
+// Forward ranges from the first source are copied loosely. With `is_blank`, the result is all zeros to begin with.
+template <bool kCounts>
+void CopyBlock(const Call& call, const Block block, bool is_blank) {
   const int32_t *starts = Elements<int32_t>(call.in[0]) + block.row, *counts = Counts(call, block.row);
-  const Array first = call.in[3], second = call.in[Least(4, call.operands - 1)];
-  const uint64_t few = kShort / bytes, margin = DivideUp(kShort, bytes);
-  const bool is_quick = call.step == 1 && block.position == 0 && (block.item_limit - block.end()) * bytes >= 2 * kShort;
-  const uint64_t first_end = is_quick ? Most<int64_t>(first.rows - margin, 0) : 0;
-  const uint64_t second_end = is_quick && call.operands > 4 ? Most<int64_t>(second.rows - margin, 0) : 0;
-  const int64_t ahead = Least<int64_t>(16, call.in[0].rows - block.row - block.rows);
+  const int64_t bytes = ItemBytes(call.out[0]), margin = DivideUp(kOvershoot, bytes);
+  const int64_t source_end = call.step == 1 && block.position == 0 ? call.in[3].rows - margin : -1;
+  const int64_t limit = block.item_limit - margin;
+  // About 2 KB ahead, which is a few long ranges or many short ones.
+  const int64_t ahead =
+      Least(Clamp(2048 * block.rows / (block.items() * bytes + 1), 1, 64), call.in[0].rows - block.row - block.rows);
+  const char* const source = call.in[3].data;
   char* const out = call.out[0].data;
   for (int64_t r = 0; r < block.rows; ++r) {
-    const uint64_t start = starts[r], span = block.offsets[r + 1] - block.offsets[r], count = counts ? counts[r] : span;
+    const int64_t start = uint32_t(starts[r]), span = block.offsets[r + 1] - block.offsets[r];
+    const int64_t count = kCounts ? Clamp(counts[r], 0, span) : span;
     char* const to = out + block.offsets[r] * bytes;
-    const uintptr_t next = uintptr_t(first.data) + starts[r + ahead] * bytes;
-    __builtin_prefetch(reinterpret_cast<char*>(next));
-    __builtin_prefetch(reinterpret_cast<char*>(next + kShort - 1));
-    if (__builtin_expect(count <= span && span <= few && (start < first_end || start - first.rows < second_end), 1)) {
-      std::memcpy(to, start < first_end ? first.data + start * bytes : second.data + (start - first.rows) * bytes,
-                  kShort);
-      if (count < span) std::memset(to + count * bytes, 0, kShort);
-    } else {
-      CopyRange(call, starts[r], block.position, counts ? counts[r] : kHighest<int32_t>, span, bytes, to);
+    if (__builtin_expect(start + count > source_end || block.offsets[r + 1] > limit, 0)) {
+      CopyRange(call, starts[r], block.position, kCounts ? counts[r] : kHighest<int32_t>, span, bytes, to);
+      continue;
     }
+    CopyLoosely(to, source + start * bytes, count * bytes, source + starts[r + ahead] * bytes);
+    if (!kCounts) continue;
+    UNROLL for (int k = 0; k < kOvershoot; k += kBytes) Store(to + count * bytes + k, Vec<char>{});
+    if (!is_blank && (span - count) * bytes > kOvershoot) std::memset(to + count * bytes, 0, (span - count) * bytes);
   }
 }
 
 void Ranges(const Call& call) {
+  const Array& out = call.out[0];
+  const bool is_blank = Counts(call, 0) && Blank(out.data, out.rows * ItemBytes(out));
   auto body = [&](Task& task) {
-    WithItemSize(ItemBytes(call.out[0]), [&](auto bytes) {
-      for (Block block; task.Next(block);) CopyBlock(call, block, bytes);
-    });
+    for (Block block; task.Next(block);) (Counts(call, 0) ? CopyBlock<true> : CopyBlock<false>)(call, block, is_blank);
   };
-  Rows rows(call, call.in[2], call.out[0]);
+  Rows rows(call, call.in[2], out);
+  rows.ForShort(body);
+  rows.ForPieces(body);
+  rows.ZeroSpares(out);
+}
+
+// Each row of the result is the same row of every source in turn. The operands are the result's offsets, and then each
+// source's values and offsets.
+template <int kSources>
+void JoinBlock(const Call& call, const Block block) {
+  const int sources = kSources ? kSources : call.operands / 2;
+  const int64_t bytes = ItemBytes(call.out[0]), margin = DivideUp(kOvershoot, bytes), limit = block.item_limit - margin;
+  Array few[2 * kSources + 1];
+  UNROLL for (int i = 0; i < 2 * kSources; ++i) few[i] = call.in[i + 1];
+  const Array* in = kSources ? few : call.in + 1;
+  char* const out = call.out[0].data;
+  for (int64_t r = 0; r < block.rows; ++r) {
+    // A piece of a long row takes its own part of each source's row.
+    const int64_t low = block.offsets[r], high = block.offsets[r + 1];
+    int64_t at = low - block.position;
+    _Pragma("GCC unroll 2") for (int s = 0; s < sources; ++s) {
+      const Array& values = in[2 * s];
+      const int32_t* own = Elements<int32_t>(in[2 * s + 1]) + block.row + r;
+      const int64_t start = uint32_t(own[0]), count = uint32_t(own[1] - own[0]);
+      const char* from = values.data + start * bytes;
+      if (__builtin_expect(at >= low && at + count <= Least(high, limit) && start + count + margin <= values.rows, 1)) {
+        CopyLoosely(out + at * bytes, from, count * bytes, from + 2048);
+      } else if (start + count > values.rows) {
+        throw Garbage();
+      } else if (const int64_t a = Most(at, low), b = Least(at + count, high); a < b) {
+        std::memcpy(out + a * bytes, from + (a - at) * bytes, (b - a) * bytes);
+      }
+      at += count;
+    }
+  }
+}
+
+void Join(const Call& call) {
+  auto body = [&](Task& task) {
+    for (Block block; task.Next(block);) (call.operands == 5 ? JoinBlock<2> : JoinBlock<0>)(call, block);
+  };
+  Rows rows(call, call.in[0], call.out[0]);
   rows.ForShort(body);
   rows.ForPieces(body);
   rows.ZeroSpares(call.out[0]);
@@ -179,94 +230,6 @@ void AddRangesOf(const Call& call) {
 
 void AddRanges(const Call& call) {
   call.out[0].type == Type::kF64 ? AddRangesOf<double>(call) : AddRangesOf<float>(call);
-}
-
-#ifdef __AVX2__
-// For each mask of eight bits, the numbers of its set bits, a byte each.
-constexpr struct SetBits {
-  uint64_t of[256];
-  constexpr SetBits() : of() {
-    for (int mask = 0; mask < 256; ++mask) {
-      for (int bit = 7; bit >= 0; --bit) of[mask] = mask >> bit & 1 ? of[mask] << 8 | bit : of[mask];
-    }
-  }
-} kSetBits;
-#endif
-
-// Compresses four-byte items eight at a time, while a whole vector still fits before `limit`.
-INLINE void CompressEights([[maybe_unused]] const char* from, [[maybe_unused]] const uint8_t* mask,
-                           [[maybe_unused]] int64_t& i, [[maybe_unused]] int64_t stop, [[maybe_unused]] char*& to,
-                           [[maybe_unused]] const char* limit) {
-#ifdef __AVX2__
-  for (uint64_t flags; i + 8 <= stop && limit - to >= 32; i += 8) {
-    std::memcpy(&flags, mask + i, 8);
-    const unsigned bits = (flags & 0x0101010101010101) * 0x0102040810204080 >> 56;
-    const __m256i items = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + 4 * i));
-    Store(to, _mm256_permutevar8x32_epi32(items, _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kSetBits.of[bits]))));
-    to += 4 * __builtin_popcount(bits);
-  }
-#endif
-}
-
-void Compress(const Call& call) {
-  const Array &values = call.in[0], &out = call.out[0];
-  const uint8_t* mask = Elements<uint8_t>(call.in[1]);
-  const int64_t size = Most<int64_t>(1, 2 * kTaskElements / values.width), parts = DivideUp(values.rows, size);
-  Buffer<int64_t> kept(parts + 1);
-  ParallelRanges(call, values.rows, size, [&](int64_t begin, int64_t end) {
-    int32_t count = 0;
-    for (int64_t i = begin; i < end; ++i) count += mask[i] & 1;
-    kept[begin / size + 1] = count;
-  });
-  kept[0] = 0;
-  for (int64_t i = 0; i < parts; ++i) kept[i + 1] += kept[i];
-  ParallelRanges(call, values.rows, size, [&](int64_t begin, int64_t end) {
-    WithItemSize(ItemBytes(values), [&, mask](auto bytes) {
-      const char* from = values.data;
-      char* to = out.data + kept[begin / size] * bytes;
-      int64_t stop = end;
-      while (stop > begin && !(mask[stop - 1] & 1)) --stop;
-      if (bytes == 4) CompressEights(from, mask, begin, stop, to, out.data + kept[begin / size + 1] * 4);
-      // Small items are all copied, and the unwanted overwritten: a random mask would defeat a branch.
-      _Pragma("GCC unroll 4") for (int64_t i = begin; i < stop; ++i) {
-        const int64_t wanted = mask[i] & 1;
-        if (bytes <= 8 || wanted) std::memcpy(to, from + i * bytes, bytes);
-        to += wanted * bytes;
-      }
-    });
-  });
-  Zero(call, out, kept[parts], out.rows);
-}
-
-void PrefixKernel(const Call& call) {
-  constexpr int L = kLanes<int32_t>;
-  const int32_t* lengths = Elements<int32_t>(call.in[0]);
-  int32_t* out = Elements<int32_t>(call.out[0]);
-  const int64_t count = call.in[0].rows;
-  Vec<int32_t> carry = {}, signs = {};
-  int64_t i = 0;
-  for (; i + L <= count; i += L) {
-    const Vec<int32_t> running = Prefix<Sum>(Load(lengths + i));
-    Store(out + i + 1, carry + running);
-    signs |= carry + running;
-    carry += Shuffle<LastLane>(running);
-  }
-  int32_t sign = out[0] = 0;
-  for (; i < count; ++i) sign |= out[i + 1] = out[i] + lengths[i];
-  for (int lane = 0; lane < L; ++lane) sign |= signs[lane];
-  for (i = 0; sign < 0 && i < count; ++i) out[i + 1] = kHighest<int32_t>;
-}
-
-// A counting sort.
-void Group(const Call& call) {
-  const uint32_t* ids = Elements<uint32_t>(call.in[0]);
-  int32_t *order = Elements<int32_t>(call.out[0]), *offsets = Elements<int32_t>(call.out[1]);
-  const int32_t count = call.in[0].rows;
-  const uint32_t rows = call.out[1].rows - 1;
-  std::memset(offsets, 0, (rows + size_t{1}) * sizeof(int32_t));
-  for (int32_t i = 0; i < count; ++i) ++offsets[Least(ids[i], rows)];
-  for (uint32_t r = 0; r < rows; ++r) offsets[r + 1] += offsets[r];
-  for (int32_t i = count - 1; i >= 0; --i) order[--offsets[Least(ids[i], rows)]] = i;
 }
 
 }  // namespace

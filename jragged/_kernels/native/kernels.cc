@@ -3,9 +3,14 @@
 #include "attention.h"
 #include "bag.h"
 #include "copy.h"
+#include "draws.h"
 #include "matmul.h"
+#include "offsets.h"
+#include "order.h"
+#include "positions.h"
 #include "segments.h"
-#include "sort.h"
+#include "select.h"
+#include "softmax.h"
 
 bool jragged::JRAGGED_ENTRY(const Call& call) {
   static constexpr struct {
@@ -14,6 +19,7 @@ bool jragged::JRAGGED_ENTRY(const Call& call) {
   } kKernels[] = {
       {"reduce", Reduce},
       {"argreduce", ArgReduce},
+      {"draw", Draw},
       {"centered", Centered},
       {"scan", ScanKernel},
       {"softmax", Softmax},
@@ -23,6 +29,11 @@ bool jragged::JRAGGED_ENTRY(const Call& call) {
       {"ranges", Ranges},
       {"add_ranges", AddRanges},
       {"compress", Compress},
+      {"ranks", Ranks},
+      {"join", Join},
+      {"pair_members", Pairs},
+      {"choose_rows", ChooseRows},
+      {"longest", Longest},
       {"group", Group},
       {"sort", Sort},
       {"argsort", ArgSort},

@@ -35,7 +35,8 @@ __attribute__((noinline)) void ProductTile(Matrix a, const float* panel, int64_t
     if (i >= rows) break;
     float* to = c + i * down;
     if (columns == N * kFloats) {
-      UNROLL for (int j = 0; j < N; ++j) Store(to + j * kFloats, add ? Load(to + j * kFloats) + sums[i][j] : sums[i][j]);
+      UNROLL for (int j = 0; j < N; ++j)
+          Store(to + j * kFloats, add ? Load(to + j * kFloats) + sums[i][j] : sums[i][j]);
     } else {
       UNROLL for (int j = 0; j < N; ++j) Store(edge + j * kFloats, sums[i][j]);
       for (int64_t j = 0; j < columns; ++j) to[j] = add ? to[j] + edge[j] : edge[j];
@@ -44,24 +45,13 @@ __attribute__((noinline)) void ProductTile(Matrix a, const float* panel, int64_t
 }
 
 template <int N>
-void ProductPanel(Matrix a, const float* panel, int64_t m, int64_t columns, int64_t depth, float* c, int64_t down, bool add) {
+void ProductPanel(Matrix a, const float* panel, int64_t m, int64_t columns, int64_t depth, float* c, int64_t down,
+                  bool add) {
   for (int64_t i = 0; i < m; i += 6, a.data += 6 * a.down, c += 6 * down) {
-    if (m - i > 3) ProductTile<6, N>(a, panel, m - i, columns, depth, c, down, add);
-    else ProductTile<3, N>(a, panel, m - i, columns, depth, c, down, add);
-  }
-}
-
-// Transposes a square of vectors in place.
-template <int kBit = 1>
-INLINE void Transpose(Vec<float>* v) {
-  if constexpr (kBit < kFloats) {
-    UNROLL for (int i = 0; i < kFloats; ++i) {
-      if (i & kBit) continue;
-      const Vec<float> swapped = Shuffle<Partner<kBit>>(Shuffle<SecondWhere<kBit>>(v[i + kBit], v[i]));
-      v[i + kBit] = Shuffle<SecondWhere<kBit>>(swapped, v[i + kBit]);
-      v[i] = Shuffle<SecondWhere<kBit>>(v[i], swapped);
-    }
-    Transpose<2 * kBit>(v);
+    if (m - i > 3)
+      ProductTile<6, N>(a, panel, m - i, columns, depth, c, down, add);
+    else
+      ProductTile<3, N>(a, panel, m - i, columns, depth, c, down, add);
   }
 }
 
@@ -87,7 +77,8 @@ void Pack(Matrix b, int64_t depth, int64_t columns, float* panel) {
 }
 
 // c[m, n] = a[m, k] b[k, n], or with `add` c += that. With `padded`, c has room for whole vectors in each row.
-void Multiply(Matrix a, Matrix b, int64_t m, int64_t n, int64_t k, float* c, int64_t down, bool add, bool padded = false) {
+void Multiply(Matrix a, Matrix b, int64_t m, int64_t n, int64_t k, float* c, int64_t down, bool add,
+              bool padded = false) {
   if (n == 1 && a.across == 1 && b.down == 1 && k <= 4 * kDepth && !padded) {
     // A matrix times a vector would leave all lanes of a tile but one idle.
     for (int64_t i = 0; i < m; ++i) c[i * down] = (add ? c[i * down] : 0) + Dot(a.data + i * a.down, b.data, k);
@@ -100,8 +91,10 @@ void Multiply(Matrix a, Matrix b, int64_t m, int64_t n, int64_t k, float* c, int
     for (int64_t j = 0; j < n; j += kPanel * kFloats) {
       const int64_t columns = Least<int64_t>(kPanel * kFloats, n - j);
       Pack({b.data + first * b.down + j * b.across, b.down, b.across}, depth, columns, panel);
-      if (columns <= kFloats) ProductPanel<1>(part, panel, m, padded ? kFloats : columns, depth, c + j, down, add);
-      else ProductPanel<kPanel>(part, panel, m, padded ? kPanel * kFloats : columns, depth, c + j, down, add);
+      if (columns <= kFloats)
+        ProductPanel<1>(part, panel, m, padded ? kFloats : columns, depth, c + j, down, add);
+      else
+        ProductPanel<kPanel>(part, panel, m, padded ? kPanel * kFloats : columns, depth, c + j, down, add);
     }
   }
 }
@@ -155,12 +148,13 @@ void RowMatmul(const Call& call) {
   const int32_t* offsets = OrderedOffsets(call.in[2], call.in[0]);
   const auto [heads, m, n] = call.in[1].dims;
   const Floats values(call, call.in[0], true), matrices(call, call.in[1], true), out(call, call.out[0], false);
-  ForRuns(call, offsets, call.in[1].rows, 192, [&, heads = heads, m = m, n = n](int64_t row, int64_t first, int64_t items) {
-    for (int64_t h = 0; h < heads; ++h) {
-      Multiply({values[first] + h * m, heads * m, 1}, {matrices[row] + h * m * n, n, 1}, items, n, m, out[first] + h * n,
-               heads * n, false);
-    }
-  });
+  ForRuns(call, offsets, call.in[1].rows, 192,
+          [&, heads = heads, m = m, n = n](int64_t row, int64_t first, int64_t items) {
+            for (int64_t h = 0; h < heads; ++h) {
+              Multiply({values[first] + h * m, heads * m, 1}, {matrices[row] + h * m * n, n, 1}, items, n, m,
+                       out[first] + h * n, heads * n, false);
+            }
+          });
   Zero(call, out.array(), offsets[call.in[1].rows], call.out[0].rows);
   out.WriteBack();
 }

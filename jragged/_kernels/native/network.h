@@ -32,6 +32,20 @@ INLINE V MergeLanes(V v) {
     return MergeLanes<kDistance / 2>(OrderLanes<kDistance, kDistance>(v));
 }
 
+// MergeLanes on two vectors. The lanes to compare are moved into different vectors, so no comparison is made twice.
+template <int kDistance, class V>
+INLINE void MergeLanesOfBoth(V& a, V& b) {
+  if constexpr (kDistance == 2 && sizeof(a[0]) == 4) {
+  UNROLL for (int step = 0; step < 2; ++step) Exchange<Zip<0>, Zip<1>>(a, b), Order(a, b);
+    Exchange<Zip<0>, Zip<1>>(a, b);
+  } else if constexpr (kDistance > 0) {
+    Exchange<Alternate<kDistance, 0>, Alternate<kDistance, 1>>(a, b);
+    Order(a, b);
+    MergeLanesOfBoth<kDistance / 2>(a, b);
+    Exchange<Alternate<kDistance, 0>, Alternate<kDistance, 1>>(a, b);
+  }
+}
+
 template <int kSize, class V>
 INLINE V SortLanes(V v) {
   if constexpr (kSize == 1)
@@ -50,7 +64,8 @@ INLINE void OrderMirrored(V& a, V& b) {
 template <bool kAcross, int N, class V>
 INLINE void MergeFew(V* v) {
   if constexpr (N > 1) {
-  UNROLL for (int i = 0; i < N / 2; ++i) Order(v[i], v[i + N / 2]);
+    UNROLL for (int i = 0; i < N / 2; ++i) Order(v[i], v[i + N / 2]);
+    if constexpr (kAcross && N == 2) return MergeLanesOfBoth<kLanes<Lane<V>> / 2>(v[0], v[1]);
     MergeFew<kAcross, N / 2>(v);
     MergeFew<kAcross, N / 2>(v + N / 2);
   } else if constexpr (kAcross) {
@@ -58,15 +73,21 @@ INLINE void MergeFew(V* v) {
   }
 }
 
-template <bool kAcross, int N, class V>
+// With kSorted, each vector is in order already.
+template <bool kAcross, int N, bool kSorted = false, class V>
 INLINE void SortFew(V* v) {
-  if constexpr (N > 1) {
-    SortFew<kAcross, N / 2>(v);
-    SortFew<kAcross, N / 2>(v + N / 2);
+  if constexpr (kAcross && !kSorted && N == kLanes<Lane<V>>) {
+    SortFew<false, N>(v);
+    Transpose(v);
+    SortFew<true, N, true>(v);
+  } else if constexpr (N > 1) {
+    SortFew<kAcross, N / 2, kSorted>(v);
+    SortFew<kAcross, N / 2, kSorted>(v + N / 2);
     UNROLL for (int i = 0; i < N / 2; ++i) OrderMirrored<kAcross>(v[i], v[N - 1 - i]);
+    if constexpr (kAcross && N == 2) return MergeLanesOfBoth<kLanes<Lane<V>> / 2>(v[0], v[1]);
     MergeFew<kAcross, N / 2>(v);
     MergeFew<kAcross, N / 2>(v + N / 2);
-  } else if constexpr (kAcross) {
+  } else if constexpr (kAcross && !kSorted) {
     *v = SortLanes<kLanes<Lane<V>>>(*v);
   }
 }
@@ -75,7 +96,10 @@ template <bool kAcross, bool kSort, int N, class V>
 __attribute__((noinline)) void InRegisters(V* memory) {
   V v[N];
   UNROLL for (int i = 0; i < N; ++i) v[i] = memory[i];
-  if constexpr (kSort) SortFew<kAcross, N>(v); else MergeFew<kAcross, N>(v);
+  if constexpr (kSort)
+    SortFew<kAcross, N>(v);
+  else
+    MergeFew<kAcross, N>(v);
   UNROLL for (int i = 0; i < N; ++i) memory[i] = v[i];
 }
 

@@ -25,6 +25,7 @@ void ParallelRanges(const Call& call, int64_t count, int64_t size, F f) {
 
 void Zero(const Call& call, const Array& array, int64_t begin, int64_t end) {
   const int64_t bytes = ItemBytes(array);
+  if (Blank(array.data + begin * bytes, (end - begin) * bytes)) return;
   ParallelRanges(call, (end - begin) * bytes, 1 << 20,
                  [&](int64_t from, int64_t to) { std::memset(array.data + begin * bytes + from, 0, to - from); });
 }
@@ -33,6 +34,25 @@ void RequireOrdered(const int32_t* offsets, int64_t rows, int64_t capacity) {
   int32_t bad = offsets[0] < 0 || offsets[rows] > capacity;
   for (int64_t i = 0; i < rows; ++i) bad |= offsets[i + 1] < offsets[i];
   if (bad) throw Garbage();
+}
+
+// How many of `most` rows end by `reach`. It checks those, and the first in any case, as RequireOrdered does.
+INLINE int64_t RowsThatFit(const int32_t* offsets, int64_t most, int64_t reach, int64_t capacity) {
+  constexpr int L = kLanes<int32_t>;
+  Vec<int32_t> falls = {};
+  int64_t count = 0;
+  for (; count + 4 * L <= most && offsets[count + 4 * L] <= reach; count += 4 * L) {
+    __builtin_prefetch(offsets + count + kBlockRows), __builtin_prefetch(offsets + count + kBlockRows + 2 * L);
+  UNROLL for (int k = 0; k < 4; ++k) falls |= Load(offsets + count + k * L + 1) < Load(offsets + count + k * L);
+  }
+  const int64_t checked = count;
+  UNROLL for (int step = 2 * L; step; step /= 2) {
+    const int64_t more = Least(count + step, most);
+    count = offsets[more] <= reach ? more : count;
+  }
+  if (offsets[0] < 0 || LaneBits(falls)) throw Garbage();
+  RequireOrdered(offsets + checked, Most<int64_t>(count, 1) - checked, capacity);
+  return count;
 }
 
 // Whole rows, or one piece of a long row, which then looks like a single row.
@@ -181,13 +201,7 @@ bool Task::Next(Block& block) {
   const int64_t item_limit = rows_.offsets_[end_];
   while (next_ < end_) {
     const int32_t* offsets = rows_.offsets_ + next_;
-    int64_t count = 0;  // The most rows that fit, by a binary search without branches.
-    const int64_t most = Least(kBlockRows, end_ - next_), reach = offsets[0] + rows_.limit_;
-    for (int64_t step = kBlockRows; step; step /= 2) {
-      const int64_t more = Least(count + step, most);
-      count = offsets[more] <= reach ? more : count;
-    }
-    RequireOrdered(offsets, Most<int64_t>(count, 1), item_limit);
+    const int64_t count = RowsThatFit(offsets, Least(kBlockRows, end_ - next_), offsets[0] + rows_.limit_, item_limit);
     if (count == 0 && !rows_.whole_) {
       rows_.long_[__atomic_fetch_add(&rows_.long_count_, 1, __ATOMIC_RELAXED)] = int32_t(next_++);
       continue;

@@ -27,31 +27,59 @@ struct Pool {
 void* Allocate(size_t bytes) { return ::operator new(bytes, std::align_val_t{64}); }
 void Release(void* memory) { ::operator delete(memory, std::align_val_t{64}); }
 
+// glibc maps every allocation above kFresh anew.
+constexpr uintptr_t kHugePage = 2 << 20, kFresh = 32 << 20;
+
+bool Blank([[maybe_unused]] char* data, [[maybe_unused]] size_t bytes) {
+#ifdef __linux__
+  // XLA's results are private, anonymous memory, which reads as zeros once its pages are dropped.
+  const size_t head = -reinterpret_cast<uintptr_t>(data) % kHugePage, body = (bytes - head) / kHugePage * kHugePage;
+  if (bytes > kFresh && madvise(data + head, body, MADV_DONTNEED) == 0) {
+    std::memset(data, 0, head);
+    std::memset(data + head + body, 0, bytes - head - body);
+    return true;
+  }
+#endif
+  return false;
+}
+
 void RunTasks(const Call& call, int64_t count, void (*task)(void*, int64_t), void* context) {
   if (count <= 1 || call.threads <= 1) {
     for (int64_t i = 0; i < count; ++i) task(context, i);
     return;
   }
+  // Each worker has a run of tasks of its own, and then helps with the others'. Neighbouring tasks on different threads
+  // would wait for each other's page faults.
+  struct alignas(64) Share {
+    std::atomic<int64_t> taken{0};
+  };
   struct State {
-    std::atomic<int64_t> next{0}, done{0};
+    explicit State(int64_t workers) : shares(workers) {}
+    std::vector<Share> shares;
+    std::atomic<int64_t> done{0};
     std::once_flag failed;
     std::exception_ptr error;
   };
   // The caller works too and waits only for tasks that have begun, so a busy pool cannot deadlock it. A helper that
   // starts late finds no task left and touches nothing but the shared state.
-  auto state = std::make_shared<State>();
-  auto work = [state, count, task, context] {
-    for (int64_t i; (i = state->next.fetch_add(1, std::memory_order_relaxed)) < count;) {
-      try {
-        task(context, i);
-      } catch (...) {
-        std::call_once(state->failed, [&] { state->error = std::current_exception(); });
+  const int64_t workers = std::min<int64_t>(count, call.threads);
+  auto state = std::make_shared<State>(workers);
+  auto work = [state, workers, count, task, context](int64_t worker) {
+    for (int64_t turn = 0; turn < workers; ++turn) {
+      const int64_t share = (worker + turn) % workers;
+      const int64_t first = count * share / workers, end = count * (share + 1) / workers;
+      for (int64_t i; (i = first + state->shares[share].taken.fetch_add(1, std::memory_order_relaxed)) < end;) {
+        try {
+          task(context, i);
+        } catch (...) {
+          std::call_once(state->failed, [&] { state->error = std::current_exception(); });
+        }
+        state->done.fetch_add(1, std::memory_order_release);
       }
-      state->done.fetch_add(1, std::memory_order_release);
     }
   };
-  for (int64_t i = 1; i < std::min<int64_t>(count, call.threads); ++i) call.pool->threads.Schedule([work] { work(); });
-  work();
+  for (int64_t i = 1; i < workers; ++i) call.pool->threads.Schedule([work, i] { work(i); });
+  work(0);
   while (state->done.load(std::memory_order_acquire) < count) std::this_thread::yield();
   if (state->error) std::rethrow_exception(state->error);
 }
@@ -108,14 +136,13 @@ Array Member(const ffi::AnyBuffer& buffer, size_t batch, int64_t member) {
 // Faulting a fresh result in 4 KiB at a time costs more than computing it. NumPy gives the same advice.
 void AdviseHugePages([[maybe_unused]] const ffi::AnyBuffer& buffer) {
 #ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kPage = 2 << 20;
   auto begin = reinterpret_cast<uintptr_t>(buffer.untyped_data());
-  uintptr_t first = (begin + kPage - 1) & ~(kPage - 1), last = (begin + buffer.size_bytes()) & ~(kPage - 1);
-  if (last > first + kPage) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+  uintptr_t first = (begin + kHugePage - 1) & ~(kHugePage - 1), last = (begin + buffer.size_bytes()) & ~(kHugePage - 1);
+  if (last > first + kHugePage) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
 #ifdef MADV_POPULATE_WRITE
-  // The allocator always maps a buffer this large afresh. Its ends get small pages, which are cheaper in one call.
-  if (buffer.size_bytes() > (32 << 20)) {
+  // The ends of a fresh buffer get small pages, which are cheaper in one call.
+  if (buffer.size_bytes() > kFresh) {
     madvise(reinterpret_cast<void*>(begin & ~4095), first - (begin & ~4095), MADV_POPULATE_WRITE);
     madvise(reinterpret_cast<void*>(last), begin + buffer.size_bytes() - last, MADV_POPULATE_WRITE);
   }
@@ -219,13 +246,17 @@ extern "C" const char* jragged_select_isa(const char* wanted) {
     bool supported;
     bool (*run)(const jragged::Call&);
   };
+#ifdef JRAGGED_X86
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                        __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2");
+#endif
   const Choice choices[] = {
 #ifdef JRAGGED_X86
       {"avx512",
-       __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512dq"),
+       has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq"),
        jragged::RunAvx512},
-      {"avx2", __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"), jragged::RunAvx2},
+      {"avx2", has_avx2, jragged::RunAvx2},
 #endif
       {"baseline", true, jragged::RunBaseline}};
   for (const Choice& choice : choices) {

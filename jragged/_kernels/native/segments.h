@@ -1,4 +1,4 @@
-// Reductions, scans and softmax. Short rows take all their passes within one block; long rows take them piece by piece.
+// Reductions and scans. Short rows take all their passes within one block; long rows take them piece by piece.
 #pragma once
 
 #include "loops.h"
@@ -129,41 +129,6 @@ void Centered(const Call& call) {
   });
 }
 
-template <class Op, class T>
-void ArgReduceRows(const Call& call) {
-  constexpr T kNone = MinOfNumbers::kIdentity<T>;
-  const Array& values = call.in[0];
-  const int64_t width = values.width;
-  int32_t* out = Elements<int32_t>(call.out[0]);
-  Rows rows(call, call.in[1], values);
-  rows.ForShort([&](Task& task) {
-    Reader<T> in(values);
-    Buffer<T> extremes, found;
-    for (Block block; task.Next(block);) {
-      const int64_t count = block.rows * width;
-      const T* v = in.Read(block.begin(), block.end());
-      Fold<Op, Same, T>(block, width, v, nullptr, extremes.Reserve(count));
-      Fold<MinOfNumbers, PositionIfEqual, T>(block, width, v, extremes, found.Reserve(count));
-      const T* __restrict from = found;
-      int32_t* __restrict to = out + block.row * width;
-      for (int64_t i = 0; i < count; ++i) to[i] = int32_t(from[i]) | -int32_t(from[i] == kNone);
-    }
-  });
-  auto extremes = Totals<Op>(rows, FoldPieces<Op, Same, T>(rows, values));
-  auto found = FoldPieces<MinOfNumbers, PositionIfEqual, T>(rows, values, &extremes.array);
-  for (int64_t i = rows.pieces() - 1; i >= 0; --i) {
-    for (int64_t c = 0; c < width; ++c) {
-      if (found[i][c] != kNone) out[rows.piece(i).row * width + c] = rows.piece(i).position + int32_t(found[i][c]);
-    }
-  }
-}
-
-void ArgReduce(const Call& call) {
-  WithCompute(call.in[0].type, true, [&](auto zero) {
-    Is(call.op, "max") ? ArgReduceRows<Max, decltype(zero)>(call) : ArgReduceRows<Min, decltype(zero)>(call);
-  });
-}
-
 // Calls body(block, its values, where its results go, scratch for its elements, scratch for its rows) on each block.
 template <class T, class F>
 void Transform(Task& task, const Array& values, const Array& out, F body) {
@@ -204,93 +169,6 @@ void ScanKernel(const Call& call) {
   WithOp(call.op, [&](auto op) {
     WithCompute(call.in[0].type, call.op[0] == 'm', [&](auto zero) { ScanRows<decltype(op), decltype(zero)>(call); });
   });
-}
-
-// A maximum that may lose a NaN, for softmax, where the NaN reaches the total anyway.
-struct Peak : Max {
-  template <class V>
-  static INLINE V Apply(V a, V b) {
-    return Most(a, b);
-  }
-};
-
-template <class T>
-void SoftmaxRows(const Call& call) {
-  const Array &values = call.in[0], &out = call.out[0];
-  const int64_t width = values.width;
-  // A piece brings its row's peak and total. A block of whole rows finds its own.
-  auto normalise = [&](const Block& block, const T* v, T* to, T* gaps, T* own, const T* peak, const T* total) {
-    const int64_t count = block.rows * width;
-    if (!peak) Fold<Peak, Same, T>(block, width, v, nullptr, own);
-    T* exps = call.log ? to : gaps;
-    if (!call.log && block.items() * width >= 8 * kLanes<T> * block.rows) {
-      Spread(block, width, peak ? peak : own, exps,
-             [=](int64_t i, auto top) { return ExpOfNegative(Load(v + i) - top); });
-    } else {
-      // Short rows would leave most lanes of the exponential idle, so it gets a pass of its own.
-      Spread(block, width, peak ? peak : own, gaps, [=](int64_t i, auto top) { return Load(v + i) - top; });
-      Each(block.items() * width, exps, [=](int64_t i) { return ExpOfNegative(Load(gaps + i)); });
-    }
-    if (total)
-      std::memcpy(own, total, count * sizeof(T));
-    else
-      Fold<Sum, Same, T>(block, width, exps, nullptr, own);
-    if (call.log) {
-      for (int64_t i = 0; i < count; ++i) own[i] = sizeof(T) == 4 ? __builtin_logf(own[i]) : __builtin_log(own[i]);
-      Spread(block, width, own, to, [=](int64_t i, auto center) { return Load(gaps + i) - center; });
-    } else {
-      Each(count, own, [=](int64_t i) { return T(1) / Load(own + i); });
-      Spread(block, width, own, to, [=](int64_t i, auto center) { return Load(gaps + i) * center; });
-    }
-  };
-  Rows rows(call, call.in[1], values);
-  rows.ForShort([&](Task& task) {
-    Transform<T>(task, values, out, [&](const Block& block, auto... xs) { normalise(block, xs..., nullptr, nullptr); });
-  });
-  auto peaks = Totals<Max>(rows, FoldPieces<Max, Same, T>(rows, values));
-  auto totals = Totals<Sum>(rows, FoldPieces<Sum, ExpGap, T>(rows, values, &peaks.array));
-  rows.ForPieces([&](Task& task) {
-    Transform<T>(task, values, out,
-                 [&](const Block& b, auto... xs) { normalise(b, xs..., peaks[b.slot], totals[b.slot]); });
-  });
-  rows.ZeroSpares(out);
-}
-
-// weights * (tangent - the row's sum of weights * tangent).
-template <class T>
-void SoftmaxSlopeRows(const Call& call) {
-  const Array &tangent = call.in[0], &out = call.out[0];
-  const int64_t width = tangent.width;
-  // Blocks of whole rows do both steps at once. Pieces leave their sums in `parts`, and come back for the second.
-  auto run = [&](Task& task, const PerPiece<T>* parts, bool sum, bool apply) {
-    Reader<T> weights(call.in[1]);
-    Transform<T>(task, tangent, out, [&](const Block& block, const T* t, T* to, T* products, T* own) {
-      const T* w = weights.Read(block.begin(), block.end());
-      if (sum) {
-        Each(block.items() * width, products, [=](int64_t i) { return Load(w + i) * Load(t + i); });
-        Fold<Sum, Same, T>(block, width, products, nullptr, own);
-        if (parts) std::memcpy((*parts)[block.slot], own, width * sizeof(T));
-      }
-      if (apply) {
-        Spread(block, width, parts ? (*parts)[block.slot] : own, to,
-               [=](int64_t i, auto mean) { return Load(w + i) * (Load(t + i) - mean); });
-      }
-    });
-  };
-  Rows rows(call, call.in[2], tangent);
-  rows.ForShort([&](Task& task) { run(task, nullptr, true, true); });
-  PerPiece<T> parts(rows, width);
-  rows.ForPieces([&](Task& task) { run(task, &parts, true, false); });
-  auto means = Totals<Sum>(rows, std::move(parts));
-  rows.ForPieces([&](Task& task) { run(task, &means, false, true); });
-  rows.ZeroSpares(out);
-}
-
-void Softmax(const Call& call) {
-  WithFloat(call.in[0].type, [&](auto zero) { SoftmaxRows<decltype(zero)>(call); });
-}
-void SoftmaxSlope(const Call& call) {
-  WithFloat(call.in[0].type, [&](auto zero) { SoftmaxSlopeRows<decltype(zero)>(call); });
 }
 
 }  // namespace

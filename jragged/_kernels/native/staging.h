@@ -149,6 +149,25 @@ void WriteAs(const T* __restrict from, const Array& to, int64_t first, int64_t c
   });
 }
 
+// Asks for the items of an array from some slot on, a little at a time, so that they arrive while the processor
+// computes.
+class Lookahead {
+ public:
+  Lookahead(const Array& array, int64_t slot)
+      : element_(SizeOf(array.type)), next_(array.data + slot * array.width * element_), wanted_(next_) {}
+  INLINE void Advance(int64_t elements) {
+    for (wanted_ += Least<int64_t>(elements, 4096) * element_; next_ < wanted_; next_ += 128) {
+      __builtin_prefetch(next_, 0, 2), __builtin_prefetch(next_ + 64, 0, 2);
+    }
+  }
+  // For ForScalarRows, which fetches at its own pace.
+  const void* next() const { return next_; }
+
+ private:
+  int64_t element_;
+  const char *next_, *wanted_;
+};
+
 // A sum over more items than this drifts in float32, even in blocks, so its blocks are added up in a LongSum.
 constexpr int64_t kLongSum = 8192;
 

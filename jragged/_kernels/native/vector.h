@@ -7,9 +7,14 @@
 #include <type_traits>
 #include <utility>
 
+#ifdef __SSE2__
+#include <immintrin.h>
+#endif
+
 #include "call.h"
 
 #define INLINE inline __attribute__((always_inline))
+#define LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace jragged {
@@ -103,6 +108,14 @@ INLINE V Shuffle(V a) {
   return Shuffle<P>(a, a);
 }
 
+// Replaces a and b by the shuffles First and Second of both.
+template <class First, class Second, class V>
+INLINE void Exchange(V& a, V& b) {
+  const V first = Shuffle<First>(a, b);
+  b = Shuffle<Second>(a, b);
+  a = first;
+}
+
 template <int kMask>
 struct Partner {  // Swaps each lane with the one whose number differs in these bits.
   static constexpr int From(int i, int) { return i ^ kMask; }
@@ -115,9 +128,31 @@ template <int kSize>
 struct EndOfLowerHalf {  // Within each group of 2 * kSize lanes.
   static constexpr int From(int i, int) { return (i & ~(2 * kSize - 1)) + kSize - 1; }
 };
+template <int kSize, int kOdd>
+struct Alternate {  // Takes every other group of kSize lanes, from a and b in turn.
+  static constexpr int From(int i, int lanes) { return (i & ~kSize) + kOdd * kSize + (i & kSize ? lanes : 0); }
+};
+template <int kOdd>
+struct EveryOther {  // Within each four lanes, two from a and then two from b. It is one instruction on x86 and Arm.
+  static constexpr int From(int i, int lanes) { return (i & ~3) + 2 * (i & 1) + kOdd + (i & 2 ? lanes : 0); }
+};
+template <int kHalf>
+struct Zip {  // Within each four lanes, the lower or the upper two of a and b in turn.
+  static constexpr int From(int i, int lanes) { return (i & ~3) + 2 * kHalf + (i >> 1 & 1) + (i & 1 ? lanes : 0); }
+};
 struct LastLane {
   static constexpr int From(int, int lanes) { return lanes - 1; }
 };
+
+// One step of a transposition, for vectors that are kSize apart. The steps go from 1 upwards.
+template <int kSize, class V>
+INLINE void TransposeStep(V& a, V& b) {
+  if constexpr (kSize < 4 && sizeof(a[0]) == 4) {
+    Exchange<EveryOther<0>, EveryOther<1>>(a, b);
+  } else {
+    Exchange<Alternate<kSize, 0>, Alternate<kSize, 1>>(a, b);
+  }
+}
 
 // A window slid over this table is the mask of a vector's first lanes.
 template <class T>
@@ -130,13 +165,37 @@ struct MaskTable {
 template <class T>
 constexpr MaskTable<T> kMasks;
 
-// `v` in the first `count` lanes and `fill` in the rest. `count` lies between -3 and 4 vectors' worth.
+// `v` in the first `count` lanes and `rest` in the others. `count` lies between -3 and 4 vectors' worth.
 template <class V>
-INLINE V First(int64_t count, V v, Lane<V> fill) {
+INLINE V First(int64_t count, V v, V rest) {
   using T = Lane<V>;
   using M = Vec<Bits<T>>;
-  M mask = Load(kMasks<T>.bits + 4 * kLanes<T> - count);
-  return V((M(v) & mask) | (M(Splat(fill)) & ~mask));
+  const M mask = Load(kMasks<T>.bits + 4 * kLanes<T> - count);
+  return V((M(v) & mask) | (M(rest) & ~mask));
+}
+template <class V>
+INLINE V First(int64_t count, V v, Lane<V> fill) {
+  return First(count, v, Splat(fill));
+}
+
+// Bit i of the result is lane i of a comparison.
+template <class M>
+INLINE uint64_t LaneBits(M flags) {
+  [[maybe_unused]] constexpr bool kNarrow = sizeof(Lane<M>) == 4;
+#ifdef __AVX512F__
+  if constexpr (kBytes == 64)
+    return kNarrow ? _mm512_movepi32_mask(__m512i(flags)) : _mm512_movepi64_mask(__m512i(flags));
+#endif
+#ifdef __AVX2__
+  if constexpr (sizeof flags == 32)
+    return kNarrow ? _mm256_movemask_ps(__m256(flags)) : _mm256_movemask_pd(__m256d(flags));
+#endif
+#ifdef __SSE2__
+  if constexpr (sizeof flags == 16) return kNarrow ? _mm_movemask_ps(__m128(flags)) : _mm_movemask_pd(__m128d(flags));
+#endif
+  uint64_t bits = 0;
+  UNROLL for (int i = 0; i < kLanes<Lane<M>>; ++i) bits |= flags[i] & 1 << i;
+  return bits;
 }
 
 template <class T>
@@ -153,6 +212,16 @@ INLINE V KeepNan(V a, V extreme) {
     using M = Vec<Bits<Lane<V>>>;
     return V(M(extreme) | M(a != a));
   }
+}
+
+template <class V>
+INLINE auto EitherNan(V a, V b) {
+#ifdef __AVX2__
+  if constexpr (std::is_same_v<V, Vec<float, 8>>)
+    return Vec<int32_t, 8>(_mm256_cmp_ps(a, b, _CMP_UNORD_Q));
+  else
+#endif
+    return (a != a) | (b != b);
 }
 
 struct Sum {
@@ -188,6 +257,26 @@ struct Min {
   }
 };
 
+// An extreme that may lose a NaN, where there is none or it is found another way.
+template <class Op>
+struct OfNumbers : Op {
+  template <class V>
+  static INLINE V Apply(V a, V b) {
+    return std::is_same_v<Op, Max> ? Most(a, b) : Least(a, b);
+  }
+};
+using Peak = OfNumbers<Max>;
+
+// All the lanes combined, in every lane.
+template <class Op, int kDistance = 1, class V>
+INLINE V Across(V v) {
+  if constexpr (kDistance == kLanes<Lane<V>>) {
+    return v;
+  } else {
+    return Across<Op, 2 * kDistance>(Op::Apply(v, Shuffle<Partner<kDistance>>(v)));
+  }
+}
+
 // Each lane combined with all the lanes before it.
 template <class Op, int kSize = 1, class V>
 INLINE V Prefix(V v) {
@@ -207,7 +296,32 @@ INLINE auto FoldEach(Part&& part, int64_t first) {
     constexpr int kHalf = kCount / 2;
     auto a = FoldEach<Op, kHalf>(part, first);
     auto b = FoldEach<Op, kHalf>(part, first + kHalf);
-    return Op::Apply(Shuffle<SecondWhere<kHalf>>(a, b), Shuffle<Partner<kHalf>>(Shuffle<SecondWhere<kHalf>>(b, a)));
+    TransposeStep<kHalf>(a, b);
+    return Op::Apply(a, b);
+  }
+}
+
+// Lane i of the result is lane index[i] of v.
+INLINE Vec<int32_t> Permute(Vec<int32_t> v, Vec<int32_t> index) {
+#if defined(__GNUC__) && !defined(__clang__)
+  return __builtin_shuffle(v, index);
+#else
+  Vec<int32_t> result;
+  UNROLL for (int i = 0; i < kLanes<int32_t>; ++i) result[i] = v[index[i] & (kLanes<int32_t> - 1)];
+  return result;
+#endif
+}
+
+// Transposes as many vectors as each has lanes.
+template <int kSize = 1, class V>
+INLINE void Transpose(V* v) {
+  constexpr int L = kLanes<Lane<V>>;
+  if constexpr (kSize < L) {
+    UNROLL for (int i = 0; i < L; ++i) {
+      if (i & kSize) continue;
+      TransposeStep<kSize>(v[i], v[i + kSize]);
+    }
+    Transpose<2 * kSize>(v);
   }
 }
 
@@ -220,16 +334,17 @@ INLINE float Dot(const float* a, const float* b, int64_t count) {
   return total;
 }
 
-// exp(x) for x <= 0 or NaN, to about an ulp. Results below the normal range are 0, as in XLA.
+// exp(x) for x <= 0 or NaN, to about two ulps. Results below the normal range are 0, as in XLA.
 INLINE Vec<float> ExpOfNegative(Vec<float> x) {
   using M = Vec<int32_t>;
   constexpr float kRound = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
   Vec<float> shifted = x * 0x1.715476p0f + kRound, n = shifted - kRound;
   Vec<float> r = x - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f;
-  Vec<float> p = r * (1.f / 5040) + 1.f / 720;
-  p = ((((p * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f) * r + 1.f;
+  // A minimax fit of exp(r) - 1, in halves that do not wait for each other.
+  const Vec<float> square = r * r, high = r * 0.008312525f + 0.041890115f, low = r * 0.16667114f + 0.4999923f;
+  const Vec<float> p = (high * square + low) * square + r;
   auto power = Vec<float>((Vec<uint32_t>(shifted) << 23) + 0x3f800000u);
-  return Vec<float>(M((p * r + 1.f) * power) & ~M(x < -87.3f));
+  return Vec<float>(M(p * power + power) & ~M(x < -87.3f));
 }
 INLINE Vec<double> ExpOfNegative(Vec<double> x) {
   for (int i = 0; i < kLanes<double>; ++i) x[i] = __builtin_exp(x[i]);

@@ -28,6 +28,12 @@ def keep_live(values: Array, count: Array, fill: object = 0) -> Array:
     return keep(iota(len(values)) < count, values, fill)
 
 
+def rounded_up(values: Array) -> Array:
+    """`values` padded to a round length. XLA on CPU vectorises a loop only if its threads get equal shares of it."""
+    extra = min(-len(values) % 64, MAX_SLOTS - len(values))
+    return lax.pad(values, jnp.zeros((), values.dtype), [(0, extra, 0)] + [(0, 0, 0)] * (values.ndim - 1))
+
+
 def pick(values: Array, index: Array) -> Array:
     """`values[index]`, clamped. An empty buffer gives zeros."""
     if len(values) == 0:

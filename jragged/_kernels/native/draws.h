@@ -1,0 +1,87 @@
+// Categorical draws: the position of the greatest logit plus Gumbel noise, which is made a block at a time.
+#pragma once
+
+#include "positions.h"
+
+namespace jragged {
+namespace {
+
+using Words = Vec<uint32_t>;
+constexpr int kChains = 4;  // Vectors that are hashed side by side, since each step waits for the one before.
+
+// Threefry-2x32, as in threefry.py.
+template <int kBlock = 0>
+INLINE void Threefry(const uint32_t* schedule, Words* a, Words* b) {
+  constexpr int kRotations[] = {13, 15, 26, 6, 17, 29, 16, 24};
+  UNROLL for (int k = 0; k < kChains; ++k) a[k] += schedule[kBlock % 3], b[k] += schedule[(kBlock + 1) % 3] + kBlock;
+  if constexpr (kBlock < 5) {
+    UNROLL for (int step = 0; step < 4 * kChains; ++step) {
+      const int k = step % kChains, distance = kRotations[kBlock % 2 * 4 + step / kChains];
+      a[k] += b[k];
+      b[k] = (b[k] << distance | b[k] >> (32 - distance)) ^ a[k];
+    }
+    Threefry<kBlock + 1>(schedule, a, b);
+  }
+}
+
+// log(x) for a positive, normal x. It takes Cephes' polynomial in the order that XLA does, to round alike.
+INLINE Vec<float> Log(Vec<float> x) {
+  using M = Vec<int32_t>;
+  constexpr int32_t kRootOfHalf = 0x3f3504f3;
+  const M exponent = (M(x) - kRootOfHalf) >> 23;
+  const Vec<float> e = __builtin_convertvector(exponent, Vec<float>), t = Vec<float>(M(x) - (exponent << 23)) - 1.f;
+  const Vec<float> square = t * t, cube = square * t;
+  const Vec<float> high = (t * 7.0376836292e-2f - 1.1514610310e-1f) * t + 1.1676998740e-1f;
+  const Vec<float> middle = (t * -1.2420140846e-1f + 1.4249322787e-1f) * t - 1.6668057665e-1f;
+  const Vec<float> low = (t * 2.0000714765e-1f - 2.4999993993e-1f) * t + 3.3333331174e-1f;
+  const Vec<float> small = ((high * cube + middle) * cube + low) * cube + e * -2.12194440e-4f;
+  return t - 0.5f * square + small + e * 0.693359375f;
+}
+
+// Reads runs of logits with their noise added.
+class NoisyReader {
+ public:
+  NoisyReader(const Array& logits, const Array& key)
+      : logits_(logits), width_(logits.width), key_(Elements<uint32_t>(key)) {}
+
+  const float* Read(int64_t begin, int64_t end) {
+    constexpr int L = kLanes<float>;
+    const int64_t count = (end - begin) * width_;
+    const float* v = logits_.Read(begin, end);
+    float* noise = noise_.Reserve(count + 1);
+    // An element's counters are its place in its item, and its slot.
+    const uint32_t width = width_, schedule[] = {key_[0], key_[1], key_[0] ^ key_[1] ^ 0x1BD11BDA};
+    Words within = Iota<uint32_t>() % width, slot = Iota<uint32_t>() / width + uint32_t(begin);
+    for (int64_t i = 0; i < count; i += kChains * L) {
+      Words a[kChains], b[kChains];
+      UNROLL for (int k = 0; k < kChains; ++k) {
+        a[k] = within, b[k] = slot;
+        within += L % width;
+        const auto carry = Words(Vec<int32_t>(within) >= int32_t(width));
+        within -= carry & width, slot += L / width - carry;
+      }
+      __builtin_prefetch(v + i), __builtin_prefetch(v + i + kChains * L / 2);
+      Threefry(schedule, a, b);
+      UNROLL for (int k = 0; k < kChains; ++k) {
+        const Vec<float> unit = __builtin_convertvector(Vec<int32_t>((a[k] ^ b[k]) >> 9), Vec<float>) * 0x1p-23f;
+        Store(noise + i + k * L, Most(unit, Splat(std::numeric_limits<float>::min())));
+      }
+    }
+    Each(count, noise, [=](int64_t i) { return -Log(Load(noise + i)); });
+    Each(count, noise, [=](int64_t i) { return Load(v + i) - Log(Load(noise + i)); });
+    return noise;
+  }
+
+ private:
+  Reader<float> logits_;
+  int64_t width_;
+  const uint32_t* key_;
+  Buffer<float> noise_;
+};
+
+void Draw(const Call& call) {
+  FindRows<Max, float>(call, [&] { return NoisyReader(call.in[0], call.in[2]); });
+}
+
+}  // namespace
+}  // namespace jragged
