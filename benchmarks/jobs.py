@@ -91,7 +91,7 @@ def _graph_attention() -> Cell:
     def mine(params: Any, features: Any, neighbours: jrg.Ragged) -> Any:
         h, own, other = scores(params, features)
         logits = jrg.take(other, neighbours, axis=0) + own[:, None]
-        weights = jrg.softmax(jrg.maximum(logits, 0.2 * logits), axis=1)
+        weights = jrg.softmax(jrg.where(logits >= 0, logits, 0.2 * logits), axis=1)
         return (jrg.nn.embedding_bag(h, neighbours, weights=weights) ** 2).mean()
 
     def by_hand(params: Any, features: Any, sources: Any, ids: Any) -> Any:

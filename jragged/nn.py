@@ -102,7 +102,7 @@ def _checked_offsets(op: str, ids: Array, offsets: Array, size: int) -> Array:
         return K.keep_live((ids < 0) | (ids >= size), count)
 
     return offsets + checks.require(
-        is_bad(ids, offsets[-1]).any(),
+        K.any_true(is_bad(ids, offsets[-1])),
         IndexError,
         f"jragged.{op}: id {{1}} is out of range for a table of {size} rows. Filter the ids, or enlarge the table.",
         ids,

@@ -56,6 +56,7 @@ _ranks = Kernel(
 _longest = Kernel(
     "longest", lambda offsets: jnp.diff(offsets).max(initial=0)[None], lambda _: Spec((1,), np.int32), native=_always
 )
+_any = Kernel("any", lambda flags: flags.any(keepdims=True), lambda _: Spec((1,), bool), native=lambda _: True)
 _join = Kernel("join", _join_xla, lambda joined, values, *_, capacity: _items(values, capacity), native=_always)
 _pairs = Kernel("pair_members", _pairs_xla, lambda values, *_, capacity: [_items(values, capacity)] * 2, native=_always)
 
@@ -74,6 +75,11 @@ def ranks(mask: Array, offsets: Array) -> Array:
 def longest(offsets: Array) -> Array:
     """The length of the longest row, or 0."""
     return _longest(offsets)[0]
+
+
+def any_true(flags: Array) -> Array:
+    """`flags.any()`, for checks. XLA on CPU is slow at it."""
+    return _any(flags.ravel())[0] if flags.size >= 2**14 else flags.any()
 
 
 def join(sources: Sequence[Array], offsets: Sequence[Array], joined: Array, capacity: int) -> Array:

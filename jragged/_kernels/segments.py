@@ -27,8 +27,17 @@ def is_ordered_natively(values: Spec, *_: Spec, op: str = "max", **__: Any) -> b
     return op not in ("max", "min") or values.dtype != np.uint64
 
 
+def is_left_to_xla(rows: Array | Spec) -> bool:
+    """Whether items are so wide that XLA, which fuses their gather into other work, is the faster."""
+    return rows.size >= 16 * rows.shape[0]
+
+
 def _expand_xla(rows: Array, offsets: Array, *, capacity: int, fused: bool) -> Array:
-    return gather(rows, row_ids(offsets, capacity)) if fused else slots.expand(rows, offsets, capacity=capacity)
+    return (
+        gather(rows, row_ids(offsets, capacity), fused=True)
+        if fused
+        else slots.expand(rows, offsets, capacity=capacity)
+    )
 
 
 _reduce = Kernel(
@@ -70,7 +79,7 @@ def expand(rows: Array, offsets: Array, capacity: int, *, fused: bool = False) -
     `fused` says that elementwise work reads the result. Wide items are then left to a gather, which XLA fuses into that
     work, so that only the row ids are written out.
     """
-    return _expand(rows, offsets, capacity=capacity, fused=fused and rows.size >= 16 * len(rows))
+    return _expand(rows, offsets, capacity=capacity, fused=fused and is_left_to_xla(rows))
 
 
 def scan(values: Array, offsets: Array, op: str) -> Array:

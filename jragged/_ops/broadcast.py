@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +38,7 @@ def _equal_offsets(a: Array, b: Array, *, op: str) -> Array:
         f"jragged.{op}: the operands have different row lengths: row {{0}} has {{1}} items in one and {{2}} in the "
         "other. Select the same items from both."
     )
-    return a + checks.require(jnp.any(a != b), ValueError, message, a, b, explain=_first_difference)
+    return a + checks.require(K.any_true(a != b), ValueError, message, a, b, explain=_first_difference)
 
 
 def same_offsets(op: str, a: Array, b: Array) -> Array:
@@ -114,18 +114,33 @@ def pad_axes(op: str, operands: Sequence[Any]) -> list[Any]:
     return padded
 
 
-def align(op: str, operands: Sequence[Any]) -> tuple[list[Array], list[Any]]:
+class PerRow(NamedTuple):
+    """A buffer that is not written out yet: each of `items` stands in all the slots of its row."""
+
+    items: Array
+    offsets: Array
+    capacity: int
+
+
+def written_out(buffer: Any) -> Any:
+    """`buffer`, as an array if it is a `PerRow`."""
+    return K.expand(*buffer, fused=True) if isinstance(buffer, PerRow) else buffer
+
+
+def align(op: str, operands: Sequence[Any], *, lazy: bool = False) -> tuple[list[Array], list[Any]]:
     """The result's offsets, outermost first, and each operand's buffer, for one member and after `pad_axes`.
 
-    A buffer is a scalar, or has the result's innermost capacity or 1 as its first size.
+    A buffer is a scalar, or has the result's innermost capacity or 1 as its first size. With `lazy` it may be
+    a `PerRow`.
     """
     shared = _shared_levels(op, [levels(x) for x in operands if is_ragged(x)])
     rank = len(shared)
 
-    def spread(array: Array, depth: int) -> Array:
+    def spread(array: Array, depth: int) -> Any:
         """`array` has an item for each row of level `depth`, and then a 1 for each ragged axis from there on."""
         array = lax.squeeze(array, range(1, 1 + rank - depth))
-        return K.expand(array, through(shared[depth:]), shared[-1].capacity, fused=True)
+        buffer = PerRow(array, through(shared[depth:]), shared[-1].capacity)
+        return buffer if lazy else written_out(buffer)
 
     def buffer(x: Any) -> Any:
         if is_ragged(x):

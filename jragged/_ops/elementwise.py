@@ -16,7 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jragged import _kernels as K
 from jragged._core import dtypes, placement
 from jragged._core.dispatch import compiled
-from jragged._ops.broadcast import align, nest, pad_axes
+from jragged._ops.broadcast import PerRow, align, nest, pad_axes, written_out
 from jragged._ops.structure import map_stack, numbers, require_ragged
 from jragged._ragged import Ragged, is_ragged, slot_count
 
@@ -41,10 +41,24 @@ def _require_common_items(op: str, buffers: list[Any], shapes: list[Any]) -> Non
         raise ValueError(f"jragged.{op}: cannot broadcast shapes {shapes}: their item axes differ.") from None
 
 
+def _with_row(op: str, first: Any, second: Any) -> Array | None:
+    """The result, if this is arithmetic between elements and items of their rows that one kernel can do."""
+    row, values = (first, second) if isinstance(first, PerRow) else (second, first)
+    if not isinstance(row, PerRow) or not isinstance(values, jax.Array) or jax.typeof(values).weak_type:
+        return None
+    is_alike = (values.shape, values.dtype) == ((row.capacity, *row.items.shape[1:]), row.items.dtype)
+    if not is_alike or not jnp.issubdtype(values.dtype, jnp.floating):
+        return None
+    return K.with_row(values, row.items, row.offsets, op, reverse=row is first)
+
+
 @compiled
 def _apply(*operands: Any, op: str, function: Callable[..., Array], static: tuple[Any, ...]) -> Ragged:
     def member(*operands: Any) -> Ragged:
-        offsets, buffers = align(op, operands)
+        offsets, buffers = align(op, operands, lazy=True)
+        if op in K.ARITHMETIC and (result := _with_row(op, *buffers)) is not None:
+            return nest(offsets, result)
+        buffers = [written_out(buffer) for buffer in buffers]
         _require_common_items(op, buffers, shapes)
         capacity = builtins.max(slot_count(b) for b, x in zip(buffers, operands, strict=True) if is_ragged(x))
         if op in _PREDICATES:

@@ -55,7 +55,7 @@ def in_range(op: str, index: Array, size: Any, what: str, *, live: Any = None, c
 
     operands: tuple[Any, Any, Any] = index, size, dtypes.MAX_SLOTS if live is None else live
     return position + checks.require(
-        is_bad(*operands).any(),
+        K.any_true(is_bad(*operands)),
         IndexError,
         f"jragged.{op}: index {{1}} is out of range for {what}. Mend the index, or pass fill_value= to jragged.take.",
         *operands,

@@ -29,6 +29,7 @@ def indexed(values, offsets):
     results += [K.choose_rows(offsets, noise), K.ranks(values.reshape(size, -1)[:, 0] > 0, noise)]
     results += [K.join([values, values[:5]], [offsets, rows], rows, size), K.pair_members(values, offsets, rows, size)]
     results += [K.join([values] * 3, [rows] * 3, offsets, size), K.pair_members(values, rows, offsets, size)]
+    results += [K.gather(values, noise), K.scatter_add(values, noise, 17)]
     for step in (1, -1, 2**30):
         copied, pull = jax.vjp(lambda values, step=step: ranges(values, step), values)
         results += [copied, pull(values)]
@@ -66,7 +67,7 @@ def main(path):
     jobs = [(function, *shape) for function in (cases.exact, cases.rounded) for shape in shapes]
     jobs += [(cases.exact, "int8", (cases.CAPACITY,)), (cases.rounded, "float32", (140_000,))]
     jobs += [(cases.products, "float32", (300, 2, 19)), (cases.products, "bfloat16", (300, 2, 3))]
-    jobs += [(indexed, "float32", (cases.CAPACITY,)), (indexed, "float32", (900, 5))]
+    jobs += [(indexed, "float32", (cases.CAPACITY,)), (indexed, "float32", (2000, 9))]
     print(f"{sum(exercise(*job) for job in jobs)} calls survived")
 
 

@@ -1,5 +1,7 @@
 """Every native kernel as a function of values and offsets, shared by the comparison and the memory-safety tests."""
 
+from itertools import product
+
 import jax.numpy as jnp
 import numpy as np
 from jax import grad, vjp
@@ -65,6 +67,8 @@ def exact(values, offsets):
         "pad": K.copy_ranges([values[:7], values], offsets[:-1] + 7, offsets, size, counts=jnp.diff(offsets) // 2),
         "compress": K.compress(values, K.positions(offsets, size) % 3 == 1),
         "ranks": K.ranks(K.positions(offsets, size) % 3 == 1, offsets),
+        "gather": K.gather(values, K.positions(offsets, size) * 31 - 40),
+        "any": [K.any_true(K.iota(2**14) == at) for at in (offsets[-1] - 1, offsets[1] + 2**14 - 5)],
         "longest": K.longest(offsets),
         "join 2": _joined(values, offsets, 2),
         "join 3": _joined(values, offsets, 3),
@@ -91,6 +95,13 @@ def rounded(values, offsets):
         "square": K.centered_sum(values, peak, offsets, "square"),
         "exp": K.centered_sum(values, peak, offsets, "exp"),
         "draw": K.draw(values, offsets, np.array([7, 2**32 - 3], np.uint32)),
+        "scatter": K.scatter_add(K.keep_live(values, offsets[-1]), K.positions(offsets, len(values)) - 2, 99),
+        **{
+            f"{op} {reverse}": K.with_row(
+                near_one, 2 + jnp.sign(values[: len(offsets) - 1]), offsets, op, reverse=reverse
+            )
+            for op, reverse in [("add", False), ("multiply", True), *product(("subtract", "divide"), (False, True))]
+        },
         "add rows": vjp(lambda v: _reversed_rows(v, offsets), values)[1](values)[0],
         "add flipped": vjp(lambda v: _flipped(v, offsets), values)[1](values)[0],
     }

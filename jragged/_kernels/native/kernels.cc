@@ -4,6 +4,7 @@
 #include "bag.h"
 #include "copy.h"
 #include "draws.h"
+#include "gather.h"
 #include "matmul.h"
 #include "offsets.h"
 #include "order.h"
@@ -21,6 +22,7 @@ bool jragged::JRAGGED_ENTRY(const Call& call) {
       {"argreduce", ArgReduce},
       {"draw", Draw},
       {"centered", Centered},
+      {"with_row", WithRow},
       {"scan", ScanKernel},
       {"softmax", Softmax},
       {"softmax_slope", SoftmaxSlope},
@@ -28,6 +30,9 @@ bool jragged::JRAGGED_ENTRY(const Call& call) {
       {"prefix", PrefixKernel},
       {"ranges", Ranges},
       {"add_ranges", AddRanges},
+      {"gather", Gather},
+      {"scatter_add", ScatterAdd},
+      {"any", Any},
       {"compress", Compress},
       {"ranks", Ranks},
       {"join", Join},

@@ -1,4 +1,4 @@
-// Reductions and scans. Short rows take all their passes within one block; long rows take them piece by piece.
+// Reductions, scans and arithmetic with rows. Short rows take all their passes within one block; long rows take them piece by piece.
 #pragma once
 
 #include "loops.h"
@@ -169,6 +169,29 @@ void ScanKernel(const Call& call) {
   WithOp(call.op, [&](auto op) {
     WithCompute(call.in[0].type, call.op[0] == 'm', [&](auto zero) { ScanRows<decltype(op), decltype(zero)>(call); });
   });
+}
+
+// Each element added to, less, times or over its row's item. The op starts with "r" if that item comes first.
+void WithRow(const Call& call) {
+  const Array &values = call.in[0], &out = call.out[0];
+  const bool is_reversed = call.op[0] == 'r';
+  const char op = call.op[is_reversed];
+  auto body = [&](Task& task) {
+    Reader<float> items(call.in[1]);
+    Transform<float>(task, values, out, [&](const Block& block, const float* v, float* to, float*, float*) {
+      auto spread = [&](auto f) { Spread(block, values.width, items.Read(block.row, block.row + block.rows), to, f); };
+      // Signs of 1 and -1 change no digit.
+      const float own = op == 's' && is_reversed ? -1 : 1, other = op == 's' && !is_reversed ? -1 : 1;
+      auto load = [=](int64_t i) LAMBDA { return __builtin_prefetch(v + i + 1024), Load(v + i); };
+      if (op == 'm') return spread([=](int64_t i, auto item) LAMBDA { return load(i) * item; });
+      if (op != 'd') return spread([=](int64_t i, auto item) LAMBDA { return load(i) * own + item * other; });
+      spread([=](int64_t i, auto item) LAMBDA { return is_reversed ? item / load(i) : load(i) / item; });
+    });
+  };
+  Rows rows(call, call.in[2], values);
+  rows.ForShort(body);
+  rows.ForPieces(body);
+  rows.ZeroSpares(out);
 }
 
 }  // namespace

@@ -55,6 +55,8 @@ class PackedMask {
   Buffer<Entry> entries_;
 };
 
+void Any(const Call& call) { *call.out[0].data = std::memchr(call.in[0].data, 1, call.in[0].rows) != nullptr; }
+
 void Ranks(const Call& call) {
   const PackedMask mask(call, call.in[0]);
   ParallelRanges(call, call.in[1].rows, kTaskElements, [&](int64_t begin, int64_t end) {
