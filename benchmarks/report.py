@@ -163,7 +163,14 @@ def tables(results: dict[str, Result]) -> str:
             parts += _ops(result["cells"])
         else:
             rows = (
-                [c["op"], c["workload"], _number(_mine(c) * 1e3), _verdict(c), f"{c['target']:.2g}×", _others(c)]
+                [
+                    c["op"],
+                    c["workload"],
+                    _number(_mine(c) * 1e3),
+                    _verdict(c),
+                    f"{round(c['target'], 2):g}×",
+                    _others(c),
+                ]
                 for c in result["cells"]
             )
             parts.append(_table(["job", "workload", "jragged", "speed-up", "aim", "others, fastest peer first"], rows))

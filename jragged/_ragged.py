@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
@@ -11,6 +12,7 @@ from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike, DTypeLike
 
 import jragged as jrg
+from jragged._core.dispatch import Pair
 
 if TYPE_CHECKING:
     from jragged._core.placement import Device
@@ -264,9 +266,10 @@ class Ragged:
             >>> jrg.arange([2]).block_until_ready().tolist()
             [[0, 1]]
         """
-        for leaf in (self._offsets, *(jax.tree.leaves(self._values) if type(self._values) is dict else [self._values])):
-            if hasattr(leaf, "block_until_ready"):
-                leaf.block_until_ready()
+        values = self._values
+        for leaf in (self._offsets, *jax.tree.leaves(values)) if type(values) is dict else (self._offsets, values):
+            if wait := getattr(leaf, "block_until_ready", None):
+                wait()
         return self
 
     sum = _reduction("sum")
@@ -421,6 +424,8 @@ def levels(x: Ragged) -> list[Ragged]:
         chain.append(chain[-1]._values)
     return chain
 
+
+Pair.kind, Pair.split, Pair.join = Ragged, operator.attrgetter("_offsets", "_values"), wrap
 
 _KEYS = GetAttrKey("offsets"), GetAttrKey("values")
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jragged._core.options import use_native
@@ -88,7 +87,7 @@ def live_flags(mask: Array, count: Array) -> Array:
         return slots.keep_live(mask, count)
 
     def in_parts() -> Array:
-        bounds = np.array([0, cut, size], np.int32)
+        bounds = jnp.array([0, cut, size], jnp.int32)
         return copy_ranges(
             [mask[:cut], mask[cut:]] if cut < size else [mask], bounds[:2], jnp.minimum(bounds, count), size
         )

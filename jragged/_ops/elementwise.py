@@ -21,6 +21,7 @@ from jragged._ops.structure import map_stack, numbers, require_ragged
 from jragged._ragged import Ragged, is_ragged, slot_count
 
 Operand = Ragged | ArrayLike
+_OPERANDS = Ragged, *placement.SCALARS, np.ndarray, np.generic, list, tuple, jax.Array
 
 # These give booleans, which carry neither gradient nor NaN, so spare slots need no masks. Those would cost the most.
 _PREDICATES = frozenset([
@@ -31,7 +32,7 @@ _PREDICATES = frozenset([
 
 def is_operand(value: Any) -> bool:
     """Whether an operator should take `value` rather than defer to it."""
-    return isinstance(value, (Ragged, *placement.SCALARS, np.ndarray, np.generic, list, tuple, jax.Array))
+    return isinstance(value, _OPERANDS)
 
 
 def _require_common_items(op: str, buffers: list[Any], shapes: list[Any]) -> None:

@@ -156,6 +156,6 @@ def reduce(
     """Reduce `x` over `axis` by `formula`."""
     require_ragged(op, x)
     # The usual axes cannot be the rows, and skip a step that would be a large part of an eager call.
-    if type(axis) is not int or (axis != -1 and axis < x.offsets.ndim):
+    if type(axis) is not int or (axis != -1 and axis < x._offsets.ndim):
         axis, max_length = columns(op, x, axis, max_length)
     return _reduce(x, *operands, op=op, formula=formula, axis=axis, keepdims=keepdims, max_length=max_length, **options)

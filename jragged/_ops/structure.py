@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import Tracer
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jragged import _kernels as K
@@ -24,8 +25,8 @@ def require_ragged(op: str, x: Any, name: str = "x") -> Ragged:
         is_pair = isinstance(x, tuple) and any(map(is_ragged, x))
         fix = "Unpack it, as in stack, is_real_row = jragged.shard(...)." if is_pair else "Use jragged.asarray."
         raise TypeError(f"jragged.{op}: {name} must be a Ragged, but is {type(x).__name__}. {fix}")
-    offsets = x.offsets
-    if not isinstance(offsets, jax.core.Tracer):
+    offsets = x._offsets
+    if not isinstance(offsets, Tracer):
         if type(getattr(offsets, "sharding", None)) is NamedSharding:
             _require_whole_rows(op, x)
     elif jax.typeof(offsets).sharding.mesh.explicit_axes:
@@ -35,7 +36,7 @@ def require_ragged(op: str, x: Any, name: str = "x") -> Ragged:
 
 def _require_whole_rows(op: str, x: Ragged) -> None:
     for leaf in jax.tree.leaves(x):
-        sharding = (jax.typeof(leaf) if isinstance(leaf, jax.core.Tracer) else leaf).sharding
+        sharding = (jax.typeof(leaf) if isinstance(leaf, Tracer) else leaf).sharding
         placement.require_whole_rows(op, sharding, stack_ndim(x))
 
 

@@ -89,7 +89,7 @@ def test_offsets_of_more_rows_than_a_task_takes():
     starts, chosen = K.choose_rows(offsets, index)
     np.testing.assert_array_equal(starts, offsets[index])
     np.testing.assert_array_equal(chosen, np.cumsum([0, *lengths[index]]))
-    assert np.unique(K.prefix(np.full(100_001, 2**31 // 100_000, np.int32))).tolist() == [0, 2**31 - 1]
+    assert np.unique(K.prefix(np.full(100_001, 30_000, np.int32))).tolist() == [0, 2**31 - 1]
 
 
 @pytest.mark.parametrize("size", [6720 * 20, 150_001])

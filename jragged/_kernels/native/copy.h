@@ -64,8 +64,8 @@ INLINE bool IsInside(int64_t start, int64_t count, int64_t step, int64_t size) {
 
 // One range with no shortcuts: `span` items at `to`, of which the first `count` come from the pool and the rest are
 // zeros.
-__attribute__((noinline)) void CopyRange(const Call& call, int64_t start, int64_t skip, int64_t count, int64_t span,
-                                         int64_t bytes, char* to) {
+OUTLINE void CopyRange(const Call& call, int64_t start, int64_t skip, int64_t count, int64_t span, int64_t bytes,
+                       char* to) {
   const Array* source = call.in + 3;
   for (; source + 1 < call.in + call.operands && start >= source->rows; ++source) start -= source->rows;
   const int64_t step = call.step;

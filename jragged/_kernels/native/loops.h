@@ -20,6 +20,12 @@ INLINE void ForColumns(int64_t width, F&& f) {
   for (; c < width; c += kLanes<T>) f(std::integral_constant<int, 1>(), c);
 }
 
+// The offsets of the last few rows, with empty rows after them to fill a vector.
+OUTLINE const int32_t* PadOffsets(const int32_t* offsets, int64_t rows, int32_t* padded) {
+  for (int i = 0; i <= kLanes<int32_t>; ++i) padded[i] = offsets[Least<int64_t>(i, rows)];
+  return padded;
+}
+
 // Visits rows of scalar items without a branch on any one row's length, which short rows would mispredict.
 //
 // few(first row, starts, lengths) takes kLanes<T> rows at a time, and one vector of each; rows past the block are
@@ -39,10 +45,7 @@ INLINE void ForScalarRows(const Block& block, const void* next, Few&& few, Many&
     uint64_t bits = 0;
     for (int64_t r = first; r < Least(first + 64, rows); r += N) {
       const int32_t* own = offsets + r;
-      if (__builtin_expect(r + N > rows, 0)) {
-        for (int i = 0; i <= N; ++i) last[i] = own[Least<int64_t>(i, rows - r)];
-        own = last;
-      }
+      if (__builtin_expect(r + N > rows, 0)) own = PadOffsets(own, rows - r, last);
       const Vec<int32_t> sizes = Load(own + 1) - Load(own);
       const uint64_t over = LaneBits(sizes > kShort);
       bits |= over << (r - first);
@@ -51,7 +54,7 @@ INLINE void ForScalarRows(const Block& block, const void* next, Few&& few, Many&
       Store(starts, Load(own) - begin);
   UNROLL for (int i = 0; i < N; ++i) lengths[i] = sizes[i];
       asm("" : "+m"(starts), "+m"(lengths));  // Loading these again is cheaper than taking lanes apart.
-      for (int i = 0; i < N; i += L) few(r + i, starts + i, lengths + i);
+      _Pragma("GCC unroll 1") for (int i = 0; i < N; i += L) few(r + i, starts + i, lengths + i);
     }
     is_long[first / 64] = bits;
   }
@@ -132,7 +135,7 @@ INLINE void MapRow(int64_t start, int64_t stop, T* out, F&& f) {
 
 // out[r] = Op over row r of Map(element, centers[r]).
 template <class Op, class Map, class T>
-void Fold(const Block& block, int64_t width, const T* v, const T* centers, T* out) {
+OUTLINE void Fold(const Block& block, int64_t width, const T* v, const T* centers, T* out) {
   constexpr int L = kLanes<T>;
   constexpr T kIdentity = Op::template kIdentity<T>;
   const int64_t rows = block.rows, begin = block.begin();
@@ -206,7 +209,7 @@ INLINE void Each(int64_t count, T* out, F f) {
 
 // The running Op of each row.
 template <class Op, class T>
-void Scan(const Block& block, int64_t width, const T* v, T* out) {
+OUTLINE void Scan(const Block& block, int64_t width, const T* v, T* out) {
   constexpr int L = kLanes<T>;
   const int32_t* offsets = block.offsets;
   const int64_t rows = block.rows, begin = block.begin();

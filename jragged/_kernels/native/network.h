@@ -93,7 +93,7 @@ INLINE void SortFew(V* v) {
 }
 
 template <bool kAcross, bool kSort, int N, class V>
-__attribute__((noinline)) void InRegisters(V* memory) {
+OUTLINE void InRegisters(V* memory) {
   V v[N];
   UNROLL for (int i = 0; i < N; ++i) v[i] = memory[i];
   if constexpr (kSort)

@@ -44,7 +44,7 @@ INLINE int32_t FindInRow(const T* row, int64_t length) {
 
 // out[r] is the position in row r, or -1 if that is empty. It writes into the slack.
 template <class Op, class T>
-void Find(const Block& block, int64_t width, const T* v, int32_t* out) {
+OUTLINE void Find(const Block& block, int64_t width, const T* v, int32_t* out) {
   using M = Vec<Bits<T>>;
   constexpr int L = kLanes<T>;
   constexpr T kIdentity = Op::template kIdentity<T>;

@@ -1,4 +1,5 @@
-// Reductions, scans and arithmetic with rows. Short rows take all their passes within one block; long rows take them piece by piece.
+// Reductions, scans and arithmetic with rows. Short rows take all their passes within one block; long rows take them
+// piece by piece.
 #pragma once
 
 #include "loops.h"
@@ -22,7 +23,7 @@ INLINE void WithFloat(Type type, F&& f) {
 
 // Folds the task's blocks into `out`, by slot. `centers` is read by row, or with `by_slot` by slot.
 template <class Op, class Map, class T>
-void FoldTask(Task& task, const Array& values, const Array* centers, bool by_slot, const Array& out) {
+OUTLINE void FoldTask(Task& task, const Array& values, const Array* centers, bool by_slot, const Array& out) {
   Reader<T> in(values), center(centers ? *centers : values);
   Writer<T> writer(out);
   for (Block block; task.Next(block);) {
@@ -158,8 +159,12 @@ void ScanRows(const Call& call) {
   rows.ForPieces([&](Task& task) {
     Transform<T>(task, values, out, [&](const Block& block, const T* v, T* to, T* own, T*) {
       Scan<Op>(block, width, v, own);
-      Spread(block, width, carries[block.slot], to,
-             [=](int64_t i, auto carry) { return Op::Apply(carry, Load(own + i)); });
+      const T* carry = carries[block.slot];
+      if (width == 1)
+        return Each(block.items(), to, [=](int64_t i) { return Op::Apply(Splat(*carry), Load(own + i)); });
+      for (const T* end = own + block.items() * width; own < end; own += width, to += width) {
+        Each(width, to, [=](int64_t c) { return Op::Apply(Load(carry + c), Load(own + c)); });
+      }
     });
   });
   rows.ZeroSpares(out);

@@ -22,17 +22,18 @@ class Buffer {
 
   // Growing loses the contents.
   T* Reserve(int64_t size) {
-    if (size > size_) {
-      T* fresh = static_cast<T*>(Allocate((Most(size, 2 * size_) + kSlack) * sizeof(T)));
-      Release(data_);
-      data_ = fresh;
-      size_ = Most(size, 2 * size_);
-    }
+    if (size > size_) Grow(Most(size, 2 * size_));
     return data_;
   }
   operator T*() const { return data_; }
 
  private:
+  OUTLINE void Grow(int64_t size) {
+    T* fresh = static_cast<T*>(Allocate((size + kSlack) * sizeof(T)));
+    Release(data_);
+    data_ = fresh, size_ = size;
+  }
+
   T* data_ = nullptr;
   int64_t size_ = 0;
 };
@@ -206,7 +207,7 @@ template <class T>
 class Reader {
  public:
   explicit Reader(const Array& array) : array_(array) {}
-  const T* Read(int64_t begin, int64_t end) {
+  OUTLINE const T* Read(int64_t begin, int64_t end) {
     const int64_t width = array_.width;
     if (array_.type == kTypeOf<T> && (array_.rows - end) * width >= kSlack) return Elements<T>(array_) + begin * width;
     ReadAs<T>(array_, begin * width, (end - begin) * width, scratch_.Reserve((end - begin) * width + 1));
@@ -223,13 +224,13 @@ template <class T>
 class Writer {
  public:
   explicit Writer(const Array& array) : array_(array) {}
-  T* Open(int64_t begin, int64_t end, int64_t limit) {
+  OUTLINE T* Open(int64_t begin, int64_t end, int64_t limit) {
     first_ = begin * array_.width;
     count_ = (end - begin) * array_.width;
     direct_ = array_.type == kTypeOf<T> && (limit - end) * array_.width >= kSlack;
     return direct_ ? Elements<T>(array_) + first_ : scratch_.Reserve(count_ + 1);
   }
-  void Close() {
+  OUTLINE void Close() {
     if (!direct_) WriteAs<T>(scratch_, array_, first_, count_);
   }
 
