@@ -67,6 +67,10 @@ def _verdict(cell: Result) -> str:
     return f"**{text}, missed**" if _speedup(cell) < cell["target"] else text
 
 
+def _aim(cell: Result) -> str:
+    return f"{round(cell['target'], 2):g}×"
+
+
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
@@ -163,14 +167,7 @@ def tables(results: dict[str, Result]) -> str:
             parts += _ops(result["cells"])
         else:
             rows = (
-                [
-                    c["op"],
-                    c["workload"],
-                    _number(_mine(c) * 1e3),
-                    _verdict(c),
-                    f"{round(c['target'], 2):g}×",
-                    _others(c),
-                ]
+                [c["op"], c["workload"], _number(_mine(c) * 1e3), _verdict(c), _aim(c), _others(c)]
                 for c in result["cells"]
             )
             parts.append(_table(["job", "workload", "jragged", "speed-up", "aim", "others, fastest peer first"], rows))

@@ -47,10 +47,19 @@ def clone(tmp_path):
     return tmp_path / "clone"
 
 
+@pytest.fixture
+def quick_compiler(tmp_path):
+    """Variables that turn optimisation off, which takes most of a build's time and is not what is tested here."""
+    script = tmp_path / "quick-g++"
+    script.write_text('#!/bin/sh\nexec g++ "$@" -O0\n')
+    script.chmod(0o755)
+    return {"CC": str(script), "CXX": str(script)}
+
+
 @pytest.mark.parametrize("form", ["{}", "git+file://{}"])
-def test_install_from_source(clone, tmp_path, form):
+def test_install_from_source(clone, tmp_path, form, quick_compiler):
     venv = Venv(tmp_path)
-    venv.install(form.format(clone))
+    venv.install(form.format(clone), **quick_compiler)
     shutil.rmtree(clone)
     assert "jragged" not in venv.check("native")
 
@@ -69,10 +78,10 @@ def test_install_with_no_compiler(clone, tmp_path):
     assert "asks for the native kernels, but they are not installed" in refused.stderr
 
 
-def test_wheel_from_the_sdist_and_its_library_damaged(clone, tmp_path):
+def test_wheel_from_the_sdist_and_its_library_damaged(clone, tmp_path, quick_compiler):
     venv = Venv(tmp_path)
     venv.install("build")
-    run(venv.python, "-m", "build", "--outdir", "dist", clone, cwd=tmp_path)
+    run(venv.python, "-m", "build", "--outdir", "dist", clone, cwd=tmp_path, **quick_compiler)
     [wheel] = (tmp_path / "dist").glob("jragged-*-py3-none-*.whl")
     venv.install(wheel, "jax==0.10.2", "jaxlib==0.10.2")
     assert "jragged" not in venv.check("native")

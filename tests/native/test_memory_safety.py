@@ -39,6 +39,8 @@ def test_garbage_offsets_under_address_sanitizer(tmp_path):
         "-fPIC",
     ]
     flags += ["-DJRAGGED_ENTRY=RunBaseline"]
+    if "avx2" in Path("/proc/cpuinfo").read_text().split():
+        flags += ["-mavx2", "-mfma"]  # It has all the baseline's loops, and some of its own.
     subprocess.run(["g++", *flags, f"-I{jax.ffi.include_dir()}", *SOURCES.glob("*.cc"), "-o", built], check=True)
     environment = {
         **os.environ,

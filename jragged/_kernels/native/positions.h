@@ -59,7 +59,7 @@ OUTLINE void Find(const Block& block, int64_t width, const T* v, int32_t* out) {
           const M count = Load(lengths);
           M where = count == 0;
           UNROLL for (int j = 1; j < L; ++j) {
-            where = Most(where, (Beats<Op>(rows[j], rows[0]) & (count > j) & (j + 1)) - 1);
+            where = Most(where, (M(Beats<Op>(rows[j], rows[0]) & (count > j)) & (j + 1)) - 1);
             rows[0] = Op::Apply(rows[0], rows[j]);
           }
           Store(out + first, __builtin_convertvector(where, Vec<int32_t, L>));
