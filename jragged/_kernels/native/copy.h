@@ -2,6 +2,7 @@
 #pragma once
 
 #include "loops.h"
+#include "target.h"
 
 namespace jragged {
 namespace {
@@ -83,44 +84,45 @@ OUTLINE void CopyRange(const Call& call, int64_t start, int64_t skip, int64_t co
   if (count < span) std::memset(to + count * bytes, 0, (span - count) * bytes);
 }
 
-// Copies in steps of a fixed size, so it reads and writes up to kOvershoot bytes too many. `next` is only prefetched.
-constexpr int64_t kOvershoot = 128;
-INLINE void CopyLoosely(char* to, const char* from, int64_t size, const char* next) {
-  constexpr int kFirst = 32;
-  auto copy = [=](int64_t at, int64_t bytes) LAMBDA {
-  UNROLL for (int k = 0; k < bytes; k += kBytes) Store(to + at + k, Load(from + at + k)); };
-  __builtin_prefetch(next), __builtin_prefetch(next + kFirst - 1);
-  copy(0, kFirst);
-  for (int64_t i = kFirst; __builtin_expect(i < size, 0); i += kOvershoot) {
-    __builtin_prefetch(next + i + 63), __builtin_prefetch(next + i + 127);
-    __builtin_prefetch(to + i + 1024), __builtin_prefetch(to + i + 1088);
-    copy(i, kOvershoot);
-  }
+// Calls f(block, view) on every block and piece of the result's rows, and zeros its spare slots.
+template <class F>
+void ForCopies(const Call& call, const Array& offsets, bool may_stream, F f) {
+  auto body = [&](Task& task) {
+    Target target(call.out[0], may_stream);
+    for (Block block; task.Next(block); target.Close())
+      f(block, target.Open(block.begin(), block.end(), block.item_limit));
+  };
+  Rows rows(call, offsets, call.out[0]);
+  rows.ForShort(body);
+  rows.ForPieces(body);
+  rows.ZeroSpares(call.out[0]);
 }
 
 // Forward ranges from the first source are copied loosely. With `is_blank`, the result is all zeros to begin with.
 template <bool kCounts>
-void CopyBlock(const Call& call, const Block block, bool is_blank) {
+void CopyBlock(const Call& call, const Block block, const Target::View out, bool is_blank) {
   const int32_t *starts = Elements<int32_t>(call.in[0]) + block.row, *counts = Counts(call, block.row);
-  const int64_t bytes = ItemBytes(call.out[0]), margin = DivideUp(kOvershoot, bytes);
-  const int64_t source_end = call.step == 1 && block.position == 0 ? call.in[3].rows - margin : -1;
-  const int64_t limit = block.item_limit - margin;
+  const int64_t bytes = out.bytes;
+  const int64_t source_end = call.step == 1 && block.position == 0 ? call.in[3].rows - out.margin : -1;
   // About 2 KB ahead, which is a few long ranges or many short ones.
   const int64_t ahead =
       Least(Clamp(2048 * block.rows / (block.items() * bytes + 1), 1, 64), call.in[0].rows - block.row - block.rows);
   const char* const source = call.in[3].data;
-  char* const out = call.out[0].data;
   for (int64_t r = 0; r < block.rows; ++r) {
     const int64_t start = uint32_t(starts[r]), span = block.offsets[r + 1] - block.offsets[r];
     const int64_t count = kCounts ? Clamp(counts[r], 0, span) : span;
-    char* const to = out + block.offsets[r] * bytes;
-    if (__builtin_expect(start + count > source_end || block.offsets[r + 1] > limit, 0)) {
+    char* const to = out.data + block.offsets[r] * bytes;
+    if (__builtin_expect(start + count > source_end || block.offsets[r + 1] > out.limit, 0)) {
       CopyRange(call, starts[r], block.position, kCounts ? counts[r] : kHighest<int32_t>, span, bytes, to);
       continue;
     }
-    CopyLoosely(to, source + start * bytes, count * bytes, source + starts[r + ahead] * bytes);
+    out.Copy(block.offsets[r], source + start * bytes, count, source + starts[r + ahead] * bytes);
     if (!kCounts) continue;
-    UNROLL for (int k = 0; k < kOvershoot; k += kBytes) Store(to + count * bytes + k, Vec<char>{});
+    if (out.in_lines) {
+      Stream(to + count * bytes, nullptr, (span - count) * bytes);
+      continue;
+    }
+  UNROLL for (int k = 0; k < kOvershoot; k += kBytes) Store(to + count * bytes + k, Vec<char>{});
     if (!is_blank && (span - count) * bytes > kOvershoot) std::memset(to + count * bytes, 0, (span - count) * bytes);
   }
 }
@@ -128,25 +130,20 @@ void CopyBlock(const Call& call, const Block block, bool is_blank) {
 void Ranges(const Call& call) {
   const Array& out = call.out[0];
   const bool is_blank = Counts(call, 0) && Blank(out.data, out.rows * ItemBytes(out));
-  auto body = [&](Task& task) {
-    for (Block block; task.Next(block);) (Counts(call, 0) ? CopyBlock<true> : CopyBlock<false>)(call, block, is_blank);
-  };
-  Rows rows(call, call.in[2], out);
-  rows.ForShort(body);
-  rows.ForPieces(body);
-  rows.ZeroSpares(out);
+  ForCopies(call, call.in[2], !is_blank, [&](const Block& block, const Target::View& view) {
+    (Counts(call, 0) ? CopyBlock<true> : CopyBlock<false>)(call, block, view, is_blank);
+  });
 }
 
 // Each row of the result is the same row of every source in turn. The operands are the result's offsets, and then each
 // source's values and offsets.
 template <int kSources>
-void JoinBlock(const Call& call, const Block block) {
+void JoinBlock(const Call& call, const Block block, const Target::View out) {
   const int sources = kSources ? kSources : call.operands / 2;
-  const int64_t bytes = ItemBytes(call.out[0]), margin = DivideUp(kOvershoot, bytes), limit = block.item_limit - margin;
+  const int64_t bytes = out.bytes;
   Array few[2 * kSources + 1];
   UNROLL for (int i = 0; i < 2 * kSources; ++i) few[i] = call.in[i + 1];
   const Array* in = kSources ? few : call.in + 1;
-  char* const out = call.out[0].data;
   for (int64_t r = 0; r < block.rows; ++r) {
     // A piece of a long row takes its own part of each source's row.
     const int64_t low = block.offsets[r], high = block.offsets[r + 1];
@@ -156,12 +153,12 @@ void JoinBlock(const Call& call, const Block block) {
       const int32_t* own = Elements<int32_t>(in[2 * s + 1]) + block.row + r;
       const int64_t start = uint32_t(own[0]), count = uint32_t(own[1] - own[0]);
       const char* from = values.data + start * bytes;
-      if (__builtin_expect(at >= low && at + count <= Least(high, limit) && start + count + margin <= values.rows, 1)) {
-        CopyLoosely(out + at * bytes, from, count * bytes, from + 2048);
+      if (__builtin_expect(at >= low && at + count <= Least(high, out.limit) && start + count + out.margin <= values.rows, 1)) {
+        out.Copy(at, from, count, from + 2048);
       } else if (start + count > values.rows) {
         throw Garbage();
       } else if (const int64_t a = Most(at, low), b = Least(at + count, high); a < b) {
-        std::memcpy(out + a * bytes, from + (a - at) * bytes, (b - a) * bytes);
+        std::memcpy(out.data + a * bytes, from + (a - at) * bytes, (b - a) * bytes);
       }
       at += count;
     }
@@ -169,13 +166,7 @@ void JoinBlock(const Call& call, const Block block) {
 }
 
 void Join(const Call& call) {
-  auto body = [&](Task& task) {
-    for (Block block; task.Next(block);) (call.operands == 5 ? JoinBlock<2> : JoinBlock<0>)(call, block);
-  };
-  Rows rows(call, call.in[0], call.out[0]);
-  rows.ForShort(body);
-  rows.ForPieces(body);
-  rows.ZeroSpares(call.out[0]);
+  ForCopies(call, call.in[0], true, [&](auto... xs) { (call.operands == 5 ? JoinBlock<2> : JoinBlock<0>)(call, xs...); });
 }
 
 // Each thread owns a part of the result and goes through all the ranges in order, so sums are the same in every run.

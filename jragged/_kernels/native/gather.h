@@ -9,17 +9,21 @@ namespace {
 constexpr int64_t kIndicesAhead = 24;
 
 void Gather(const Call& call) {
-  ParallelRanges(call, call.out[0].rows, DivideUp(kTaskElements, call.out[0].width), [&](int64_t begin, int64_t end) {
+  const int64_t block = DivideUp(4096, call.out[0].width);
+  ParallelRanges(call, call.out[0].rows, 16 * block, [&](int64_t first, int64_t last) {
     const Array values = call.in[0];
     const uint32_t* index = Elements<uint32_t>(call.in[1]);
-    const int64_t bytes = ItemBytes(values), margin = DivideUp(kOvershoot, bytes);
-    char* to = call.out[0].data + begin * bytes;
-    for (int64_t i = begin; i < end; ++i, to += bytes) {
-      const char* from = values.data + index[i] * bytes;
-      if (index[i] + margin < values.rows && i + margin < end) {
-        CopyLoosely(to, from, bytes, values.data + index[Least(i + kIndicesAhead, end - 1)] * bytes);
-      } else {
-        index[i] < values.rows ? std::memcpy(to, from, bytes) : std::memset(to, 0, bytes);
+    Target target(call.out[0]);
+    for (int64_t i = first; i < last; target.Close()) {
+      const int64_t end = Least(i + block, last);
+      for (const Target::View out = target.Open(i, end, last); i < end; ++i) {
+        const char* from = values.data + index[i] * out.bytes;
+        char* to = out.data + i * out.bytes;
+        if (index[i] + out.margin < values.rows && i < out.limit) {
+          out.Copy(i, from, 1, values.data + index[Least(i + kIndicesAhead, last - 1)] * out.bytes);
+        } else {
+          index[i] < values.rows ? std::memcpy(to, from, out.bytes) : std::memset(to, 0, out.bytes);
+        }
       }
     }
   });

@@ -151,7 +151,8 @@ OUTLINE void Fold(const Block& block, int64_t width, const T* v, const T* center
         },
         [=](int64_t r, int64_t start, int64_t length) LAMBDA {
           auto mapped = [row = v + start, center = center_of(r)](int64_t i)
-                            LAMBDA { return Map::Apply(Load(row + i), center); };
+                            LAMBDA {
+ __builtin_prefetch(row + i + 1024); return Map::Apply(Load(row + i), center); };
           out[r] = Across<Op>(FoldRow<Op, T>(length, mapped))[0];
         });
   }
@@ -225,6 +226,7 @@ OUTLINE void Scan(const Block& block, int64_t width, const T* v, T* out) {
           Vec<T> running = Prefix<Op>(Load(v + i)), carry = Shuffle<LastLane>(running);
           Store(out + i, running);
           for (i += L; i < last; i += L) {
+            __builtin_prefetch(v + i + 1024), __builtin_prefetch(out + i + 512);
             running = Prefix<Op>(Load(v + i));
             Store(out + i, Op::Apply(carry, running));
             carry = Op::Apply(carry, Shuffle<LastLane>(running));

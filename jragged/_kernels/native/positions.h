@@ -29,7 +29,10 @@ INLINE int32_t FindInRow(const T* row, int64_t length) {
     best = next, at += 4 * L;
   };
   int64_t i = 0;
-  for (; i + 4 * L < length; i += 4 * L) take([=](int k) LAMBDA { return Load(row + i + k * L); });
+  for (; i + 4 * L < length; i += 4 * L) {
+    __builtin_prefetch(row + i + 1024), __builtin_prefetch(row + i + 1040);
+    take([=](int k) LAMBDA { return Load(row + i + k * L); });
+  }
   take([=](int k) LAMBDA { return First(length - i - k * L, Load(row + i + k * L), kIdentity); });
   if (__builtin_expect(LaneBits(is_nan) != 0, 0)) {
     for (i = 0; row[i] == row[i];) ++i;
@@ -75,6 +78,7 @@ OUTLINE void Find(const Block& block, int64_t width, const T* v, int32_t* out) {
       UNROLL for (int k = 0; k < count; ++k) best[k] = Splat(kIdentity), where[k] = Splat(Bits<T>(length ? 0 : -1));
       for (const T *item = v + start * width + c, *end = item + length * width; item < end; item += width, at += 1) {
         UNROLL for (int k = 0; k < count; ++k) {
+          if (k % 2 == 0) __builtin_prefetch(item + k * L + 1024);
           const M wins = Beats<Op>(Load(item + k * L), best[k]);
           where[k] = wins ? at : where[k], best[k] = wins ? Load(item + k * L) : best[k];
         }

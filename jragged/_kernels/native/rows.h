@@ -5,6 +5,7 @@
 #pragma once
 
 #include "staging.h"
+#include "stream.h"
 
 namespace jragged {
 namespace {
@@ -14,7 +15,7 @@ constexpr int64_t kTaskElements = 1 << 16;
 
 template <class F>
 void ParallelFor(const Call& call, int64_t count, F f) {
-  RunTasks(call, count, [](void* context, int64_t i) { (*static_cast<F*>(context))(i); }, &f);
+  RunTasks(call, count, [](void* context, int64_t i) { (*static_cast<F*>(context))(i), FinishStreaming(); }, &f);
 }
 
 // Calls f(begin, end) on consecutive parts of [0, count).
@@ -26,8 +27,11 @@ void ParallelRanges(const Call& call, int64_t count, int64_t size, F f) {
 void Zero(const Call& call, const Array& array, int64_t begin, int64_t end) {
   const int64_t bytes = ItemBytes(array);
   if (Blank(array.data + begin * bytes, (end - begin) * bytes)) return;
-  ParallelRanges(call, (end - begin) * bytes, 1 << 20,
-                 [&](int64_t from, int64_t to) { std::memset(array.data + begin * bytes + from, 0, to - from); });
+  const bool streams = IsWorthStreaming(array.rows * bytes);
+  ParallelRanges(call, (end - begin) * bytes, 1 << 20, [&](int64_t from, int64_t to) {
+    char* const first = array.data + begin * bytes + from;
+    streams ? Stream(first, nullptr, to - from) : void(std::memset(first, 0, to - from));
+  });
 }
 
 void RequireOrdered(const int32_t* offsets, int64_t rows, int64_t capacity) {

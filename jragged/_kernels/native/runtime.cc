@@ -27,7 +27,7 @@ struct Pool {
 void* Allocate(size_t bytes) { return ::operator new(bytes, std::align_val_t{64}); }
 void Release(void* memory) { ::operator delete(memory, std::align_val_t{64}); }
 
-// glibc maps every allocation above kFresh anew.
+// glibc maps an allocation above kFresh anew.
 constexpr uintptr_t kHugePage = 2 << 20, kFresh = 32 << 20;
 
 bool Blank([[maybe_unused]] char* data, [[maybe_unused]] size_t bytes) {

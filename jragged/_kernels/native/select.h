@@ -111,40 +111,48 @@ constexpr struct Positions {
   }
 } kPositions;
 
+// Moves the flagged items from `i`, a multiple of 64, to `end`.
+template <class Size>
+void CompressPart(const Array values, const PackedMask::Entry* entries, int64_t i, int64_t end, const Target::View out, Size bytes) {
+  int64_t at = entries[i / 64].before;
+  for (const char* from = values.data + i * bytes; i < end; i += 64, from += 64 * bytes) {
+    uint64_t bits = entries[i / 64].bits;
+    if constexpr (kRearranges<Size>) {
+      if (i + 64 <= end && at + __builtin_popcountll(bits) <= out.limit) {
+        UNROLL for (int k = 0; k < 64 * bytes; k += kLine) __builtin_prefetch(from + k + 2048);
+        UNROLL for (int k = 0; k < 64; k += 8, bits >>= 8) {
+          Rearrange(out.data + at * bytes, from + k * bytes, kPositions.set_bits[bits & 255], bytes);
+          at += __builtin_popcount(bits & 255);
+        }
+        continue;
+      }
+    }
+    for (; bits; bits &= bits - 1, ++at) {
+      const int64_t j = __builtin_ctzll(bits);
+      if (bytes > 8 && at < out.limit && i + j + out.margin < values.rows) {
+        // The item to prefetch is the sixth flagged one from here.
+        uint64_t later = bits >> j | (i + 64 < values.rows ? entries[i / 64 + 1].bits << 1 << (63 - j) : 0);
+        UNROLL for (int k = 0; k < 6; ++k) later &= later - 1;
+        out.Copy(at, from + j * bytes, 1, from + (j + __builtin_ctzll(later | uint64_t{1} << 63)) * bytes);
+      } else {
+        std::memcpy(out.data + at * bytes, from + j * bytes, bytes);
+      }
+    }
+  }
+}
+
 void Compress(const Call& call) {
   const Array &values = call.in[0], &out = call.out[0];
   const PackedMask mask(call, call.in[1]);
-  ParallelRanges(
-      call, values.rows, DivideUp(2 * kTaskElements / values.width + 1, 64) * 64, [&](int64_t i, int64_t end) {
-        WithItemSize(ItemBytes(values), [=, &mask](auto bytes) mutable {
-          char *to = out.data + mask.Rank(i) * bytes, *limit = out.data + mask.Rank(end) * bytes;
-          for (const char* from = values.data + i * bytes; i < end; i += 64, from += 64 * bytes) {
-            uint64_t bits = mask.entries()[i / 64].bits;
-            if constexpr (kRearranges<decltype(bytes)>) {
-              if (i + 64 <= end && limit - to >= 64 * bytes) {
-                UNROLL for (int k = 0; k < 64 * bytes; k += 64) __builtin_prefetch(from + k + 2048),
-                    __builtin_prefetch(to + k + 1024);
-                UNROLL for (int k = 0; k < 64; k += 8, bits >>= 8) {
-                  Rearrange(to, from + k * bytes, kPositions.set_bits[bits & 255], bytes);
-                  to += __builtin_popcount(bits & 255) * bytes;
-                }
-                continue;
-              }
-            }
-            for (; bits; bits &= bits - 1, to += bytes) {
-              const int64_t j = __builtin_ctzll(bits);
-              if (bytes > 8 && limit - to >= bytes + kOvershoot && (values.rows - i - j - 1) * bytes >= kOvershoot) {
-                uint64_t later = bits >> j | (i + 64 < end ? mask.entries()[i / 64 + 1].bits << 1 << (63 - j) : 0);
-                UNROLL for (int k = 0; k < 6; ++k) later &= later - 1;
-                CopyLoosely(to, from + j * bytes, bytes,
-                            from + (j + __builtin_ctzll(later | uint64_t{1} << 63)) * bytes);
-              } else {
-                std::memcpy(to, from + j * bytes, bytes);
-              }
-            }
-          }
-        });
-      });
+  const int64_t block = DivideUp(8192 / values.width + 1, 64) * 64;
+  ParallelRanges(call, values.rows, 16 * block, [&](int64_t first, int64_t last) {
+    Target target(out);
+    for (int64_t i = first, end; i < last; i = end, target.Close()) {
+      end = Least(i + block, last);
+      const Target::View view = target.Open(mask.Rank(i), mask.Rank(end), mask.Rank(last));
+      WithItemSize(view.bytes, [&](auto bytes) { CompressPart(values, mask.entries(), i, end, view, bytes); });
+    }
+  });
   Zero(call, out, mask.Rank(values.rows), out.rows);
 }
 

@@ -64,7 +64,7 @@ void SoftmaxColumns(const Block& block, int64_t width, const T* v, T* out) {
       each([&](int k, int64_t i) LAMBDA { peaks[k] = Most(peaks[k], Load(v + i)); });
       each([&](int k, int64_t i) LAMBDA {
         // The next rows arrive while this pass computes.
-        __builtin_prefetch(v + i + (stop - start));
+        if (k % 2 == 0) __builtin_prefetch(v + i + (stop - start));
         const Vec<T> e = ExpOfNegative(Load(v + i) - peaks[k]);
         Store(out + i, e), totals[k] += e;
       });
