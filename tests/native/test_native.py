@@ -1,5 +1,6 @@
 """The C++ kernels agree with their XLA definitions, on every instruction set and for any number of threads."""
 
+import math
 import os
 
 import jax
@@ -101,6 +102,28 @@ def test_large_filters_ignore_spare_slots(size, spare):
     expected = values[: size - spare][values[: size - spare] > 0]
     assert kept.offsets.tolist() == [0, (values[:1000] > 0).sum(), len(expected)]
     np.testing.assert_array_equal(kept.values, np.pad(expected, (0, size - len(expected))))
+
+
+@pytest.mark.parametrize("item", [(), (9,), (16,)], ids=["scalars", "parts of cache lines", "whole cache lines"])
+def test_results_that_are_streamed_past_the_cache(item):
+    rng, size = np.random.default_rng(0), 3_300_000 // math.prod(item)
+    lengths = rng.multinomial(size - 77, rng.dirichlet(np.full(300, 2)))
+    values, order = rng.random((size, *item), np.float32), rng.permutation(300)
+    x, rows = jrg.from_lengths(jnp.asarray(values), lengths), np.split(values[:-77], np.cumsum(lengths)[:-1])
+    mask, index, width = rng.random(size) < 0.6, rng.integers(0, size, size, np.int32), int(lengths.max()) // 2
+
+    def copies(x):
+        padded = jrg.to_padded(x[:, :width], max_length=width)
+        return x[order], jrg.concatenate([x, x], 1), x[x.with_values(mask)], K.gather(x.values, index), padded
+
+    *ragged, gathered, padded = jax.jit(copies)(x)
+    expected = [rows[i] for i in order], [part for row in rows for part in (row, row)], [values[:-77][mask[:-77]]]
+    for got, parts in zip(ragged, expected, strict=True):
+        live, spare = np.split(np.asarray(got.values), [int(got.offsets[-1])])
+        assert np.array_equal(live, np.concatenate(parts)) and not spare.any()
+    assert np.array_equal(gathered, values[index])
+    for got, row in zip(np.asarray(padded), rows, strict=True):
+        assert np.array_equal(got[: len(row)], row[:width]) and not got[len(row) :].any()
 
 
 def test_a_very_large_result_is_zero_where_nothing_is_copied():

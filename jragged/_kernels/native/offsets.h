@@ -43,10 +43,10 @@ void PrefixKernel(const Call& call) {
 
 // Where each chosen row starts, and the offsets of those rows end to end. One out of range is empty and starts at 0.
 void ChooseRows(const Call& call) {
-  const int32_t* offsets = Elements<int32_t>(call.in[0]);
-  const uint32_t *index = Elements<uint32_t>(call.in[1]), rows = call.in[0].rows - 1;
-  int32_t *starts = Elements<int32_t>(call.out[0]), *lengths = Elements<int32_t>(call.out[1]) + 1;
-  OffsetsOf(call, call.out[1], [=](int64_t begin, int64_t end) {
+  OffsetsOf(call, call.out[1], [&](int64_t begin, int64_t end) {
+    const int32_t* offsets = Elements<int32_t>(call.in[0]);
+    const uint32_t *index = Elements<uint32_t>(call.in[1]), rows = call.in[0].rows - 1;
+    int32_t *starts = Elements<int32_t>(call.out[0]), *lengths = Elements<int32_t>(call.out[1]) + 1;
     for (int64_t i = begin; i < end; ++i) {
       __builtin_prefetch(offsets + index[Least(i + 48, end - 1)]);
       const int32_t start = index[i] < rows ? offsets[index[i]] : 0, stop = index[i] < rows ? offsets[index[i] + 1] : 0;
