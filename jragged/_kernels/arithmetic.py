@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jragged._kernels import ffi
-from jragged._kernels.primitive import Kernel, jvp_of
+from jragged._kernels.primitive import Kernel, Spec, jvp_of
 from jragged._kernels.segments import expand, is_left_to_xla
 from jragged._kernels.xla import slots
 
@@ -23,11 +23,16 @@ def _with_row_xla(values: Array, items: Array, offsets: Array, *, op: str) -> Ar
     return slots.keep_live(function(*pair[:: -1 if op.startswith("r") else 1]), offsets[-1])
 
 
+def _is_faster(values: Spec, items: Spec, offsets: Spec, *, op: str) -> bool:
+    # XLA's own loops over 16-bit floats are slow at any width.
+    return values.dtype.name in ffi.FLOATS[:2] or (values.dtype == jnp.float32 and not is_left_to_xla(items))
+
+
 _with_row = Kernel(
     "with_row",
     _with_row_xla,
     lambda values, items, offsets, op: values,
-    native=lambda values, items, offsets, op: values.dtype.name in ffi.FLOATS[:3] and not is_left_to_xla(items),
+    native=_is_faster,
 )
 
 

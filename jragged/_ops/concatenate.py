@@ -88,7 +88,7 @@ def _join_inside(op: str, xs: Sequence[Any], axis: int, room: Room) -> Ragged:
     parts = []
     for x in xs:
         level = next(rows) if is_ragged(x) else _as_ragged(op, _per_row(op, x, outer, nrows), len(levels(inner[0])))
-        parts.append(seal(level, outer[-1][-1]) if outer and not is_ragged(x) else level)
+        parts.append(seal(level, outer[-1][-1]) if outer else level)
     total = dtypes.static_int(op, "the capacity", sum(part.capacity for part in parts))
     return nest(outer, _interleave(parts, room, axis, default=total, within=True))
 

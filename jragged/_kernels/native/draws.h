@@ -42,13 +42,14 @@ INLINE Vec<float> Log(Vec<float> x) {
 class NoisyReader {
  public:
   NoisyReader(const Array& logits, const Array& key)
-      : logits_(logits), width_(logits.width), key_(Elements<uint32_t>(key)) {}
+      : array_(logits), logits_(logits), width_(logits.width), key_(Elements<uint32_t>(key)) {}
 
-  const float* Read(int64_t begin, int64_t end) {
+  template <class F>
+  void With(int64_t begin, int64_t end, F f) {
     constexpr int L = kLanes<float>;
     const int64_t count = (end - begin) * width_;
-    const float* v = logits_.Read(begin, end);
     float* noise = noise_.Reserve(count + 1);
+    Lookahead ahead(array_, begin);
     // An element's counters are its place in its item, and its slot.
     const uint32_t width = width_, schedule[] = {key_[0], key_[1], key_[0] ^ key_[1] ^ 0x1BD11BDA};
     Words within = Iota<uint32_t>() % width, slot = Iota<uint32_t>() / width + uint32_t(begin);
@@ -60,7 +61,7 @@ class NoisyReader {
         const auto carry = Words(Vec<int32_t>(within) >= int32_t(width));
         within -= carry & width, slot += L / width - carry;
       }
-      __builtin_prefetch(v + i), __builtin_prefetch(v + i + kChains * L / 2);
+      ahead.Advance(kChains * L);
       Threefry(schedule, a, b);
       UNROLL for (int k = 0; k < kChains; ++k) {
         const Vec<float> unit = __builtin_convertvector(Vec<int32_t>((a[k] ^ b[k]) >> 9), Vec<float>) * 0x1p-23f;
@@ -68,11 +69,12 @@ class NoisyReader {
       }
     }
     Each(count, noise, [=](int64_t i) { return -Log(Load(noise + i)); });
-    Each(count, noise, [=](int64_t i) { return Load(v + i) - Log(Load(noise + i)); });
-    return noise;
+    logits_.With(begin, end, [=](const auto* v) { Each(count, noise, [=](int64_t i) { return Load(v + i) - Log(Load(noise + i)); }); });
+    f(noise);
   }
 
  private:
+  const Array& array_;
   Reader<float> logits_;
   int64_t width_;
   const uint32_t* key_;

@@ -134,8 +134,8 @@ INLINE void MapRow(int64_t start, int64_t stop, T* out, F&& f) {
 }
 
 // out[r] = Op over row r of Map(element, centers[r]).
-template <class Op, class Map, class T>
-OUTLINE void Fold(const Block& block, int64_t width, const T* v, const T* centers, T* out) {
+template <class Op, class Map, class T, class Stored>
+OUTLINE void Fold(const Block& block, int64_t width, const Stored* v, const T* centers, T* out) {
   constexpr int L = kLanes<T>;
   constexpr T kIdentity = Op::template kIdentity<T>;
   const int64_t rows = block.rows, begin = block.begin();
@@ -162,7 +162,7 @@ OUTLINE void Fold(const Block& block, int64_t width, const T* v, const T* center
       constexpr int count = vectors;
       Vec<T> sums[count];
       UNROLL for (int k = 0; k < count; ++k) sums[k] = Splat(kIdentity);
-      const T* item = v + start * width + c;
+      const Stored* item = v + start * width + c;
       for (int64_t j = 0; j < length; ++j, item += width) {
         UNROLL for (int k = 0; k < count; ++k) {
           const Vec<T> center = Map::kCentered ? Load(centers + r * width + c + k * L) : Vec<T>{};

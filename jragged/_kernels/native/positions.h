@@ -13,8 +13,8 @@ INLINE auto Beats(V later, V best) {
 }
 
 // The position in a row that is longer than a vector. One pass finds the extreme and the first four vectors to hold it.
-template <class Op, class T>
-INLINE int32_t FindInRow(const T* row, int64_t length) {
+template <class Op, class T, class Stored>
+INLINE int32_t FindInRow(const Stored* row, int64_t length) {
   using M = Vec<Bits<T>>;
   using Plain = OfNumbers<Op>;
   constexpr int L = kLanes<T>;
@@ -46,8 +46,8 @@ INLINE int32_t FindInRow(const T* row, int64_t length) {
 }
 
 // out[r] is the position in row r, or -1 if that is empty. It writes into the slack.
-template <class Op, class T>
-OUTLINE void Find(const Block& block, int64_t width, const T* v, int32_t* out) {
+template <class Op, class T, class Stored>
+OUTLINE void Find(const Block& block, int64_t width, const Stored* v, int32_t* out) {
   using M = Vec<Bits<T>>;
   constexpr int L = kLanes<T>;
   constexpr T kIdentity = Op::template kIdentity<T>;
@@ -60,14 +60,22 @@ OUTLINE void Find(const Block& block, int64_t width, const T* v, int32_t* out) {
           UNROLL for (int i = 0; i < L; ++i) rows[i] = Load(v + starts[i]);
           Transpose(rows);
           const M count = Load(lengths);
-          M where = count == 0;
-          UNROLL for (int j = 1; j < L; ++j) {
-            where = Most(where, (M(Beats<Op>(rows[j], rows[0]) & (count > j)) & (j + 1)) - 1);
-            rows[0] = Op::Apply(rows[0], rows[j]);
+          M where = {}, is_nan = {};
+          UNROLL for (int j = 0; j < L; j += 2) is_nan |= EitherNan(rows[j], rows[j + 1]);
+          if (__builtin_expect(LaneBits(is_nan) != 0, 0)) {
+            // In a row with a NaN, a number takes the place of each NaN, and the worst value that of the rest.
+            M has_nan = {};
+            UNROLL for (int j = 0; j < L; ++j) has_nan |= (rows[j] != rows[j]) & (count > j);
+            UNROLL for (int j = 0; j < L; ++j) rows[j] = has_nan ? (rows[j] != rows[j] ? Vec<T>{} : Splat(kIdentity)) : rows[j];
           }
+          UNROLL for (int j = 1; j < L; ++j) {
+            const Vec<T> best = OfNumbers<Op>::Apply(rows[0], rows[j]);
+            where = Most(where, M((best != rows[0]) & (count > j)) & j), rows[0] = best;
+          }
+          where |= count == 0;
           Store(out + first, __builtin_convertvector(where, Vec<int32_t, L>));
         },
-        [=](int64_t r, int64_t start, int64_t length) LAMBDA { out[r] = FindInRow<Op>(v + start, length); });
+        [=](int64_t r, int64_t start, int64_t length) LAMBDA { out[r] = FindInRow<Op, T>(v + start, length); });
   }
   for (int64_t r = 0; r < block.rows; ++r) {
     const int64_t start = block.offsets[r] - block.begin(), length = block.offsets[r + 1] - block.offsets[r];
@@ -76,7 +84,7 @@ OUTLINE void Find(const Block& block, int64_t width, const T* v, int32_t* out) {
       Vec<T> best[count];
       M where[count], at = {};
       UNROLL for (int k = 0; k < count; ++k) best[k] = Splat(kIdentity), where[k] = Splat(Bits<T>(length ? 0 : -1));
-      for (const T *item = v + start * width + c, *end = item + length * width; item < end; item += width, at += 1) {
+      for (const Stored *item = v + start * width + c, *end = item + length * width; item < end; item += width, at += 1) {
         UNROLL for (int k = 0; k < count; ++k) {
           if (k % 2 == 0) __builtin_prefetch(item + k * L + 1024);
           const M wins = Beats<Op>(Load(item + k * L), best[k]);
@@ -101,10 +109,11 @@ void FindRows(const Call& call, Source source) {
     auto in = source();
     Writer<int32_t> writer(positions);
     for (Block block; task.Next(block);) {
-      const T* v = in.Read(block.begin(), block.end());
       int32_t* found = writer.Open(block.slot, block.slot + block.rows, block.slot_limit);
-      Find<Op>(block, width, v, found);
-      for (int64_t c = 0; extremes && c < width; ++c) (*extremes)[block.slot][c] = v[found[c] * width + c];
+      in.With(block.begin(), block.end(), [&](const auto* v) {
+        Find<Op, T>(block, width, v, found);
+        for (int64_t c = 0; extremes && c < width; ++c) (*extremes)[block.slot][c] = v[found[c] * width + c];
+      });
       writer.Close();
     }
   };

@@ -28,9 +28,15 @@ OUTLINE void FoldTask(Task& task, const Array& values, const Array* centers, boo
   Writer<T> writer(out);
   for (Block block; task.Next(block);) {
     const int64_t first = by_slot ? block.slot : block.row;
-    Fold<Op, Map, T>(block, values.width, in.Read(block.begin(), block.end()),
-                     Map::kCentered ? center.Read(first, first + block.rows) : nullptr,
-                     writer.Open(block.slot, block.slot + block.rows, block.slot_limit));
+    auto fold = [&](const auto* v) {
+      Fold<Op, Map, T>(block, values.width, v, Map::kCentered ? center.Read(first, first + block.rows) : nullptr,
+                       writer.Open(block.slot, block.slot + block.rows, block.slot_limit));
+    };
+    if constexpr (std::is_same_v<Map, Same> && !std::is_same_v<Op, Product>) {
+      in.With(block.begin(), block.end(), fold);
+    } else {
+      fold(in.Read(block.begin(), block.end()));
+    }
     writer.Close();
   }
 }

@@ -47,6 +47,16 @@ struct BFloat16 {
   INLINE operator float() const { return BitCast<float>(uint32_t{bits} << 16); }
 };
 
+INLINE Vec<float> Load(const BFloat16* from) {
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(JRAGGED_VECTOR_BYTES)
+  return Vec<float>(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from)), 16));
+#else
+  Vec<uint16_t, kLanes<float> > bits;
+  std::memcpy(&bits, from, sizeof bits);
+  return Vec<float>(__builtin_convertvector(bits, Vec<uint32_t>) << 16);
+#endif
+}
+
 struct Float16 {
   uint16_t bits;
   explicit INLINE Float16(float x) {
@@ -138,7 +148,14 @@ template <class T>
 void ReadAs(const Array& from, int64_t first, int64_t count, T* __restrict to) {
   WithStorage(from.type, [&](auto* type) {
     const auto* __restrict source = reinterpret_cast<decltype(type)>(from.data) + first;
-    for (int64_t i = 0, n = count; i < n; ++i) to[i] = static_cast<T>(source[i]);
+    int64_t i = 0;
+    if constexpr (std::is_same_v<decltype(type), BFloat16*> && std::is_same_v<T, float>) {
+      for (; i + 32 <= count; i += 32) {
+        __builtin_prefetch(source + i + count);
+  UNROLL for (int k = 0; k < 32; k += kLanes<T>) Store(to + i + k, Load(source + i + k));
+      }
+    }
+    for (const int64_t n = count; i < n; ++i) to[i] = static_cast<T>(source[i]);
   });
 }
 
@@ -146,7 +163,21 @@ template <class T>
 void WriteAs(const T* __restrict from, const Array& to, int64_t first, int64_t count) {
   WithStorage(to.type, [&](auto* type) {
     auto* __restrict target = reinterpret_cast<decltype(type)>(to.data) + first;
-    for (int64_t i = 0, n = count; i < n; ++i) target[i] = std::remove_pointer_t<decltype(type)>(from[i]);
+    int64_t i = 0;
+#ifdef __AVX2__
+    if constexpr (std::is_same_v<decltype(type), BFloat16*> && std::is_same_v<T, float>) {
+      auto round = [](const float* from) LAMBDA {
+        const __m256 x = _mm256_loadu_ps(from);
+        const auto wide = Vec<uint32_t, 8>(x);
+        return __m256i((x != x ? 0x7fc00000u : wide + 0x7fffu + (wide >> 16 & 1)) >> 16);
+      };
+      for (; i + 16 <= count; i += 16) {
+        __builtin_prefetch(target + i + count);
+        Store(target + i, _mm256_permute4x64_epi64(_mm256_packus_epi32(round(from + i), round(from + i + 8)), 0xd8));
+      }
+    }
+#endif
+    for (const int64_t n = count; i < n; ++i) target[i] = std::remove_pointer_t<decltype(type)>(from[i]);
   });
 }
 
@@ -212,6 +243,14 @@ class Reader {
     if (array_.type == kTypeOf<T> && (array_.rows - end) * width >= kSlack) return Elements<T>(array_) + begin * width;
     ReadAs<T>(array_, begin * width, (end - begin) * width, scratch_.Reserve((end - begin) * width + 1));
     return scratch_;
+  }
+  // Calls f on what Read gives, or on bfloat16 in place, for loops that convert that as they load it.
+  template <class F>
+  INLINE void With(int64_t begin, int64_t end, F f) {
+    if constexpr (std::is_same_v<T, float>) {
+      if (array_.type == Type::kBF16 && (array_.rows - end) * array_.width >= kSlack) return f(Elements<const BFloat16>(array_) + begin * array_.width);
+    }
+    f(Read(begin, end));
   }
 
  private:
