@@ -90,7 +90,7 @@ void BagOf(const Call& call) {
         constexpr int count = items;
         const float *item[count], *ahead[count], *weight = weights + j * heads;
         Vec<float> only[count];
-  UNROLL for (int i = 0; i < count; ++i) {
+        UNROLL for (int i = 0; i < count; ++i) {
           item[i] = rows[j + i - first], ahead[i] = table.Ahead(j + i), only[i] = Splat(weight[i * heads]);
         }
         for (int64_t line = 0; line < size; line += 16) {

@@ -122,7 +122,7 @@ void CopyBlock(const Call& call, const Block block, const Target::View out, bool
       Stream(to + count * bytes, nullptr, (span - count) * bytes);
       continue;
     }
-  UNROLL for (int k = 0; k < kOvershoot; k += kBytes) Store(to + count * bytes + k, Vec<char>{});
+    UNROLL for (int k = 0; k < kOvershoot; k += kBytes) Store(to + count * bytes + k, Vec<char>{});
     if (!is_blank && (span - count) * bytes > kOvershoot) std::memset(to + count * bytes, 0, (span - count) * bytes);
   }
 }
@@ -153,7 +153,8 @@ void JoinBlock(const Call& call, const Block block, const Target::View out) {
       const int32_t* own = Elements<int32_t>(in[2 * s + 1]) + block.row + r;
       const int64_t start = uint32_t(own[0]), count = uint32_t(own[1] - own[0]);
       const char* from = values.data + start * bytes;
-      if (__builtin_expect(at >= low && at + count <= Least(high, out.limit) && start + count + out.margin <= values.rows, 1)) {
+      if (__builtin_expect(
+              at >= low && at + count <= Least(high, out.limit) && start + count + out.margin <= values.rows, 1)) {
         out.Copy(at, from, count, from + 2048);
       } else if (start + count > values.rows) {
         throw Garbage();
@@ -166,7 +167,8 @@ void JoinBlock(const Call& call, const Block block, const Target::View out) {
 }
 
 void Join(const Call& call) {
-  ForCopies(call, call.in[0], true, [&](auto... xs) { (call.operands == 5 ? JoinBlock<2> : JoinBlock<0>)(call, xs...); });
+  ForCopies(call, call.in[0], true,
+            [&](auto... xs) { (call.operands == 5 ? JoinBlock<2> : JoinBlock<0>)(call, xs...); });
 }
 
 // Each thread owns a part of the result and goes through all the ranges in order, so sums are the same in every run.

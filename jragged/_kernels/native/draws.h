@@ -69,7 +69,9 @@ class NoisyReader {
       }
     }
     Each(count, noise, [=](int64_t i) { return -Log(Load(noise + i)); });
-    logits_.With(begin, end, [=](const auto* v) { Each(count, noise, [=](int64_t i) { return Load(v + i) - Log(Load(noise + i)); }); });
+    logits_.With(begin, end, [=](const auto* v) {
+      Each(count, noise, [=](int64_t i) { return Load(v + i) - Log(Load(noise + i)); });
+    });
     f(noise);
   }
 

@@ -52,7 +52,7 @@ INLINE void ForScalarRows(const Block& block, const void* next, Few&& few, Many&
       if (over == (1 << Least<int64_t>(N, rows - r)) - 1) continue;
       for (int64_t i = 0; i < lines; ++i, ahead += 64) __builtin_prefetch(ahead);
       Store(starts, Load(own) - begin);
-  UNROLL for (int i = 0; i < N; ++i) lengths[i] = sizes[i];
+      UNROLL for (int i = 0; i < N; ++i) lengths[i] = sizes[i];
       asm("" : "+m"(starts), "+m"(lengths));  // Loading these again is cheaper than taking lanes apart.
       _Pragma("GCC unroll 1") for (int i = 0; i < N; i += L) few(r + i, starts + i, lengths + i);
     }
@@ -150,9 +150,10 @@ OUTLINE void Fold(const Block& block, int64_t width, const Stored* v, const T* c
           Store(out + first, FoldEach<Op, L>(row, 0));
         },
         [=](int64_t r, int64_t start, int64_t length) LAMBDA {
-          auto mapped = [row = v + start, center = center_of(r)](int64_t i)
-                            LAMBDA {
- __builtin_prefetch(row + i + 1024); return Map::Apply(Load(row + i), center); };
+          auto mapped = [row = v + start, center = center_of(r)](int64_t i) LAMBDA {
+            __builtin_prefetch(row + i + 1024);
+            return Map::Apply(Load(row + i), center);
+          };
           out[r] = Across<Op>(FoldRow<Op, T>(length, mapped))[0];
         });
   }

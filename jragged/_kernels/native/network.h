@@ -36,7 +36,7 @@ INLINE V MergeLanes(V v) {
 template <int kDistance, class V>
 INLINE void MergeLanesOfBoth(V& a, V& b) {
   if constexpr (kDistance == 2 && sizeof(a[0]) == 4) {
-  UNROLL for (int step = 0; step < 2; ++step) Exchange<Zip<0>, Zip<1>>(a, b), Order(a, b);
+    UNROLL for (int step = 0; step < 2; ++step) Exchange<Zip<0>, Zip<1>>(a, b), Order(a, b);
     Exchange<Zip<0>, Zip<1>>(a, b);
   } else if constexpr (kDistance > 0) {
     Exchange<Alternate<kDistance, 0>, Alternate<kDistance, 1>>(a, b);

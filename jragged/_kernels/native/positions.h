@@ -66,7 +66,8 @@ OUTLINE void Find(const Block& block, int64_t width, const Stored* v, int32_t* o
             // In a row with a NaN, a number takes the place of each NaN, and the worst value that of the rest.
             M has_nan = {};
             UNROLL for (int j = 0; j < L; ++j) has_nan |= (rows[j] != rows[j]) & (count > j);
-            UNROLL for (int j = 0; j < L; ++j) rows[j] = has_nan ? (rows[j] != rows[j] ? Vec<T>{} : Splat(kIdentity)) : rows[j];
+            UNROLL for (int j = 0; j < L; ++j) rows[j] =
+                has_nan ? (rows[j] != rows[j] ? Vec<T>{} : Splat(kIdentity)) : rows[j];
           }
           UNROLL for (int j = 1; j < L; ++j) {
             const Vec<T> best = OfNumbers<Op>::Apply(rows[0], rows[j]);
@@ -84,7 +85,8 @@ OUTLINE void Find(const Block& block, int64_t width, const Stored* v, int32_t* o
       Vec<T> best[count];
       M where[count], at = {};
       UNROLL for (int k = 0; k < count; ++k) best[k] = Splat(kIdentity), where[k] = Splat(Bits<T>(length ? 0 : -1));
-      for (const Stored *item = v + start * width + c, *end = item + length * width; item < end; item += width, at += 1) {
+      for (const Stored *item = v + start * width + c, *end = item + length * width; item < end;
+           item += width, at += 1) {
         UNROLL for (int k = 0; k < count; ++k) {
           if (k % 2 == 0) __builtin_prefetch(item + k * L + 1024);
           const M wins = Beats<Op>(Load(item + k * L), best[k]);

@@ -113,7 +113,8 @@ constexpr struct Positions {
 
 // Moves the flagged items from `i`, a multiple of 64, to `end`.
 template <class Size>
-void CompressPart(const Array values, const PackedMask::Entry* entries, int64_t i, int64_t end, const Target::View out, Size bytes) {
+void CompressPart(const Array values, const PackedMask::Entry* entries, int64_t i, int64_t end, const Target::View out,
+                  Size bytes) {
   int64_t at = entries[i / 64].before;
   for (const char* from = values.data + i * bytes; i < end; i += 64, from += 64 * bytes) {
     uint64_t bits = entries[i / 64].bits;

@@ -13,7 +13,7 @@ void SoftmaxScalars(const Block& block, const T* v, T* exps, T* out) {
   constexpr int L = kLanes<T>;
   auto exponentiate = [=](int64_t first, const int32_t* starts, const Bits<T>* lengths) LAMBDA {
     Vec<T> rows[L];
-  UNROLL for (int i = 0; i < L; ++i) rows[i] = Load(v + starts[i]);
+    UNROLL for (int i = 0; i < L; ++i) rows[i] = Load(v + starts[i]);
     Transpose(rows);
     Vec<T> peak = Splat(kLowest<T>);
     UNROLL for (int j = 0; j < L; ++j) {

@@ -2,7 +2,7 @@
 // keeps to one loop for each kernel and allocates nothing of the size of the values.
 #pragma once
 
-#include "vector.h"
+#include "arithmetic.h"
 
 namespace jragged {
 namespace {
@@ -152,7 +152,7 @@ void ReadAs(const Array& from, int64_t first, int64_t count, T* __restrict to) {
     if constexpr (std::is_same_v<decltype(type), BFloat16*> && std::is_same_v<T, float>) {
       for (; i + 32 <= count; i += 32) {
         __builtin_prefetch(source + i + count);
-  UNROLL for (int k = 0; k < 32; k += kLanes<T>) Store(to + i + k, Load(source + i + k));
+        UNROLL for (int k = 0; k < 32; k += kLanes<T>) Store(to + i + k, Load(source + i + k));
       }
     }
     for (const int64_t n = count; i < n; ++i) to[i] = static_cast<T>(source[i]);
@@ -248,7 +248,8 @@ class Reader {
   template <class F>
   INLINE void With(int64_t begin, int64_t end, F f) {
     if constexpr (std::is_same_v<T, float>) {
-      if (array_.type == Type::kBF16 && (array_.rows - end) * array_.width >= kSlack) return f(Elements<const BFloat16>(array_) + begin * array_.width);
+      if (array_.type == Type::kBF16 && (array_.rows - end) * array_.width >= kSlack)
+        return f(Elements<const BFloat16>(array_) + begin * array_.width);
     }
     f(Read(begin, end));
   }

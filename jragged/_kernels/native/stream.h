@@ -20,7 +20,8 @@ INLINE bool IsWorthStreaming([[maybe_unused]] int64_t bytes) {
 // `to` starts a cache line.
 INLINE void StreamLine(char* to, const char* from) {
 #ifdef __AVX2__
-  UNROLL for (int k = 0; k < 2; ++k) _mm256_stream_si256((__m256i*)to + k, _mm256_loadu_si256((const __m256i*)from + k));
+  UNROLL for (int k = 0; k < 2; ++k)
+      _mm256_stream_si256((__m256i*)to + k, _mm256_loadu_si256((const __m256i*)from + k));
 #else
   std::memcpy(to, from, kLine);
 #endif

@@ -10,8 +10,8 @@ namespace {
 constexpr int64_t kOvershoot = 128;
 INLINE void CopyLoosely(char* to, const char* from, int64_t size, const char* next) {
   constexpr int kFirst = 32;
-  auto copy = [=](int64_t at, int64_t bytes) LAMBDA {
-  UNROLL for (int k = 0; k < bytes; k += kBytes) Store(to + at + k, Load(from + at + k)); };
+  auto copy = [=](int64_t at, int64_t bytes)
+                  LAMBDA { UNROLL for (int k = 0; k < bytes; k += kBytes) Store(to + at + k, Load(from + at + k)); };
   __builtin_prefetch(next), __builtin_prefetch(next + kFirst - 1);
   copy(0, kFirst);
   for (int64_t i = kFirst; __builtin_expect(i < size, 0); i += kOvershoot) {
@@ -31,9 +31,9 @@ class Target {
   }
 
   struct View {
-    char* data;     // Of slot 0.
-    int64_t bytes;  // Of an item.
-    int64_t limit;  // A copy may end at this slot or before.
+    char* data;      // Of slot 0.
+    int64_t bytes;   // Of an item.
+    int64_t limit;   // A copy may end at this slot or before.
     int64_t margin;  // It may read this many items past its source.
     bool in_lines;
     INLINE void Copy(int64_t slot, const char* from, int64_t items, const char* next) const {
