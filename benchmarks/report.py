@@ -67,6 +67,12 @@ def _verdict(cell: Result) -> str:
     return f"**{text}, missed**" if _speedup(cell) < cell["target"] else text
 
 
+def _over_limit(cell: Result) -> str:
+    ratio, aim = _mine(cell) / _seconds(cell, "limit"), 2 if cell["workload"] in ("medium", "wide") else 5
+    text = f"{_number(ratio)}×"
+    return f"**{text}, missed**" if cell["op"] in SEGMENT_OPS and ratio > aim else text
+
+
 def _aim(cell: Result) -> str:
     return f"{round(cell['target'], 2):g}×"
 
@@ -117,13 +123,14 @@ def _ops(cells: Sequence[Result]) -> Iterator[str]:
     )
     shown = ["limit", *peers, "jragged xla", "jax.ops from offsets"]
     yield _table(
-        ["op", "workload", "jragged", "speed-up", *shown, "first call"],
+        ["op", "workload", "jragged", "speed-up", "over the limit", *shown, "first call"],
         (
             [
                 cell["op"],
                 cell["workload"],
                 _ms(cell, "jragged"),
                 _verdict(cell),
+                _over_limit(cell),
                 *(_ms(cell, name) for name in shown),
                 _number(cell["timings"]["jragged"]["first"] * 1e3),
             ]
