@@ -5,7 +5,8 @@ from pathlib import Path
 
 # The tests compile far longer than they run, so LLVM's optimiser is off unless XLA_FLAGS turns it back on.
 os.environ["XLA_FLAGS"] = (
-    f"--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+    "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0 "
+    f"--xla_llvm_disable_expensive_passes=true {os.environ.get('XLA_FLAGS', '')}"
 )
 
 import hypothesis
