@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jragged._core import dtypes
+from jragged._kernels import ffi
 from jragged._kernels.primitive import Kernel, Spec
 from jragged._kernels.segments import argreduce, per_row
 from jragged._kernels.threefry import threefry
@@ -47,7 +48,7 @@ def _draw_xla(logits: Array, offsets: Array, key: Array) -> Array:
 
 
 def _is_narrow_float(logits: Spec, *_: Spec) -> bool:
-    return logits.dtype.name in ("bfloat16", "float16", "float32") and math.prod(logits.shape[1:]) < 2**30
+    return logits.dtype.name in ffi.FLOATS[:3] and math.prod(logits.shape[1:]) < 2**30
 
 
 _draw = Kernel(

@@ -34,6 +34,11 @@ def _kernel_set(native: bool) -> Any:
     return options(kernels="native" if native else "xla")
 
 
+def always(*_: Spec, **__: Any) -> bool:
+    """A `native=` rule for a kernel that the library handles whatever its operands."""
+    return True
+
+
 def jvp_of(function: Rule, primals: Sequence[Array], tangents: Sequence[Array | None]) -> tuple[Any, Any]:
     """`jax.jvp` of `function` in the operands whose tangent is not None."""
     moving = [i for i, tangent in enumerate(tangents) if tangent is not None]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +11,7 @@ from jax import Array
 
 from jragged._kernels.copy import copy_ranges
 from jragged._kernels.gather import gather
-from jragged._kernels.primitive import Kernel, Spec
+from jragged._kernels.primitive import Kernel, Spec, always
 from jragged._kernels.segments import expand, prefix, reduce
 from jragged._kernels.xla import slots
 
@@ -21,15 +20,15 @@ def _choose_xla(offsets: Array, index: Array) -> tuple[Array, Array]:
     return gather(offsets[:-1], index), prefix(gather(jnp.diff(offsets), index))
 
 
-def interleaved(starts: Sequence[Array], counts: Sequence[Array], sizes: Sequence[int]) -> tuple[Array, Array]:
-    """The starts and offsets for `copy_ranges` that take one range in turn from each source of `sizes`."""
-    shifted = [start + base for start, base in zip(starts, itertools.accumulate(sizes, initial=0), strict=False)]
-    return jnp.stack(shifted, axis=1).ravel(), prefix(jnp.stack(counts, axis=1).ravel())
+def interleaved(offsets: Sequence[Array], sizes: Sequence[int]) -> tuple[Array, Array]:
+    """The starts and offsets for `copy_ranges` that take one row in turn from each source of `sizes`."""
+    starts = [one[:-1] + base for one, base in zip(offsets, itertools.accumulate(sizes, initial=0), strict=False)]
+    return jnp.stack(starts, axis=1).ravel(), prefix(jnp.stack([*map(jnp.diff, offsets)], axis=1).ravel())
 
 
 def _join_xla(joined: Array, *parts: Array, capacity: int) -> Array:
     sources, offsets = parts[::2], parts[1::2]
-    starts, runs = interleaved([one[:-1] for one in offsets], [*map(jnp.diff, offsets)], [*map(len, sources)])
+    starts, runs = interleaved(offsets, [*map(len, sources)])
     return copy_ranges(sources, starts, runs + joined[0], capacity)
 
 
@@ -43,22 +42,18 @@ def _items(values: Spec, capacity: int) -> Spec:
     return Spec((capacity, *values.shape[1:]), values.dtype)
 
 
-def _always(*_: Spec, **__: Any) -> bool:
-    return True
-
-
 _choose = Kernel(
-    "choose_rows", _choose_xla, lambda offsets, index: (index, Spec((len(index) + 1,), np.int32)), native=_always
+    "choose_rows", _choose_xla, lambda offsets, index: (index, Spec((len(index) + 1,), np.int32)), native=always
 )
 _ranks = Kernel(
-    "ranks", lambda mask, offsets: prefix(reduce(mask, offsets, "count")), lambda mask, offsets: offsets, native=_always
+    "ranks", lambda mask, offsets: prefix(reduce(mask, offsets, "count")), lambda mask, offsets: offsets, native=always
 )
 _longest = Kernel(
-    "longest", lambda offsets: jnp.diff(offsets).max(initial=0)[None], lambda _: Spec((1,), np.int32), native=_always
+    "longest", lambda offsets: jnp.diff(offsets).max(initial=0)[None], lambda _: Spec((1,), np.int32), native=always
 )
-_any = Kernel("any", lambda flags: flags.any(keepdims=True), lambda _: Spec((1,), bool), native=lambda _: True)
-_join = Kernel("join", _join_xla, lambda joined, values, *_, capacity: _items(values, capacity), native=_always)
-_pairs = Kernel("pair_members", _pairs_xla, lambda values, *_, capacity: [_items(values, capacity)] * 2, native=_always)
+_any = Kernel("any", lambda flags: flags.any(keepdims=True), lambda _: Spec((1,), bool), native=always)
+_join = Kernel("join", _join_xla, lambda joined, values, *_, capacity: _items(values, capacity), native=always)
+_pairs = Kernel("pair_members", _pairs_xla, lambda values, *_, capacity: [_items(values, capacity)] * 2, native=always)
 
 
 def choose_rows(offsets: Array, index: Array) -> tuple[Array, Array]:

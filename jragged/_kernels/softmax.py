@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jragged._core import dtypes
-from jragged._kernels.primitive import Kernel, Spec
+from jragged._kernels.primitive import Kernel, always
 from jragged._kernels.segments import expand, reduce
 from jragged._kernels.xla import slots
 
@@ -39,13 +39,9 @@ def _slope_xla(tangent: Array, weights: Array, offsets: Array) -> Array:
     return (w * (t - expand(reduce(w * t, offsets, "sum"), offsets, len(t)))).astype(tangent.dtype)
 
 
-def _always(*_: Spec, **__: Any) -> bool:
-    return True
-
-
-_centered = Kernel("centered", _centered_xla, lambda values, centers, offsets, op: centers, native=_always)
-_softmax = Kernel("softmax", _softmax_xla, lambda values, offsets, log: values, native=_always)
-_slope = Kernel("softmax_slope", _slope_xla, lambda tangent, weights, offsets: tangent, native=_always)
+_centered = Kernel("centered", _centered_xla, lambda values, centers, offsets, op: centers, native=always)
+_softmax = Kernel("softmax", _softmax_xla, lambda values, offsets, log: values, native=always)
+_slope = Kernel("softmax_slope", _slope_xla, lambda tangent, weights, offsets: tangent, native=always)
 
 
 def centered_sum(values: Array, centers: Array, offsets: Array, op: str) -> Array:

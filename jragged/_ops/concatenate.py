@@ -68,7 +68,7 @@ def _interleave(parts: Sequence[Ragged], room: Room, axis: int, **fit: Any) -> R
     require_alike(room.op, sources)
     sizes = [part.capacity for part in parts]
     if has_ragged(sources[0]) or sum(sizes) >= dtypes.MAX_SLOTS:
-        starts, runs = K.interleaved([one[:-1] for one in offsets], [*map(jnp.diff, offsets)], sizes)
+        starts, runs = K.interleaved(offsets, sizes)
         runs, capacity = room.fit(runs, axis, "the rows would hold", **fit)
         return wrap(copy_items(sources, starts, runs, capacity, room, axis, within=True), runs[:: len(parts)])
     joined, capacity = room.fit(functools.reduce(jnp.add, offsets), axis, "the rows would hold", **fit)

@@ -1,7 +1,7 @@
 // Gathering wide items by index, and its transpose. An index out of range reads zeros, and is dropped when adding.
 #pragma once
 
-#include "copy.h"
+#include "target.h"
 
 namespace jragged {
 namespace {

@@ -166,17 +166,13 @@ struct MaskTable {
 template <class T>
 constexpr MaskTable<T> kMasks;
 
-// `v` in the first `count` lanes and `rest` in the others. `count` lies between -3 and 4 vectors' worth.
+// `v` in the first `count` lanes and `fill` in the rest. `count` lies between -3 and 4 vectors' worth.
 template <class V>
-INLINE V First(int64_t count, V v, V rest) {
+INLINE V First(int64_t count, V v, Lane<V> fill) {
   using T = Lane<V>;
   using M = Vec<Bits<T>>;
   const M mask = Load(kMasks<T>.bits + 4 * kLanes<T> - count);
-  return V((M(v) & mask) | (M(rest) & ~mask));
-}
-template <class V>
-INLINE V First(int64_t count, V v, Lane<V> fill) {
-  return First(count, v, Splat(fill));
+  return V((M(v) & mask) | (M(Splat(fill)) & ~mask));
 }
 
 // Bit i of the result is lane i of a comparison.
