@@ -27,21 +27,17 @@ def sanitizer_libraries():
 def test_garbage_offsets_under_address_sanitizer(tmp_path):
     preload = sanitizer_libraries()
     built = tmp_path / "libjragged.so"
-    flags = [
-        "-std=c++17",
-        "-O1",
-        "-g1",
-        "-w",
-        "-fwrapv",
-        "-fno-strict-aliasing",
-        "-fsanitize=address",
-        "-shared",
-        "-fPIC",
-    ]
-    flags += ["-DJRAGGED_ENTRY=RunBaseline"]
-    if "avx2" in Path("/proc/cpuinfo").read_text().split():
-        flags += ["-mavx2", "-mfma"]  # It has all the baseline's loops, and some of its own.
-    subprocess.run(["g++", *flags, f"-I{jax.ffi.include_dir()}", *SOURCES.glob("*.cc"), "-o", built], check=True)
+    flags = ["g++", "-std=c++17", "-O1", "-g1", "-w", "-fwrapv", "-fno-strict-aliasing", "-fsanitize=address", "-fPIC"]
+    features, extra = Path("/proc/cpuinfo").read_text().split(), []
+    if "avx2" in features:
+        # The AVX2 copy has all the baseline's loops and some of its own, so it stands in for both.
+        flags += ["-mavx2", "-mfma", "-DRunAvx2=RunBaseline"]
+    if "avx512bw" in features:
+        extra = ["-DJRAGGED_X86", tmp_path / "avx512.o"]
+        widest = ["-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq", "-DJRAGGED_ENTRY=RunAvx512"]
+        subprocess.run([*flags, *widest, "-c", SOURCES / "kernels.cc", "-o", extra[1]], check=True)
+    flags += ["-shared", "-DJRAGGED_ENTRY=RunBaseline", f"-I{jax.ffi.include_dir()}"]
+    subprocess.run([*flags, *extra, *SOURCES.glob("*.cc"), "-o", built], check=True)
     environment = {
         **os.environ,
         "LD_PRELOAD": " ".join(preload),

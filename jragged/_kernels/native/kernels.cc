@@ -1,26 +1,36 @@
 // The table of kernels. This file is compiled once for each instruction set, with JRAGGED_ENTRY naming its entry point.
 // All else in it has internal linkage, so the copies cannot be mixed up.
+//
+// The AVX-512 copy holds only the kernels that arithmetic bounds. The rest load rows at any address, where every
+// 64-byte vector straddles two cache lines and short rows fill few lanes, so their AVX2 copy is faster.
 #include "attention.h"
+#include "draws.h"
+#include "matmul.h"
+#ifndef __AVX512F__
 #include "bag.h"
 #include "copy.h"
-#include "draws.h"
 #include "gather.h"
-#include "matmul.h"
 #include "offsets.h"
 #include "order.h"
 #include "positions.h"
 #include "segments.h"
 #include "select.h"
 #include "softmax.h"
+#endif
 
 bool jragged::JRAGGED_ENTRY(const Call& call) {
   static constexpr struct {
     const char* name;
     void (*run)(const Call&);
   } kKernels[] = {
+      {"draw", Draw},
+      {"matmul", RowMatmul},
+      {"outer", RowOuter},
+      {"attention", AttentionForward},
+      {"attention_backward", AttentionBackward},
+#ifndef __AVX512F__
       {"reduce", Reduce},
       {"argreduce", ArgReduce},
-      {"draw", Draw},
       {"centered", Centered},
       {"with_row", WithRow},
       {"scan", ScanKernel},
@@ -43,16 +53,17 @@ bool jragged::JRAGGED_ENTRY(const Call& call) {
       {"sort", Sort},
       {"argsort", ArgSort},
       {"top", Top},
-      {"matmul", RowMatmul},
-      {"outer", RowOuter},
       {"bag_sum", Bag<false>},
       {"bag_max", Bag<true>},
       {"bag_dots", BagDots},
-      {"attention", AttentionForward},
-      {"attention_backward", AttentionBackward},
+#endif
   };
   for (const auto& kernel : kKernels) {
     if (Is(call.kernel, kernel.name)) return kernel.run(call), true;
   }
+#ifdef __AVX512F__
+  return RunAvx2(call);
+#else
   return false;
+#endif
 }

@@ -48,7 +48,9 @@ struct BFloat16 {
 };
 
 INLINE Vec<float> Load(const BFloat16* from) {
-#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(JRAGGED_VECTOR_BYTES)
+#if defined(__AVX512F__)
+  return Vec<float>(_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)from)), 16));
+#elif defined(__AVX2__)
   return Vec<float>(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from)), 16));
 #else
   Vec<uint16_t, kLanes<float> > bits;

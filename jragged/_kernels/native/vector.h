@@ -21,9 +21,7 @@
 namespace jragged {
 namespace {
 
-#if defined(JRAGGED_VECTOR_BYTES)
-constexpr int kBytes = JRAGGED_VECTOR_BYTES;
-#elif defined(__AVX512F__)
+#if defined(__AVX512F__)
 constexpr int kBytes = 64;
 #elif defined(__AVX2__)
 constexpr int kBytes = 32;
