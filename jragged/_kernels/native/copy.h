@@ -21,8 +21,9 @@ void ExpandRows(const Call& call, const Array& items, const Array& out) {
     Reader<T> in(items);
     Writer<T> writer(out);
     for (Block block; task.Next(block);) {
-      Spread(block, out.width, in.Read(block.row, block.row + block.rows),
-             writer.Open(block.begin(), block.end(), block.item_limit), [](int64_t, auto item) { return item; });
+      Spread(
+          block, out.width, writer.Open(block.begin(), block.end(), block.item_limit),
+          [](int64_t, auto item) { return item; }, in.Read(block.row, block.row + block.rows));
       writer.Close();
     }
   };

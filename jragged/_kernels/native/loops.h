@@ -175,9 +175,9 @@ OUTLINE void Fold(const Block& block, int64_t width, const Stored* v, const T* c
   }
 }
 
-// out[i] = f(i, centers[row of i]), a vector at a time, where i counts the block's elements. `out` is no input of f.
-template <class T, class F>
-void Spread(const Block& block, int64_t width, const T* centers, T* out, F f) {
+// out[i] = f(i, centers[row of i]...), a vector at a time, where i counts the block's elements. f must not read `out`.
+template <class T, class F, class... Center>
+void Spread(const Block& block, int64_t width, T* out, F f, const Center*... centers) {
   constexpr int L = kLanes<T>;
   const int32_t* offsets = block.offsets;
   const int64_t rows = block.rows, begin = block.begin();
@@ -185,19 +185,21 @@ void Spread(const Block& block, int64_t width, const T* centers, T* out, F f) {
     return ForScalarRows<T>(
         block, out + block.items(),
         [=](int64_t first, const int32_t* starts, const Bits<T>*) LAMBDA {
-          UNROLL for (int i = 0; i < L; ++i) Store(out + starts[i], f(starts[i], Splat(centers[first + i])));
+          UNROLL for (int i = 0; i < L; ++i) Store(out + starts[i], f(starts[i], Splat(centers[first + i])...));
         },
         [=](int64_t r, int64_t start, int64_t length) LAMBDA {
-          MapRow(start, start + length, out,
-                 [f, center = Splat(centers[r])](int64_t i) LAMBDA { return f(i, center); });
+          auto fill = [=](auto... own) LAMBDA {
+            MapRow(start, start + length, out, [=](int64_t i) LAMBDA { return f(i, own...); });
+          };
+          fill(Splat(centers[r])...);
         });
   }
   for (int64_t r = 0; r < rows; ++r) {
-    const T* center = centers + r * width;
     for (int64_t i = (offsets[r] - begin) * width, stop = (offsets[r + 1] - begin) * width; i < stop; i += width) {
       ForColumns<T>(width, [&](auto vectors, int64_t c) {
         constexpr int count = vectors;
-        UNROLL for (int k = 0; k < count; ++k) Store(out + i + c + k * L, f(i + c + k * L, Load(center + c + k * L)));
+        UNROLL for (int k = 0; k < count; ++k)
+            Store(out + i + c + k * L, f(i + c + k * L, Load(centers + r * width + c + k * L)...));
       });
     }
   }

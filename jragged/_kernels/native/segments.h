@@ -182,18 +182,25 @@ void ScanKernel(const Call& call) {
   });
 }
 
-// Each element added to, less, times or over its row's item. The op starts with "r" if that item comes first.
+// Each element added to, less, times or over its row's item. The op starts with "r" if that item comes first. A fourth
+// operand has an item for each row too, which is subtracted before multiplying or dividing.
 void WithRow(const Call& call) {
   const Array &values = call.in[0], &out = call.out[0];
-  const bool is_reversed = call.op[0] == 'r';
+  const bool is_reversed = call.op[0] == 'r', is_centered = call.operands == 4;
   const char op = call.op[is_reversed];
   auto body = [&](Task& task) {
-    Reader<float> items(call.in[1]);
+    Reader<float> items(call.in[1]), centers(call.in[is_centered ? 3 : 1]);
     Transform<float>(task, values, out, [&](const Block& block, const float* v, float* to, float*, float*) {
-      auto spread = [&](auto f) { Spread(block, values.width, items.Read(block.row, block.row + block.rows), to, f); };
+      auto read = [&](Reader<float>& reader) { return reader.Read(block.row, block.row + block.rows); };
+      auto spread = [&](auto f, auto... more) { Spread(block, values.width, to, f, read(items), more...); };
+      auto load = [=](int64_t i) LAMBDA { return __builtin_prefetch(v + i + 1024), Load(v + i); };
+      if (is_centered) {
+        return spread([=](int64_t i, auto item, auto center)
+                          LAMBDA { return op == 'm' ? (load(i) - center) * item : (load(i) - center) / item; },
+                      read(centers));
+      }
       // Signs of 1 and -1 change no digit.
       const float own = op == 's' && is_reversed ? -1 : 1, other = op == 's' && !is_reversed ? -1 : 1;
-      auto load = [=](int64_t i) LAMBDA { return __builtin_prefetch(v + i + 1024), Load(v + i); };
       if (op == 'm') return spread([=](int64_t i, auto item) LAMBDA { return load(i) * item; });
       if (op != 'd') return spread([=](int64_t i, auto item) LAMBDA { return load(i) * own + item * other; });
       spread([=](int64_t i, auto item) LAMBDA { return is_reversed ? item / load(i) : load(i) / item; });

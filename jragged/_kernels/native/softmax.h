@@ -83,7 +83,7 @@ void SoftmaxRows(const Call& call) {
     const int64_t count = block.rows * width;
     if (!peak) Fold<Peak, Same, T>(block, width, v, nullptr, own);
     T* exps = call.log ? to : gaps;
-    Spread(block, width, peak ? peak : own, gaps, [=](int64_t i, auto top) { return Load(v + i) - top; });
+    Spread(block, width, gaps, [=](int64_t i, auto top) { return Load(v + i) - top; }, peak ? peak : own);
     Each(block.items() * width, exps, [=](int64_t i) {
       __builtin_prefetch(to + i, 1);
       return ExpOfNegative(Load(gaps + i));
@@ -94,10 +94,10 @@ void SoftmaxRows(const Call& call) {
       Fold<Sum, Same, T>(block, width, exps, nullptr, own);
     if (call.log) {
       for (int64_t i = 0; i < count; ++i) own[i] = sizeof(T) == 4 ? __builtin_logf(own[i]) : __builtin_log(own[i]);
-      Spread(block, width, own, to, [=](int64_t i, auto center) { return Load(gaps + i) - center; });
+      Spread(block, width, to, [=](int64_t i, auto center) { return Load(gaps + i) - center; }, own);
     } else {
       Each(count, own, [=](int64_t i) { return T(1) / Load(own + i); });
-      Spread(block, width, own, to, [=](int64_t i, auto center) { return Load(gaps + i) * center; });
+      Spread(block, width, to, [=](int64_t i, auto center) { return Load(gaps + i) * center; }, own);
     }
   };
   Rows rows(call, call.in[1], values);
@@ -134,8 +134,9 @@ void SoftmaxSlopeRows(const Call& call) {
         if (parts) std::memcpy((*parts)[block.slot], own, width * sizeof(T));
       }
       if (apply) {
-        Spread(block, width, parts ? (*parts)[block.slot] : own, to,
-               [=](int64_t i, auto mean) { return Load(w + i) * (Load(t + i) - mean); });
+        Spread(
+            block, width, to, [=](int64_t i, auto mean) { return Load(w + i) * (Load(t + i) - mean); },
+            parts ? (*parts)[block.slot] : own);
       }
     });
   };
