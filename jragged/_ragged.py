@@ -266,10 +266,11 @@ class Ragged:
             >>> jrg.arange([2]).block_until_ready().tolist()
             [[0, 1]]
         """
-        values = self._values
-        for leaf in (self._offsets, *jax.tree.leaves(values)) if type(values) is dict else (self._offsets, values):
-            if wait := getattr(leaf, "block_until_ready", None):
-                wait()
+        try:
+            self._offsets.block_until_ready()
+            self._values.block_until_ready()
+        except AttributeError:  # Records, or leaves on the host.
+            jax.block_until_ready(jax.tree.leaves(self))
         return self
 
     sum = _reduction("sum")

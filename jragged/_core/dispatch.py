@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 import operator
+import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -24,6 +25,18 @@ _PLACES: dict[int, int] = {}  # By id.
 _held: list[Any] = []  # So that those ids are not used again.
 _numbers: dict[Any, int] = {}
 _next_number = itertools.count(1).__next__
+
+
+class _Tracing(threading.local):
+    function: Callable[..., Any] | None = None  # The one whose eager program this thread is tracing.
+
+
+_tracing = _Tracing()
+
+
+def is_whole_program(op: Any) -> bool:
+    """Whether the `compiled` function `op` is being traced for an eager call, which nothing can differentiate."""
+    return _tracing.function is op.__wrapped__
 
 
 class Pair:
@@ -62,8 +75,11 @@ def _program(function: Callable[..., Any], structure: Any, aliases: Any, static:
         # jit forgets which arrays were one object, going in and coming out. Offsets that are need no check, and
         # values that pass through need no copy.
         leaves = inputs if aliases is None else [inputs[i] for i in aliases]
-        before = checks.count.traced
-        results, out = tree_flatten(function(*structure.unflatten(leaves), **dict(static)))
+        before, outer, _tracing.function = checks.count.traced, _tracing.function, function
+        try:
+            results, out = tree_flatten(function(*structure.unflatten(leaves), **dict(static)))
+        finally:
+            _tracing.function = outer
         known = {id(leaf): i for i, leaf in enumerate(inputs) if getattr(leaf, "ndim", 0)}
         fresh = list({id(leaf): leaf for leaf in results if id(leaf) not in known}.values())
         known.update({id(leaf): len(inputs) + i for i, leaf in enumerate(fresh)})
@@ -156,16 +172,16 @@ def compiled(function: Callable[P, R]) -> Callable[P, R]:
                 leaves += Pair.split(operand)
             elif operand is not None:
                 leaves.append(operand)
-        place = None
+        place, arrays = None, 0
         for leaf in leaves:
             if type(leaf) in _ARRAY_TYPES:
-                own = _PLACES.get(id(leaf.sharding))
+                own, arrays = _PLACES.get(id(leaf.sharding)), arrays + 1
                 if own is not None and own == (place := place or own):
                     continue
             elif type(leaf) in placement.SCALARS and _may_transfer():
                 continue
             return in_general(operands, static)
-        key = (*map(type, operands), *static, *static.values(), _aliases(leaves) if len(leaves) > 2 else None)
+        key = (*map(type, operands), *static, *static.values(), _aliases(leaves) if arrays > 2 else None)
         program = programs.get(key)
         if program is None:
             if len(programs) > 512:

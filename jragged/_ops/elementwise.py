@@ -15,10 +15,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jragged import _kernels as K
 from jragged._core import dtypes, placement
-from jragged._core.dispatch import compiled
+from jragged._core.dispatch import compiled, is_whole_program
 from jragged._ops.broadcast import PerRow, align, nest, pad_axes, written_out
 from jragged._ops.structure import map_stack, numbers, require_ragged
-from jragged._ragged import Ragged, is_ragged, slot_count
+from jragged._ragged import Ragged, is_ragged, slot_count, stack_ndim
 
 Operand = Ragged | ArrayLike
 _OPERANDS = Ragged, *placement.SCALARS, np.ndarray, np.generic, list, tuple, jax.Array
@@ -53,6 +53,22 @@ def _with_row(op: str, first: Any, second: Any) -> Array | None:
     return K.with_row(values, row.items, row.offsets, op, reverse=row is first)
 
 
+def _zero_spares(values: Array, count: Array) -> Array:
+    """`K.keep_live` for the end of an eager call.
+
+    On CPU, XLA hands a program of 1,000 operations or more to another thread, and waking that takes several times as
+    long as a small op. A mask counts as two operations an element, and a copy as none.
+    """
+
+    def by_copying(values: Array, count: Array) -> Array:
+        zeros = jnp.zeros_like(values)
+        return lax.dynamic_update_slice_in_dim(lax.concatenate([values, zeros], 0), zeros, count, 0)[: len(values)]
+
+    if values.size > 4096 or jax.typeof(values).weak_type:  # Copying would lose a weak type.
+        return K.keep_live(values, count)
+    return lax.platform_dependent(values, count, cpu=by_copying, default=K.keep_live)
+
+
 @compiled
 def _apply(*operands: Any, op: str, function: Callable[..., Array], static: tuple[Any, ...]) -> Ragged:
     def member(*operands: Any) -> Ragged:
@@ -64,6 +80,8 @@ def _apply(*operands: Any, op: str, function: Callable[..., Array], static: tupl
         capacity = builtins.max(slot_count(b) for b, x in zip(buffers, operands, strict=True) if is_ragged(x))
         if op in _PREDICATES:
             return nest(offsets, function(*buffers, *static))
+        if is_whole_program(_apply) and is_single:
+            return nest(offsets, _zero_spares(function(*buffers, *static), offsets[-1][-1]))
         live = K.iota(capacity) < offsets[-1][-1]
         ndim = builtins.max(map(jnp.ndim, buffers))
 
@@ -77,6 +95,7 @@ def _apply(*operands: Any, op: str, function: Callable[..., Array], static: tupl
 
     for x in filter(is_ragged, operands):
         numbers(op, x)
+    is_single = not any(map(stack_ndim, filter(is_ragged, operands)))
     shapes = [getattr(x, "shape", ()) for x in operands]
     return map_stack(op, member, *pad_axes(op, operands))
 
