@@ -82,6 +82,16 @@ def test_more_rows_than_a_block_or_a_task_takes(function, tolerance):
     compare(function, "float32", (140_003,), tolerance, nrows=9001)
 
 
+def test_bfloat16_results_round_to_nearest_and_ties_to_even():
+    every = np.arange(2**16, dtype=np.uint16).view(jnp.bfloat16)
+    values = every[(every.view(np.uint16) & 0x7F80) > 0x100]  # Not those near the subnormals, which XLA flushes.
+    factor, offsets = np.array([1.5], jnp.bfloat16), np.array([0, len(values)], np.int32)
+    with np.errstate(all="ignore"):
+        expected = (values.astype(np.float32) * 1.5).astype(jnp.bfloat16).astype(np.float32)
+    for _ in variants():
+        np.testing.assert_array_equal(np.asarray(K.with_row(values, factor, offsets, "multiply"), np.float32), expected)
+
+
 def test_offsets_of_more_rows_than_a_task_takes():
     rng = np.random.default_rng(0)
     lengths, index = rng.poisson(4, 100_001).astype(np.int32), rng.integers(0, 100_001, 70_003, np.int32)

@@ -15,6 +15,7 @@ class TableRows {
       : table_(table),
         ids_(ids),
         bytes_(ItemBytes(table)),
+        distance_(Clamp(32768 / Most<int64_t>(bytes_, 1), 8, 64)),
         direct_(table.type == Type::kF32 ? table.rows - DivideUp(kLanes<float>, table.width) : 0) {}
 
   const float* const* Read(int64_t begin, int64_t end) {
@@ -35,18 +36,18 @@ class TableRows {
 
   // The row that will be needed a little after item j. It is only good for prefetching.
   INLINE const float* Ahead(int64_t j) const {
-    return reinterpret_cast<const float*>(table_.data + Id(Least(j + 16, ids_.rows - 1)) * bytes_);
+    return reinterpret_cast<const float*>(table_.data + Id(Least(j + distance_, ids_.rows - 1)) * bytes_);
   }
   INLINE void Prefetch(int64_t j) const {
     const char* row = reinterpret_cast<const char*>(Ahead(j));
-    for (int64_t line = 0, size = Least<int64_t>(bytes_, 1024); line < size; line += 64) __builtin_prefetch(row + line);
+    for (int64_t line = 0, size = Least<int64_t>(bytes_, 1024); line < size; line += 64) Fetch(row + line);
   }
 
  private:
   INLINE int64_t Id(int64_t j) const { return Least<int64_t>(Elements<uint32_t>(ids_)[j], table_.rows - 1); }
 
   const Array table_, ids_;
-  const int64_t bytes_;
+  const int64_t bytes_, distance_;
   const int64_t direct_;  // The rows before this one are read in place.
   const float* rows_[kBagRun];
   Buffer<float> scratch_;
@@ -85,34 +86,28 @@ void BagOf(const Call& call) {
     const int32_t *head = head_of, *column = column_of;
     for (int64_t first = start, size = heads * span; first < stop; first += kBagRun) {
       const float* const* rows = table.Read(first, Least(first + kBagRun, stop));
-      // One pass over each table row, fetching a later one at the same pace, keeps memory busy all the time.
-      auto take = [=, &table](auto items, int64_t j) LAMBDA {
-        constexpr int count = items;
-        const float *item[count], *ahead[count], *weight = weights + j * heads;
-        Vec<float> only[count];
-        UNROLL for (int i = 0; i < count; ++i) {
-          item[i] = rows[j + i - first], ahead[i] = table.Ahead(j + i), only[i] = Splat(weight[i * heads]);
-        }
-        for (int64_t line = 0; line < size; line += 16) {
-          UNROLL for (int i = 0; i < count; ++i) __builtin_prefetch(ahead[i] + line);
-          UNROLL for (int k = 0; k < 16; k += L) {
-            const int64_t c = line + k;
-            if (c == size) break;
-            Vec<float> own = Load(values + c);
-            UNROLL for (int i = 0; i < count; ++i) {
-              const Vec<float> x = kHeads ? Load(item[i] + column[c / L]) * weight[i * heads + head[c / L]]
-                                          : Load(item[i] + c) * only[i];
-              const auto wins = ~(x <= own) & (own == own);
-              if (kMax) Store(slots + c, wins ? Splat(int32_t(j + i)) : Load(slots + c));
-              own = kMax ? (wins ? x : own) : own + x;
-            }
-            Store(values + c, own);
+      const int64_t end = Least(first + kBagRun, stop);
+      ForColumns<float, kMax ? 4 : 8, 4, 2>(size, [&](auto vectors, int64_t c) LAMBDA {
+        constexpr int count = vectors;
+        Vec<float> own[count];
+        Vec<int32_t> where[count];
+        UNROLL for (int k = 0; k < count; ++k) own[k] = Load(values + c + k * L), where[k] = Load(slots + c + k * L);
+        for (int64_t j = first; j < end; ++j) {
+          const float *item = rows[j - first], *weight = weights + j * heads, *ahead = table.Ahead(j);
+          UNROLL for (int k = 0; k < count * L; k += 16) Fetch(ahead + c + k);
+          UNROLL for (int k = 0; k < count; ++k) {
+            const Vec<float> x =
+                kHeads ? Load(item + column[c / L + k]) * weight[head[c / L + k]] : Load(item + c + k * L) * *weight;
+            const auto wins = ~(x <= own[k]) & (own[k] == own[k]);
+            if (kMax) where[k] = wins ? Splat(int32_t(j)) : where[k];
+            own[k] = kMax ? (wins ? x : own[k]) : own[k] + x;
           }
         }
-      };
-      int64_t j = first, end = Least(first + kBagRun, stop);
-      for (; j + 4 <= end; j += 4) take(std::integral_constant<int, 4>(), j);
-      for (; j < end; ++j) take(std::integral_constant<int, 1>(), j);
+        UNROLL for (int k = 0; k < count; ++k) {
+          Store(values + c + k * L, own[k]);
+          if (kMax) Store(slots + c + k * L, where[k]);
+        }
+      });
       sum.Take();
     }
     sum.Finish();

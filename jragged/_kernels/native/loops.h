@@ -12,11 +12,15 @@ namespace {
 // Vectors that a loop over wide items holds at once: four cache lines, if the registers allow.
 constexpr int kColumns = kBytes == 64 ? 4 : 8;
 
-// Calls f(count of vectors as a constant, first column) over a width, in rising order.
-template <class T, class F>
+// Calls f(count of vectors as a constant, first column) over a width, in rising order. The counts are kMost, then
+// each of kFewer, and then 1.
+template <class T, int kMost = kColumns, int... kFewer, class F>
 INLINE void ForColumns(int64_t width, F&& f) {
   int64_t c = 0;
-  for (; c + kColumns * kLanes<T> <= width; c += kColumns * kLanes<T>) f(std::integral_constant<int, kColumns>(), c);
+  auto take = [&](auto count) LAMBDA {
+    for (; c + count * kLanes<T> <= width; c += count * kLanes<T>) f(count, c);
+  };
+  take(std::integral_constant<int, kMost>()), (take(std::integral_constant<int, kFewer>()), ...);
   for (; c < width; c += kLanes<T>) f(std::integral_constant<int, 1>(), c);
 }
 
@@ -50,7 +54,7 @@ INLINE void ForScalarRows(const Block& block, const void* next, Few&& few, Many&
       const uint64_t over = LaneBits(sizes > kShort);
       bits |= over << (r - first);
       if (over == (1 << Least<int64_t>(N, rows - r)) - 1) continue;
-      for (int64_t i = 0; i < lines; ++i, ahead += 64) __builtin_prefetch(ahead);
+      for (int64_t i = 0; i < lines; ++i, ahead += 64) Fetch(ahead);
       Store(starts, Load(own) - begin);
       UNROLL for (int i = 0; i < N; ++i) lengths[i] = sizes[i];
       asm("" : "+m"(starts), "+m"(lengths));  // Loading these again is cheaper than taking lanes apart.
@@ -212,8 +216,8 @@ INLINE void Each(int64_t count, T* out, F f) {
 }
 
 // The running Op of each row.
-template <class Op, class T>
-OUTLINE void Scan(const Block& block, int64_t width, const T* v, T* out) {
+template <class Op, class T, class Stored>
+OUTLINE void Scan(const Block& block, int64_t width, const Stored* v, T* out) {
   constexpr int L = kLanes<T>;
   const int32_t* offsets = block.offsets;
   const int64_t rows = block.rows, begin = block.begin();

@@ -48,7 +48,7 @@ void ChooseRows(const Call& call) {
     const uint32_t *index = Elements<uint32_t>(call.in[1]), rows = call.in[0].rows - 1;
     int32_t *starts = Elements<int32_t>(call.out[0]), *lengths = Elements<int32_t>(call.out[1]) + 1;
     for (int64_t i = begin; i < end; ++i) {
-      __builtin_prefetch(offsets + index[Least(i + 48, end - 1)]);
+      Fetch(offsets + index[Least(i + 64, end - 1)]);
       const int32_t start = index[i] < rows ? offsets[index[i]] : 0, stop = index[i] < rows ? offsets[index[i] + 1] : 0;
       starts[i] = start, lengths[i] = stop - start;
     }

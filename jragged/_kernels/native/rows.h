@@ -46,7 +46,7 @@ INLINE int64_t RowsThatFit(const int32_t* offsets, int64_t most, int64_t reach, 
   Vec<int32_t> falls = {};
   int64_t count = 0;
   for (; count + 4 * L <= most && offsets[count + 4 * L] <= reach; count += 4 * L) {
-    __builtin_prefetch(offsets + count + kBlockRows), __builtin_prefetch(offsets + count + kBlockRows + 2 * L);
+    Fetch(offsets + count + kBlockRows), Fetch(offsets + count + kBlockRows + 2 * L);
     UNROLL for (int k = 0; k < 4; ++k) falls |= Load(offsets + count + k * L + 1) < Load(offsets + count + k * L);
   }
   const int64_t checked = count;

@@ -143,8 +143,10 @@ void Transform(Task& task, const Array& values, const Array& out, F body) {
   Writer<T> writer(out);
   Buffer<T> elements, items;
   for (Block block; task.Next(block);) {
-    body(block, in.Read(block.begin(), block.end()), writer.Open(block.begin(), block.end(), block.item_limit),
-         elements.Reserve(block.items() * values.width + 1), items.Reserve(block.rows * values.width));
+    T* const to = writer.Open(block.begin(), block.end(), block.item_limit);
+    T* const for_elements = elements.Reserve(block.items() * values.width + 1);
+    T* const for_rows = items.Reserve(block.rows * values.width);
+    in.With(block.begin(), block.end(), [&](const auto* v) { body(block, v, to, for_elements, for_rows); });
     writer.Close();
   }
 }
@@ -156,14 +158,14 @@ void ScanRows(const Call& call) {
   Rows rows(call, call.in[1], values);
   rows.ForShort([&](Task& task) {
     Transform<T>(task, values, out,
-                 [&](const Block& block, const T* v, T* to, T*, T*) { Scan<Op>(block, width, v, to); });
+                 [&](const Block& block, const auto* v, T* to, T*, T*) { Scan<Op>(block, width, v, to); });
   });
   auto carries = FoldPieces<Op, Same, T>(rows, values);
   CombinePieces<Op>(
       rows, carries, [&](int64_t i, Wide<T>* before) { WriteAs(before, carries.array, i * width, width); },
       [](auto...) {});
   rows.ForPieces([&](Task& task) {
-    Transform<T>(task, values, out, [&](const Block& block, const T* v, T* to, T* own, T*) {
+    Transform<T>(task, values, out, [&](const Block& block, const auto* v, T* to, T* own, T*) {
       Scan<Op>(block, width, v, own);
       const T* carry = carries[block.slot];
       if (width == 1)
@@ -190,7 +192,7 @@ void WithRow(const Call& call) {
   const char op = call.op[is_reversed];
   auto body = [&](Task& task) {
     Reader<float> items(call.in[1]), centers(call.in[is_centered ? 3 : 1]);
-    Transform<float>(task, values, out, [&](const Block& block, const float* v, float* to, float*, float*) {
+    Transform<float>(task, values, out, [&](const Block& block, const auto* v, float* to, float*, float*) {
       auto read = [&](Reader<float>& reader) { return reader.Read(block.row, block.row + block.rows); };
       auto spread = [&](auto f, auto... more) { Spread(block, values.width, to, f, read(items), more...); };
       auto load = [=](int64_t i) LAMBDA { return __builtin_prefetch(v + i + 1024), Load(v + i); };

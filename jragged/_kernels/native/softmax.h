@@ -8,8 +8,8 @@ namespace {
 
 // The softmax of whole rows of scalars. Short rows are transposed, so that each has a lane, and take two passes: in one
 // the processor would mostly wait. A longer row takes all its passes at once.
-template <class T>
-void SoftmaxScalars(const Block& block, const T* v, T* exps, T* out) {
+template <class T, class Stored>
+void SoftmaxScalars(const Block& block, const Stored* v, T* exps, T* out) {
   constexpr int L = kLanes<T>;
   auto exponentiate = [=](int64_t first, const int32_t* starts, const Bits<T>* lengths) LAMBDA {
     Vec<T> rows[L];
@@ -30,7 +30,7 @@ void SoftmaxScalars(const Block& block, const T* v, T* exps, T* out) {
     UNROLL for (int i = 0; i < L; ++i) Store(out + starts[i], rows[i]);
   };
   auto many = [=](int64_t, int64_t start, int64_t length) LAMBDA {
-    const T* row = v + start;
+    const Stored* row = v + start;
     const Vec<T> peak = Across<Peak>(FoldRow<Peak, T>(length, [=](int64_t i) LAMBDA { return Load(row + i); }));
     auto exp = [=](int64_t i) LAMBDA {
       // Memory is busy with later rows while this pass computes.
@@ -46,8 +46,8 @@ void SoftmaxScalars(const Block& block, const T* v, T* exps, T* out) {
 }
 
 // The same for items of whole vectors, with columns in the lanes.
-template <class T>
-void SoftmaxColumns(const Block& block, int64_t width, const T* v, T* out) {
+template <class T, class Stored>
+void SoftmaxColumns(const Block& block, int64_t width, const Stored* v, T* out) {
   constexpr int L = kLanes<T>;
   for (int64_t r = 0; r < block.rows; ++r) {
     const int64_t start = (block.offsets[r] - block.begin()) * width,
@@ -79,7 +79,7 @@ void SoftmaxRows(const Call& call) {
   const Array &values = call.in[0], &out = call.out[0];
   const int64_t width = values.width;
   // A piece brings its row's peak and total. A block of whole rows finds its own.
-  auto normalise = [&](const Block& block, const T* v, T* to, T* gaps, T* own, const T* peak, const T* total) {
+  auto normalise = [&](const Block& block, const auto* v, T* to, T* gaps, T* own, const T* peak, const T* total) {
     const int64_t count = block.rows * width;
     if (!peak) Fold<Peak, Same, T>(block, width, v, nullptr, own);
     T* exps = call.log ? to : gaps;
@@ -103,7 +103,7 @@ void SoftmaxRows(const Call& call) {
   Rows rows(call, call.in[1], values);
   rows.ForShort([&](Task& task) {
     Buffer<T> exps;
-    Transform<T>(task, values, out, [&](const Block& block, const T* v, T* to, T* gaps, T* own) {
+    Transform<T>(task, values, out, [&](const Block& block, const auto* v, T* to, T* gaps, T* own) {
       if (call.log || (width > 1 && width % kLanes<T>)) return normalise(block, v, to, gaps, own, nullptr, nullptr);
       if (width > 1) return SoftmaxColumns(block, width, v, to);
       SoftmaxScalars<T>(block, v, exps.Reserve(Most(block.items(), (block.rows + kLanes<int32_t>)*kLanes<T>)), to);
@@ -126,7 +126,7 @@ void SoftmaxSlopeRows(const Call& call) {
   // Blocks of whole rows do both steps at once. Pieces leave their sums in `parts`, and come back for the second.
   auto run = [&](Task& task, const PerPiece<T>* parts, bool sum, bool apply) {
     Reader<T> weights(call.in[1]);
-    Transform<T>(task, tangent, out, [&](const Block& block, const T* t, T* to, T* products, T* own) {
+    Transform<T>(task, tangent, out, [&](const Block& block, const auto* t, T* to, T* products, T* own) {
       const T* w = weights.Read(block.begin(), block.end());
       if (sum) {
         Each(block.items() * width, products, [=](int64_t i) { return Load(w + i) * Load(t + i); });

@@ -158,10 +158,12 @@ class KeyStage {
     return array;
   }
   const int32_t* Read(const Block& block) {
-    const int32_t* bits = keys_.is_float ? reinterpret_cast<const int32_t*>(floats_.Read(block.begin(), block.end()))
-                                         : integers_.Read(block.begin(), block.end());
     const int64_t count = block.items() * array_.width;
-    Each(count, scratch_.Reserve(count + 1), [bits, keys = keys_](int64_t i) { return keys.Encode(Load(bits + i)); });
+    auto encode = [count, to = scratch_.Reserve(count + 1), keys = keys_](const auto* v) {
+      Each(count, to, [=](int64_t i) { return keys.Encode(Vec<int32_t>(Load(v + i))); });
+    };
+    keys_.is_float ? floats_.With(block.begin(), block.end(), encode)
+                   : encode(integers_.Read(block.begin(), block.end()));
     return scratch_;
   }
   // Slots before `limit` may be overwritten.

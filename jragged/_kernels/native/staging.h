@@ -153,7 +153,7 @@ void ReadAs(const Array& from, int64_t first, int64_t count, T* __restrict to) {
     int64_t i = 0;
     if constexpr (std::is_same_v<decltype(type), BFloat16*> && std::is_same_v<T, float>) {
       for (; i + 32 <= count; i += 32) {
-        __builtin_prefetch(source + i + count);
+        Fetch(source + i + count);
         UNROLL for (int k = 0; k < 32; k += kLanes<T>) Store(to + i + k, Load(source + i + k));
       }
     }
@@ -161,25 +161,36 @@ void ReadAs(const Array& from, int64_t first, int64_t count, T* __restrict to) {
   });
 }
 
+// Rounds sixteen at a time, as their upper and lower halves, until it meets a NaN. Returns how many it has done.
+INLINE int64_t RoundMany([[maybe_unused]] const float* from, [[maybe_unused]] BFloat16* to,
+                         [[maybe_unused]] int64_t count) {
+  int64_t i = 0;
+#ifdef __AVX2__
+  using Halves = Vec<uint16_t, 16>;
+  const __m256i apart =
+      _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+  for (; i + 16 <= count; i += 16) {
+    const __m256 x = _mm256_loadu_ps(from + i), y = _mm256_loadu_ps(from + i + 8);
+    if (__builtin_expect(_mm256_movemask_ps(_mm256_cmp_ps(x, y, _CMP_UNORD_Q)), 0)) break;
+    const __m256i a = _mm256_shuffle_epi8(__m256i(x), apart), b = _mm256_shuffle_epi8(__m256i(y), apart);
+    const auto upper = Halves(_mm256_unpackhi_epi64(a, b));
+    const auto carry = Halves(_mm256_avg_epu16(_mm256_unpacklo_epi64(a, b), __m256i((upper & 1) | 0x7ffe))) >> 15;
+    Fetch(to + i + count);
+    Store(to + i, _mm256_permute4x64_epi64(__m256i(upper + carry), 0xd8));
+  }
+#endif
+  return i;
+}
+
 template <class T>
 void WriteAs(const T* __restrict from, const Array& to, int64_t first, int64_t count) {
+  int64_t done = 0;
+  if constexpr (std::is_same_v<T, float>) {
+    if (to.type == Type::kBF16) done = RoundMany(from, Elements<BFloat16>(to) + first, count);
+  }
   WithStorage(to.type, [&](auto* type) {
     auto* __restrict target = reinterpret_cast<decltype(type)>(to.data) + first;
-    int64_t i = 0;
-#ifdef __AVX2__
-    if constexpr (std::is_same_v<decltype(type), BFloat16*> && std::is_same_v<T, float>) {
-      auto round = [](const float* from) LAMBDA {
-        const __m256 x = _mm256_loadu_ps(from);
-        const auto wide = Vec<uint32_t, 8>(x);
-        return __m256i((x != x ? 0x7fc00000u : wide + 0x7fffu + (wide >> 16 & 1)) >> 16);
-      };
-      for (; i + 16 <= count; i += 16) {
-        __builtin_prefetch(target + i + count);
-        Store(target + i, _mm256_permute4x64_epi64(_mm256_packus_epi32(round(from + i), round(from + i + 8)), 0xd8));
-      }
-    }
-#endif
-    for (const int64_t n = count; i < n; ++i) target[i] = std::remove_pointer_t<decltype(type)>(from[i]);
+    for (int64_t i = done, n = count; i < n; ++i) target[i] = std::remove_pointer_t<decltype(type)>(from[i]);
   });
 }
 
@@ -191,7 +202,7 @@ class Lookahead {
       : element_(SizeOf(array.type)), next_(array.data + slot * array.width * element_), wanted_(next_) {}
   INLINE void Advance(int64_t elements) {
     for (wanted_ += Least<int64_t>(elements, 4096) * element_; next_ < wanted_; next_ += 128) {
-      __builtin_prefetch(next_, 0, 2), __builtin_prefetch(next_ + 64, 0, 2);
+      Fetch(next_), Fetch(next_ + 64);
     }
   }
   // For ForScalarRows, which fetches at its own pace.

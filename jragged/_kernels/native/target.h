@@ -12,10 +12,10 @@ INLINE void CopyLoosely(char* to, const char* from, int64_t size, const char* ne
   constexpr int kFirst = 32;
   auto copy = [=](int64_t at, int64_t bytes)
                   LAMBDA { UNROLL for (int k = 0; k < bytes; k += kBytes) Store(to + at + k, Load(from + at + k)); };
-  __builtin_prefetch(next), __builtin_prefetch(next + kFirst - 1);
+  Fetch(next), Fetch(next + kFirst - 1);
   copy(0, kFirst);
   for (int64_t i = kFirst; __builtin_expect(i < size, 0); i += kOvershoot) {
-    __builtin_prefetch(next + i + 63), __builtin_prefetch(next + i + 127);
+    Fetch(next + i + 63), Fetch(next + i + 127);
     __builtin_prefetch(to + i + 1024), __builtin_prefetch(to + i + 1088);
     copy(i, kOvershoot);
   }
@@ -39,7 +39,7 @@ class Target {
     INLINE void Copy(int64_t slot, const char* from, int64_t items, const char* next) const {
       char* const to = data + slot * bytes;
       if (!in_lines) return CopyLoosely(to, from, items * bytes, next);
-      for (int64_t i = 0; i < items * bytes; i += kLine) __builtin_prefetch(next + i), StreamLine(to + i, from + i);
+      for (int64_t i = 0; i < items * bytes; i += kLine) Fetch(next + i), StreamLine(to + i, from + i);
     }
   };
 

@@ -60,7 +60,11 @@ INLINE To BitCast(From from) {
   return to;
 }
 
-template <class T>
+// Asks for a line that lies far ahead or at random. The second-level cache can wait for many more at once than the
+// first.
+INLINE void Fetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+template <class T, class = std::enable_if_t<std::is_arithmetic_v<T>>>
 INLINE Vec<T> Load(const T* from) {
   Vec<T> v;
   std::memcpy(&v, from, sizeof v);
