@@ -38,6 +38,11 @@ def indexed(values, offsets):
     return results, K.bag_max(table, weights, noise, rows)
 
 
+def top_of_one_row(values, offsets):
+    ends = offsets[:: len(offsets) - 1]
+    return [K.top(values, ends, jnp.array([0, k])) for k in (1, 20)]
+
+
 def exercise(function, dtype, shape):
     """Runs `function` on seeded layouts, whole and damaged, and returns the number of calls."""
     jitted, calls = jax.jit(function), []
@@ -68,6 +73,7 @@ def main(path):
     jobs += [(cases.exact, "int8", (cases.CAPACITY,)), (cases.rounded, "float32", (140_000,))]
     jobs += [(cases.products, "float32", (300, 2, 19)), (cases.products, "bfloat16", (300, 2, 3))]
     jobs += [(indexed, "float32", (cases.CAPACITY,)), (indexed, "float32", (2000, 9))]
+    jobs += [(top_of_one_row, "float32", (140_000,)), (top_of_one_row, "bfloat16", (50_000, 3))]
     print(f"{sum(exercise(*job) for job in jobs)} calls survived")
 
 

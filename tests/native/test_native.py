@@ -82,6 +82,23 @@ def test_more_rows_than_a_block_or_a_task_takes(function, tolerance):
     compare(function, "float32", (140_003,), tolerance, nrows=9001)
 
 
+@pytest.mark.parametrize("k", [1, 4, 9, 300])
+@pytest.mark.parametrize(
+    ("dtype", "item"), [("float32", ()), ("int8", ()), ("bfloat16", (3,)), ("int32", (19,))], ids=str
+)
+def test_top_k_of_rows_that_threads_share(dtype, item, k):
+    size = 200_003 // math.prod(item)
+    lengths = [5, size, 0, size + 1]
+    values = np.random.default_rng(0).normal(0, 3, (sum(lengths), *item)).round().astype(jnp.dtype(dtype)) + 0
+    values[size + 4], values[size + 5] = 99, 99  # At the ends of the long rows. Most other values tie.
+    x, rows = jrg.from_lengths(jnp.asarray(values), lengths), np.split(values, np.cumsum(lengths)[:-1])
+    positions = [np.argsort(-row.astype(float), axis=0, kind="stable")[:k] for row in rows]
+    best = [np.take_along_axis(row, own, 0) for row, own in zip(rows, positions, strict=True)]
+    for _ in variants():
+        got = jrg.top_k(x, k, axis=1)
+        assert [part.tolist() for part in got] == [[row.tolist() for row in part] for part in (best, positions)]
+
+
 def test_bfloat16_results_round_to_nearest_and_ties_to_even():
     every = np.arange(2**16, dtype=np.uint16).view(jnp.bfloat16)
     values = every[(every.view(np.uint16) & 0x7F80) > 0x100]  # Not those near the subnormals, which XLA flushes.

@@ -114,33 +114,72 @@ void ZeroAfterKept(const Call& call) {
   for (int i = 0; i < 2; ++i) Zero(call, call.out[i], end, call.out[i].rows);
 }
 
+// As TopScalars, for keys of any width.
+void TopBlock(const Call& call, const Block& block, const int32_t* keys, const int32_t* kept, TopScratch& scratch,
+              int32_t* best, int32_t* order) {
+  const int64_t width = call.in[0].width;
+  if (width == 1) return TopScalars(call, block, keys, kept, scratch, best, order);
+  Lookahead next(call.in[0], block.end());
+  for (int64_t r = 0; r < block.rows; ++r) {
+    const int64_t length = block.offsets[r + 1] - block.offsets[r], wanted = kept[r + 1] - kept[r];
+    const int32_t* row = keys + (block.offsets[r] - block.begin()) * width;
+    const int64_t at = (kept[r] - kept[0]) * width;
+    if (wanted <= 10) {
+      (wanted <= 4 ? TopColumns<4> : TopColumns<10>)(row, length, width, wanted, best + at, order + at, next);
+      continue;
+    }
+    SortColumns<Ranked>(call, row, length, width, wanted, scratch.work, order + at, next);
+    for (int64_t i = at; i < at + wanted * width; i += width) {
+      for (int64_t c = 0; c < width; ++c) best[i + c] = row[order[i + c] * width + c];
+    }
+  }
+}
+
+KeyStage TopStage(const Call& call) { return {call.in[0], call.out[0], {call.in[0].type, true, true}}; }
+
+Block OneRow(const int32_t (&offsets)[2]) { return {offsets, 1, 0, 0, 0, 1, offsets[1]}; }
+
+// All threads choose from the pieces of one row, and then one chooses among their choices. Those stand in the row's
+// order where they are equal, so ties fall as they do in an uncut row.
+void TopOfPieces(const Call& call, const Block& row, int64_t pieces, int32_t wanted, int32_t* best, int32_t* order) {
+  const int64_t width = call.in[0].width, size = wanted * width;
+  const int32_t kept[] = {0, wanted}, all[] = {0, int32_t(pieces * wanted)};
+  Buffer<int32_t> keys(pieces * size), positions(pieces * size);
+  ParallelRanges(call, pieces, DivideUp(pieces, 4 * Most(call.threads, 1)), [&](int64_t first, int64_t last) {
+    KeyStage stage = TopStage(call);
+    TopScratch scratch;
+    Buffer<int32_t> own_best(size), own_order(size);  // TopBlock writes past its results.
+    for (int64_t p = first; p < last; ++p) {
+      const int32_t start = row.items() * p / pieces, end = row.items() * (p + 1) / pieces;
+      const int32_t piece[] = {row.offsets[0] + start, row.offsets[0] + end};
+      TopBlock(call, OneRow(piece), stage.Read(OneRow(piece)), kept, scratch, own_best, own_order);
+      for (int64_t i = 0; i < size; ++i) {
+        keys[p * size + i] = own_best[i], positions[p * size + i] = start + own_order[i];
+      }
+    }
+  });
+  TopScratch scratch;
+  TopBlock(call, OneRow(all), keys, kept, scratch, best, order);
+  for (int64_t i = 0; i < size; ++i) order[i] = positions[order[i] * width + i % width];
+}
+
 void TopRows(const Call& call) {
-  const Array& values = call.in[0];
-  const int64_t width = values.width;
-  Rows(call, call.in[1], values).ForWhole([&](Task& task) {
-    KeyStage stage(values, call.out[0], {values.type, true, true});
+  const int64_t width = call.in[0].width;
+  Rows(call, call.in[1], call.in[0]).ForWhole([&](Task& task) {
+    KeyStage stage = TopStage(call);
     Writer<int32_t> writer(call.out[1]);
     Buffer<int32_t> chosen;
     TopScratch scratch;
     for (Block block; task.Next(block);) {
-      const int32_t *keys = stage.Read(block), *kept = KeptOffsets(call, block);
+      const int32_t* kept = KeptOffsets(call, block);
       const int64_t begin = kept[0], end = kept[block.rows];
       const int64_t limit = Least<int64_t>(kept[block.slot_limit - block.row], call.out[0].rows);
       int32_t *const order = writer.Open(begin, end, limit), *const best = chosen.Reserve((end - begin) * width + 1);
-      Lookahead next(values, block.end());
-      if (width == 1) TopScalars(call, block, keys, kept, scratch, best, order);
-      for (int64_t r = 0; width > 1 && r < block.rows; ++r) {
-        const int64_t length = block.offsets[r + 1] - block.offsets[r], wanted = kept[r + 1] - kept[r];
-        const int32_t* row = keys + (block.offsets[r] - block.begin()) * width;
-        const int64_t at = (kept[r] - kept[0]) * width;
-        if (wanted <= 10) {
-          (wanted <= 4 ? TopColumns<4> : TopColumns<10>)(row, length, width, wanted, best + at, order + at, next);
-          continue;
-        }
-        SortColumns<Ranked>(call, row, length, width, wanted, scratch.work, order + at, next);
-        for (int64_t i = at; i < at + wanted * width; i += width) {
-          for (int64_t c = 0; c < width; ++c) best[i + c] = row[order[i + c] * width + c];
-        }
+      const int64_t pieces = block.items() / Most(kTaskElements / 4 / width, 16 * (end - begin + 1));
+      if (block.rows == 1 && end > begin && pieces >= 8) {
+        TopOfPieces(call, block, pieces, end - begin, best, order);
+      } else {
+        TopBlock(call, block, stage.Read(block), kept, scratch, best, order);
       }
       writer.Close();
       stage.Write(best, begin, end, limit);
