@@ -15,7 +15,9 @@ from setuptools.errors import CompileError
 SOURCES = Path("jragged/_kernels/native")
 # No -march=native, since a wheel must run anywhere, and no -ffast-math, which would break NaN and reorder sums.
 FLAGS = ["-std=c++17", "-O2", "-ftree-vectorize", "-g0", "-fwrapv", "-fno-strict-aliasing", "-ffp-contract=fast"]
-FLAGS += ["-fno-math-errno", "-fno-trapping-math", "-fvisibility=hidden", "-w"]
+FLAGS += ["-fno-math-errno", "-fno-trapping-math", "-fvisibility=hidden"]
+# Warnings are errors in tests/native/test_compilers.py. Here they would only be noise from the user's compiler.
+FLAGS += ["-w"]
 AVX2 = ["-mavx2", "-mfma", "-mbmi", "-mbmi2"]
 
 
@@ -40,7 +42,7 @@ class BuildKernels(build_ext):
         if jaxlib is None or jaxlib.origin is None or self.compiler.compiler_type != "unix":
             raise CompileError("the native kernels need jaxlib's headers, and GCC or Clang")
         sets = instruction_sets()
-        runtime = [f"-I{Path(jaxlib.origin).parent / 'include'}", *(["-DJRAGGED_X86"] if len(sets) > 1 else [])]
+        runtime = [f"-isystem{Path(jaxlib.origin).parent / 'include'}", *(["-DJRAGGED_X86"] if len(sets) > 1 else [])]
         jobs = [("runtime.cc", "runtime", runtime)]
         jobs += [("kernels.cc", entry, [f"-DJRAGGED_ENTRY={entry}", *flags]) for entry, flags in sets.items()]
 
@@ -65,6 +67,6 @@ if __name__ == "__main__":
     sources = sorted(map(str, SOURCES.glob("*.cc")))
     headers = sorted(map(str, SOURCES.glob("*.h")))
     setup(
-        ext_modules=[Extension("jragged._kernels.libjragged", sources, depends=headers, optional=True)],
+        ext_modules=[Extension("jragged._kernels.native.libjragged", sources, depends=headers, optional=True)],
         cmdclass={"build_ext": BuildKernels, "bdist_wheel": AnyPythonWheel},
     )

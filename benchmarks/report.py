@@ -17,7 +17,7 @@ import jax
 import jragged as jrg
 from benchmarks.ops import SEGMENT_OPS, SELECTION_OPS
 from benchmarks.workloads import NAMES
-from jragged._core import library
+from jragged._kernels.native import library
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 TITLES = {

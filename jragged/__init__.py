@@ -1,271 +1,162 @@
 """Ragged arrays for JAX: rows of different lengths that work under jit, vmap and grad."""
 
-from jragged import _display, nn, random, testing  # noqa: F401
-from jragged._asarray import asarray
-from jragged._core.options import kernels, options
-from jragged._files.batches import batches
-from jragged._files.memmap import open_memmap
-from jragged._files.whole import load, save
-from jragged._interop import export as _export  # noqa: F401
-from jragged._interop.arrow import from_arrow, to_arrow
-from jragged._interop.awkward import to_awkward
-from jragged._interop.torch import to_torch
-from jragged._ops import at as _at  # noqa: F401
-from jragged._ops import matmul as _matmul  # noqa: F401
-from jragged._ops.buffers import frombuffer
-from jragged._ops.build import from_lengths, from_offsets, from_padded, from_segment_ids
-from jragged._ops.combine import cartesian, combinations
-from jragged._ops.compare import allclose, array_equal
-from jragged._ops.concatenate import append, concatenate
-from jragged._ops.elementwise import (
-    abs,
-    acos,
-    acosh,
-    add,
-    asin,
-    asinh,
-    atan,
-    atan2,
-    atanh,
-    bitwise_and,
-    bitwise_invert,
-    bitwise_left_shift,
-    bitwise_or,
-    bitwise_right_shift,
-    bitwise_xor,
-    ceil,
-    clip,
-    conj,
-    copysign,
-    cos,
-    cosh,
-    divide,
-    equal,
-    exp,
-    expm1,
-    floor,
-    floor_divide,
-    greater,
-    greater_equal,
-    hypot,
-    imag,
-    isfinite,
-    isinf,
-    isnan,
-    less,
-    less_equal,
-    log,
-    log1p,
-    log2,
-    log10,
-    logaddexp,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    maximum,
-    minimum,
-    multiply,
-    negative,
-    nextafter,
-    not_equal,
-    positive,
-    pow,
-    real,
-    reciprocal,
-    remainder,
-    round,
-    sign,
-    signbit,
-    sin,
-    sinh,
-    sqrt,
-    square,
-    subtract,
-    tan,
-    tanh,
-    trunc,
-    where,
+# Every name below without an underscore is public. `name as name` tells type checkers so.
+import typing as _typing
+
+from jragged import _display, _pickles, nn as nn, random as random, testing as testing  # noqa: F401
+from jragged._asarray import asarray as asarray
+from jragged._core.options import kernels as kernels, options as options
+from jragged._files.batches import batches as batches
+from jragged._files.memmap import open_memmap as open_memmap
+from jragged._files.whole import load as load, save as save
+from jragged._interop.arrow import from_arrow as from_arrow, to_arrow as to_arrow
+from jragged._interop.awkward import to_awkward as to_awkward
+from jragged._interop.torch import to_torch as to_torch
+from jragged._ops import methods as _methods  # noqa: F401
+from jragged._ops.along.cumulative import (
+    associative_scan as associative_scan,
+    cummax as cummax,
+    cummin as cummin,
+    cumprod as cumprod,
+    cumsum as cumsum,
+    positions as positions,
 )
-from jragged._ops.fill import arange, full, full_like, ones_like, zeros_like
-from jragged._ops.filter import filter
-from jragged._ops.leave import padding_mask, segment_ids, to_padded
-from jragged._ops.mapping import map_elements
-from jragged._ops.order import argsort, searchsorted, sort, top_k, unique
-from jragged._ops.records import zip
-from jragged._ops.reduce import (
-    all,
-    any,
-    argmax,
-    argmin,
-    count_nonzero,
-    logsumexp,
-    max,
-    mean,
-    median,
-    min,
-    prod,
-    quantile,
-    std,
-    sum,
-    var,
+from jragged._ops.along.order import (
+    argsort as argsort,
+    searchsorted as searchsorted,
+    sort as sort,
+    top_k as top_k,
+    unique as unique,
 )
-from jragged._ops.reshape import flatten, stack, unflatten, unstack, windows
-from jragged._ops.running import associative_scan, cummax, cummin, cumprod, cumsum, log_softmax, positions, softmax
-from jragged._ops.slicing import diff, flip, roll
-from jragged._ops.take import take
-from jragged._ops.take_along import take_along_axis
-from jragged._ragged import Ragged
-from jragged._sharding import shard, unshard
-from jragged._vmap import vmap
+from jragged._ops.along.softmax import log_softmax as log_softmax, softmax as softmax
+from jragged._ops.building.fill import (
+    arange as arange,
+    full as full,
+    full_like as full_like,
+    ones_like as ones_like,
+    zeros_like as zeros_like,
+)
+from jragged._ops.building.from_buffer import frombuffer as frombuffer
+from jragged._ops.building.from_values import (
+    from_lengths as from_lengths,
+    from_offsets as from_offsets,
+    from_padded as from_padded,
+    from_segment_ids as from_segment_ids,
+)
+from jragged._ops.building.records import zip as zip
+from jragged._ops.elements.compare import allclose as allclose, array_equal as array_equal
+from jragged._ops.elements.elementwise import (
+    abs as abs,
+    acos as acos,
+    acosh as acosh,
+    add as add,
+    asin as asin,
+    asinh as asinh,
+    atan as atan,
+    atan2 as atan2,
+    atanh as atanh,
+    bitwise_and as bitwise_and,
+    bitwise_invert as bitwise_invert,
+    bitwise_left_shift as bitwise_left_shift,
+    bitwise_or as bitwise_or,
+    bitwise_right_shift as bitwise_right_shift,
+    bitwise_xor as bitwise_xor,
+    ceil as ceil,
+    clip as clip,
+    conj as conj,
+    copysign as copysign,
+    cos as cos,
+    cosh as cosh,
+    divide as divide,
+    equal as equal,
+    exp as exp,
+    expm1 as expm1,
+    floor as floor,
+    floor_divide as floor_divide,
+    greater as greater,
+    greater_equal as greater_equal,
+    hypot as hypot,
+    imag as imag,
+    isfinite as isfinite,
+    isinf as isinf,
+    isnan as isnan,
+    less as less,
+    less_equal as less_equal,
+    log as log,
+    log1p as log1p,
+    log2 as log2,
+    log10 as log10,
+    logaddexp as logaddexp,
+    logical_and as logical_and,
+    logical_not as logical_not,
+    logical_or as logical_or,
+    logical_xor as logical_xor,
+    maximum as maximum,
+    minimum as minimum,
+    multiply as multiply,
+    negative as negative,
+    nextafter as nextafter,
+    not_equal as not_equal,
+    positive as positive,
+    pow as pow,
+    real as real,
+    reciprocal as reciprocal,
+    remainder as remainder,
+    round as round,
+    sign as sign,
+    signbit as signbit,
+    sin as sin,
+    sinh as sinh,
+    sqrt as sqrt,
+    square as square,
+    subtract as subtract,
+    tan as tan,
+    tanh as tanh,
+    trunc as trunc,
+    where as where,
+)
+from jragged._ops.elements.mapping import map_elements as map_elements
+from jragged._ops.reducing.reduce import (
+    all as all,
+    any as any,
+    argmax as argmax,
+    argmin as argmin,
+    count_nonzero as count_nonzero,
+    logsumexp as logsumexp,
+    max as max,
+    mean as mean,
+    median as median,
+    min as min,
+    prod as prod,
+    quantile as quantile,
+    std as std,
+    sum as sum,
+    var as var,
+)
+from jragged._ops.reshaping.combine import cartesian as cartesian, combinations as combinations
+from jragged._ops.reshaping.concatenate import append as append, concatenate as concatenate
+from jragged._ops.reshaping.dense import (
+    padding_mask as padding_mask,
+    segment_ids as segment_ids,
+    to_padded as to_padded,
+)
+from jragged._ops.reshaping.reshape import (
+    flatten as flatten,
+    stack as stack,
+    unflatten as unflatten,
+    unstack as unstack,
+    windows as windows,
+)
+from jragged._ops.selecting.filter import filter as filter
+from jragged._ops.selecting.slicing import diff as diff, flip as flip, roll as roll
+from jragged._ops.selecting.take import take as take
+from jragged._ops.selecting.take_along import take_along_axis as take_along_axis
+from jragged._ragged import Ragged as Ragged
+from jragged._sharding import shard as shard, unshard as unshard
+from jragged._vmap import vmap as vmap
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Ragged",
-    "abs",
-    "acos",
-    "acosh",
-    "add",
-    "all",
-    "allclose",
-    "any",
-    "append",
-    "arange",
-    "argmax",
-    "argmin",
-    "argsort",
-    "array_equal",
-    "asarray",
-    "asin",
-    "asinh",
-    "associative_scan",
-    "atan",
-    "atan2",
-    "atanh",
-    "batches",
-    "bitwise_and",
-    "bitwise_invert",
-    "bitwise_left_shift",
-    "bitwise_or",
-    "bitwise_right_shift",
-    "bitwise_xor",
-    "cartesian",
-    "ceil",
-    "clip",
-    "combinations",
-    "concatenate",
-    "conj",
-    "copysign",
-    "cos",
-    "cosh",
-    "count_nonzero",
-    "cummax",
-    "cummin",
-    "cumprod",
-    "cumsum",
-    "diff",
-    "divide",
-    "equal",
-    "exp",
-    "expm1",
-    "filter",
-    "flatten",
-    "flip",
-    "floor",
-    "floor_divide",
-    "from_arrow",
-    "from_lengths",
-    "from_offsets",
-    "from_padded",
-    "from_segment_ids",
-    "frombuffer",
-    "full",
-    "full_like",
-    "greater",
-    "greater_equal",
-    "hypot",
-    "imag",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "kernels",
-    "less",
-    "less_equal",
-    "load",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "log_softmax",
-    "logaddexp",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "logsumexp",
-    "map_elements",
-    "max",
-    "maximum",
-    "mean",
-    "median",
-    "min",
-    "minimum",
-    "multiply",
-    "negative",
-    "nextafter",
-    "nn",
-    "not_equal",
-    "ones_like",
-    "open_memmap",
-    "options",
-    "padding_mask",
-    "positions",
-    "positive",
-    "pow",
-    "prod",
-    "quantile",
-    "random",
-    "real",
-    "reciprocal",
-    "remainder",
-    "roll",
-    "round",
-    "save",
-    "searchsorted",
-    "segment_ids",
-    "shard",
-    "sign",
-    "signbit",
-    "sin",
-    "sinh",
-    "softmax",
-    "sort",
-    "sqrt",
-    "square",
-    "stack",
-    "std",
-    "subtract",
-    "sum",
-    "take",
-    "take_along_axis",
-    "tan",
-    "tanh",
-    "testing",
-    "to_arrow",
-    "to_awkward",
-    "to_padded",
-    "to_torch",
-    "top_k",
-    "trunc",
-    "unflatten",
-    "unique",
-    "unshard",
-    "unstack",
-    "var",
-    "vmap",
-    "where",
-    "windows",
-    "zeros_like",
-    "zip",
-]
+if not _typing.TYPE_CHECKING:
+    __all__ = sorted(name for name in globals() if not name.startswith("_"))
+    _pickles.keep_loading({name: globals()[name] for name in __all__})

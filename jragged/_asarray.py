@@ -11,12 +11,11 @@ from jax.typing import DTypeLike
 
 from jragged._core import dtypes, placement
 from jragged._core.placement import Device
-from jragged._interop import foreign
-from jragged._ops import buffers, lists
-from jragged._ops.build import from_equal_rows
-from jragged._ops.capacity import with_capacity
-from jragged._ops.structure import map_fields
-from jragged._ragged import Capacity, Ragged, Values, is_ragged, levels, stack_ndim, wrap
+from jragged._interop import foreign, lists
+from jragged._ops.building.from_values import from_equal_rows
+from jragged._ragged import Capacity, Ragged, Values, buffers, is_ragged, levels, stack_ndim, wrap
+from jragged._ragged.capacity import with_capacity
+from jragged._ragged.structure import map_fields
 
 _OP = "asarray"
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jragged._core import checks, placement
-from jragged._ragged import Ragged, Values, levels, stack_ndim
+from jragged._ragged.array import Ragged, Values, implement, levels, stack_ndim
 
 _ROWS, _MEMBERS, _ITEMS, _FIELDS = 3, 1, 5, 4  # The most that are shown at each end.
 _WIDTH, _DEPTH, _BARS = 100, 5, 60
@@ -278,3 +278,7 @@ def html(x: Ragged) -> str:
         cells = _table_row("row", "length", "items", _FAINT) + _table_rows(rows)
         body = f'<table style="border-collapse:collapse;border:0;margin:0;font:inherit;color:inherit">{cells}</table>'
     return f'<div style="font:13px/1.4 monospace"><div><b>Ragged</b>{head}</div>{picture}{body}</div>'
+
+
+implement("__repr__", text)
+implement("_repr_html_", html)

@@ -12,10 +12,10 @@ from jax.typing import ArrayLike
 
 from jragged import _kernels as K
 from jragged._core import checks, dtypes
-from jragged._core.dispatch import compiled
-from jragged._ops.broadcast import nest, share_rows
-from jragged._ops.structure import map_stack, numbers, require_ragged, rowwise
 from jragged._ragged import Ragged, levels
+from jragged._ragged.broadcast import nest, share_rows
+from jragged._ragged.dispatch import compiled
+from jragged._ragged.structure import map_stack, numbers, require_ragged, rowwise
 
 __all__ = ["attention", "embedding_bag"]
 

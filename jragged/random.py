@@ -17,15 +17,16 @@ from jax.typing import DTypeLike
 
 from jragged import _kernels as K
 from jragged._core import checks, dtypes
-from jragged._core.dispatch import compiled
-from jragged._ops import elementwise
-from jragged._ops.broadcast import share_rows
-from jragged._ops.capacity import Room
-from jragged._ops.draws import Draws, keyed, takes_key
-from jragged._ops.items import gather_items
-from jragged._ops.order import search_rows
-from jragged._ops.reduce import argmax
-from jragged._ops.structure import (
+from jragged._ops.along.order import search_rows
+from jragged._ops.reducing.reduce import argmax
+from jragged._ops.selecting.take_along import take_inside_rows
+from jragged._ragged import Capacity, Ragged, elementwise, levels, wrap
+from jragged._ragged.broadcast import share_rows
+from jragged._ragged.dispatch import compiled
+from jragged._ragged.draws import Draws, keyed, takes_key
+from jragged._ragged.items import gather_items
+from jragged._ragged.sizing import Room
+from jragged._ragged.structure import (
     member_axis,
     numbers,
     ragged_member_axis,
@@ -34,8 +35,6 @@ from jragged._ops.structure import (
     require_ragged,
     with_flat,
 )
-from jragged._ops.take_along import take_inside_rows
-from jragged._ragged import Capacity, Ragged, levels, wrap
 
 __all__ = ["bernoulli", "categorical", "choice", "dropout", "normal", "permutation", "randint", "uniform"]
 
@@ -286,9 +285,10 @@ def choice(
 @keyed
 def _drawn(draws: Draws, logits: Ragged, *, axis: int) -> Any:
     values, chain = numbers(draws.op, logits), levels(logits)
-    if axis == len(chain) and draws.key.ndim == 1:
+    # The kernel takes a key for each of its own rows, which are not the outermost if the rows are nested.
+    if axis == len(chain) and (draws.key.ndim == 1 or len(chain) == 1):
         return rebuild(chain[:-1], K.draw(values, chain[-1].offsets, draws.key).astype(int))
-    return argmax(with_flat(logits, _gumbel(draws, chain, K.rounded_up(values))), axis)
+    return argmax(with_flat(logits, _gumbel(draws, chain, values)), axis)
 
 
 @compiled

@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jragged._core import dtypes, placement
-from jragged._ops.build import from_offsets
+from jragged._ops.building.from_values import from_offsets
 from jragged._ragged import Ragged, Values, is_ragged, stack_ndim
 
 if TYPE_CHECKING:

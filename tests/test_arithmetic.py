@@ -66,3 +66,8 @@ def test_eager_and_traced_results_are_alike_down_to_spare_slots_and_weak_types(f
     eager, traced = function(x).values, jax.jit(function)(x).values
     np.testing.assert_array_equal(eager, traced)
     assert jax.typeof(eager) == jax.typeof(traced) and not eager[3:].any()
+
+
+def test_a_chain_on_two_arrays_compares_their_rows_once():
+    x = jrg.asarray([[1.0, 2.0], [3.0]])
+    assert str(jax.make_jaxpr(lambda a, b: jrg.cumsum(a + b, 1) * b - a)(x, x + 1)).count("jragged_check") == 1

@@ -1,6 +1,8 @@
 """Inputs that other ragged libraries get wrong."""
 
+import inspect
 import math
+from pathlib import Path
 
 import chex
 import jax
@@ -105,12 +107,11 @@ def test_a_hundred_batches_trace_once():
 
 
 def test_the_table_names_every_op_on_rows():
-    elementwise = {
-        name for name in jrg.__all__ if getattr(getattr(jrg, name), "__module__", "").endswith("elementwise")
-    }
-    ops = {name for name in jrg.__all__ if getattr(getattr(jrg, name), "__module__", "").startswith("jragged._ops")}
+    files = {name: Path(inspect.getsourcefile(f)) for name, f in vars(jrg).items() if inspect.isfunction(f)}
+    ops = {name for name, file in files.items() if "_ops" in file.parts and file.name != "elementwise.py"}
+    assert "sum" in ops
     elsewhere = {"allclose", "array_equal", "full", "ones_like", "zeros_like"}
-    assert {name for name in ops - elementwise - elsewhere if not any(name in op.name for op in OPS)} == set()
+    assert {name for name in ops - elsewhere if not any(name in op.name for op in OPS)} == set()
 
 
 def test_a_count_just_below_int32_is_exact():

@@ -26,7 +26,7 @@ def train():
 def work(address, process_id, path):
     from jaxlib import _jax
 
-    from jragged._ops import host
+    from jragged._ragged import host
 
     # JAX has no setting for where gloo listens, which by default is wherever the host's name leads.
     _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")

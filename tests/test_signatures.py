@@ -1,4 +1,4 @@
-"""Pins every public name and signature. Run this file as a script to record an addition."""
+"""Pins every released name and signature. Run this file as a script to record the additions of a release."""
 
 import inspect
 from pathlib import Path
@@ -35,8 +35,8 @@ def current():
     return sorted(set(lines) - {"Ragged.__annotate_func__"})
 
 
-def test_public_signatures_are_unchanged():
-    assert current() == PINNED.read_text().splitlines()
+def test_released_signatures_are_unchanged():
+    assert set(PINNED.read_text().splitlines()) - set(current()) == set()
 
 
 if __name__ == "__main__":

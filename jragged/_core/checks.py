@@ -21,8 +21,8 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jragged._core import library, lowering
-from jragged._core.options import use_checks, use_native
+from jragged._core import kernel_sets, lowering
+from jragged._core.options import chosen_kernels, use_checks
 
 _FAILURE = re.compile(r"(ValueError|IndexError|OverflowError): (jragged\.[^\n]*)")
 
@@ -80,7 +80,7 @@ def require(
         return 0
     count.traced += 1
     arrays = lowering.vary_together(bad, *map(jnp.asarray, operands))
-    return _check_p.bind(*arrays, failure=_Failure(error, message, explain), native=use_native())
+    return _check_p.bind(*arrays, failure=_Failure(error, message, explain), kernels=chosen_kernels())
 
 
 def guard(offsets: Array, zero: Array | int) -> Array:
@@ -102,7 +102,7 @@ def original_error(error: Exception) -> Exception | None:
     return getattr(builtins, found[-1][0])(found[-1][1]) if found else None
 
 
-def _check_now(bad: Array, *operands: Array, failure: _Failure, native: bool) -> Array:
+def _check_now(bad: Array, *operands: Array, failure: _Failure, kernels: str) -> Array:
     if jax.device_get(bad).any():
         raise failure.exception(failure.numbers(*map(jnp.asarray, jax.device_get((bad, *operands)))))
     return jnp.any(bad).astype(jnp.int32)
@@ -114,9 +114,9 @@ def _check_batched(axis_data: Any, operands: Sequence[Array], axes: Sequence[int
     return _check_p.bind(*operands, **params), None
 
 
-def _lower_check(ctx: mlir.LoweringRuleContext, *operands: Any, failure: _Failure, native: bool) -> Any:
+def _lower_check(ctx: mlir.LoweringRuleContext, *operands: Any, failure: _Failure, kernels: str) -> Any:
     def fail(*operands: Array) -> Array:
-        return _raise_p.bind(failure.numbers(*operands), failure=failure, native=native)
+        return _raise_p.bind(failure.numbers(*operands), failure=failure, kernels=kernels)
 
     def check(bad: Array, *operands: Array) -> list[Array]:
         if bad.size == 0:
@@ -126,18 +126,8 @@ def _lower_check(ctx: mlir.LoweringRuleContext, *operands: Any, failure: _Failur
     return lowering.lower_untyped(ctx, check, *operands)
 
 
-def _lower_raise(ctx: Any, numbers: Any, *, failure: _Failure, native: bool, cpu: bool) -> Any:
-    if native and cpu:
-        text = f"{failure.error.__name__}: {failure.message}"
-        return jax.ffi.ffi_lowering(library.RAISE_TARGET)(ctx, numbers, message=text)
-
-    def callback(numbers: np.ndarray) -> Any:
-        raise failure.exception(numbers)
-
-    # With no sharding the callback runs on every device, so none is left waiting in a collective.
-    return mlir.emit_python_callback(
-        ctx, callback, None, [numbers], ctx.avals_in, ctx.avals_out, has_side_effect=False, returns_token=False
-    )[0]
+def _lower_raise(ctx: Any, numbers: Any, *, failure: _Failure, kernels: str, platform: str | None) -> Any:
+    return kernel_sets.lower(ctx, [numbers], "raise", kernels, platform, 0, {"failure": failure})
 
 
 def _zero_aval(like: Any, *_: Any, **__: Any) -> Any:
@@ -152,5 +142,5 @@ mlir.register_lowering(_check_p, _lower_check, cacheable=False)
 
 _raise_p = Primitive("jragged_raise")
 _raise_p.def_abstract_eval(_zero_aval)
-mlir.register_lowering(_raise_p, functools.partial(_lower_raise, cpu=False), cacheable=False)
-mlir.register_lowering(_raise_p, functools.partial(_lower_raise, cpu=True), platform="cpu", cacheable=False)
+for _platform in kernel_sets.PLATFORMS:
+    mlir.register_lowering(_raise_p, functools.partial(_lower_raise, platform=_platform), _platform, cacheable=False)

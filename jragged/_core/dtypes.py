@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
@@ -161,3 +162,8 @@ def as_indices(op: str, value: Any) -> Any:
     if isinstance(array, jax.Array) or np.can_cast(array.dtype, np.int32):
         return array
     return np.asarray(np.clip(array, -MAX_SLOTS if array.dtype.kind == "i" else 0, MAX_SLOTS)).astype(np.int32)
+
+
+def namesake_dtype(function: Any, values: jax.Array, **options: Any) -> np.dtype:
+    """The dtype that a `jnp` function gives for such values, or its error if it refuses them."""
+    return jax.eval_shape(functools.partial(function, **options), jax.ShapeDtypeStruct((1,), values.dtype)).dtype

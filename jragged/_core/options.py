@@ -5,34 +5,28 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Literal
 
 import jax
 
-from jragged._core import library
-
-KernelSet = Literal["native", "xla"]
+from jragged._core.kernel_sets import DEFINITIONS, SETS
 
 _checks = jax.make_user_context(os.environ.get("JRAGGED_CHECKS", "1").lower() not in ("0", "false", "off", "no"))
 _kernels = jax.make_user_context(os.environ.get("JRAGGED_KERNELS") or None)
 
 
-def _is_native(name: str | None, source: str) -> bool:
-    if name not in (None, "native", "xla"):
-        raise ValueError(f"jragged: {source} is {name!r}, but must be 'native' or 'xla'.")
-    if name == "xla":
-        return False
-    if library.load() is None and name == "native":
-        raise RuntimeError(
-            f"jragged: {source} asks for the native kernels, but they are not installed. "
-            "Install a C++17 compiler and reinstall jragged, or choose 'xla'."
-        )
-    return library.load() is not None
+def _require_usable(name: str, source: str) -> None:
+    if name not in SETS:
+        raise ValueError(f"jragged: {source} is {name!r}, but must be {' or '.join(map(repr, sorted(SETS)))}.")
+    if reason := SETS[name].why_missing():
+        raise RuntimeError(f"jragged: {source} asks for the {name} kernels, but {reason}, or choose {DEFINITIONS!r}.")
 
 
-def use_native() -> bool:
-    """Whether code traced now should call the C++ library when it runs on a CPU."""
-    return _is_native(_kernels.value, "JRAGGED_KERNELS")
+def chosen_kernels() -> str:
+    """The name of the kernel set for code that is traced now."""
+    if _kernels.value is not None:
+        _require_usable(_kernels.value, "JRAGGED_KERNELS")
+        return _kernels.value
+    return next((name for name, own in SETS.items() if own.is_default and not own.why_missing()), DEFINITIONS)
 
 
 def use_checks() -> bool:
@@ -41,7 +35,7 @@ def use_checks() -> bool:
 
 
 @contextlib.contextmanager
-def options(*, checks: bool | None = None, kernels: KernelSet | None = None) -> Iterator[None]:
+def options(*, checks: bool | None = None, kernels: str | None = None) -> Iterator[None]:
     """Change the settings inside a `with` block, for this thread.
 
     The settings are part of `jit`'s cache key, so a jitted function follows them. The environment variables
@@ -60,16 +54,17 @@ def options(*, checks: bool | None = None, kernels: KernelSet | None = None) -> 
         if checks is not None:
             stack.enter_context(_checks(bool(checks)))
         if kernels is not None:
-            _is_native(kernels, "options(kernels=...)")
+            _require_usable(kernels, "options(kernels=...)")
             stack.enter_context(_kernels(kernels))
         yield
 
 
-def kernels() -> KernelSet:
+def kernels() -> str:
     """The kernel set that arrays on the default backend use: `"native"` or `"xla"`.
 
     Examples:
         >>> jrg.kernels() in ("native", "xla")
         True
     """
-    return "native" if use_native() and jax.default_backend() == "cpu" else "xla"
+    name = chosen_kernels()
+    return name if SETS[name].applies_to(jax.default_backend()) else DEFINITIONS

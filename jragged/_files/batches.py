@@ -15,9 +15,8 @@ from jragged import _sharding
 from jragged._core import dtypes, placement
 from jragged._core.placement import Device
 from jragged._files import memmap, packing, shuffle
-from jragged._ops import host
-from jragged._ops.structure import map_fields
-from jragged._ragged import Capacity
+from jragged._ragged import Capacity, host
+from jragged._ragged.structure import map_fields
 
 _OP = "batches"
 

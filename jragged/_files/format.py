@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jragged._core import optional
-from jragged._ops import host
-from jragged._ragged import is_ragged, stack_ndim, wrap
+from jragged._ragged import host, is_ragged, stack_ndim, wrap
 
 VERSION = 1
 

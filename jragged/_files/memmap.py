@@ -13,9 +13,8 @@ import numpy as np
 
 from jragged._files import format
 from jragged._files.whole import Path
-from jragged._ops import host
-from jragged._ops.structure import map_fields
-from jragged._ragged import is_ragged
+from jragged._ragged import host, is_ragged
+from jragged._ragged.structure import map_fields
 
 _OP = "open_memmap"
 

@@ -13,9 +13,7 @@ import numpy as np
 
 from jragged._core import dtypes
 from jragged._files.shuffle import Order
-from jragged._ops import capacity as capacities
-from jragged._ops import host
-from jragged._ragged import is_ragged
+from jragged._ragged import capacity as capacities, host, is_ragged
 
 _OP = "batches"
 _RUN = 64  # The sample is this many runs of this many rows: few pages of a file, spread over all of it.

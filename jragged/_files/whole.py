@@ -19,8 +19,7 @@ import numpy as np
 from jragged._core import dtypes, optional, placement
 from jragged._core.placement import Device
 from jragged._files import format
-from jragged._ops import host
-from jragged._ragged import Ragged
+from jragged._ragged import Ragged, host
 
 Path = str | os.PathLike[str]
 

@@ -12,8 +12,7 @@ from jax.typing import DTypeLike
 from jragged._core import dtypes, optional, placement
 from jragged._core.placement import Device
 from jragged._interop import transfer
-from jragged._ops import host
-from jragged._ragged import is_ragged, wrap
+from jragged._ragged import host, is_ragged, wrap
 
 
 def is_arrow(obj: Any) -> bool:

@@ -8,8 +8,7 @@ import numpy as np
 
 from jragged._core import optional
 from jragged._interop import transfer
-from jragged._ops import host
-from jragged._ragged import is_ragged, wrap
+from jragged._ragged import host, is_ragged, wrap
 
 
 def _read(op: str, ak: Any, layout: Any, path: tuple[str, ...], *, as_rows: bool = False) -> Any:

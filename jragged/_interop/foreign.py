@@ -9,8 +9,7 @@ import numpy as np
 from jragged._core.optional import is_instance
 from jragged._core.placement import Device
 from jragged._interop import arrow, awkward, torch, transfer
-from jragged._ops import buffers
-from jragged._ragged import Ragged, wrap
+from jragged._ragged import Ragged, buffers, wrap
 
 
 def _from_sparse(op: str, matrix: Any, dtype: Any, copy: bool | None, device: Device | None) -> Ragged:

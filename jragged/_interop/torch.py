@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jragged._core import optional
-from jragged._interop import transfer
-from jragged._ops import buffers, host, lists
-from jragged._ops.structure import has_ragged, require_ragged
-from jragged._ragged import Ragged, wrap
+from jragged._interop import lists, transfer
+from jragged._ragged import Ragged, buffers, host, wrap
+from jragged._ragged.structure import has_ragged, require_ragged
 
 
 def _view(op: str, tensor: Any) -> np.ndarray:

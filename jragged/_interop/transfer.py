@@ -9,9 +9,8 @@ import numpy as np
 
 from jragged._core import dtypes
 from jragged._core.placement import Device
-from jragged._ops import buffers, host
-from jragged._ops.structure import map_fields, require_ragged
-from jragged._ragged import is_ragged, slot_count, wrap
+from jragged._ragged import buffers, host, is_ragged, slot_count, wrap
+from jragged._ragged.structure import map_fields, require_ragged
 
 
 def name_of(path: Sequence[str]) -> str:

@@ -1,31 +1,49 @@
-"""Layer 2: the closed set of segment kernels, on plain arrays and one batch member.
+"""The closed set of segment kernels, on plain arrays and one batch member.
 
 `values` is `[capacity, *item]` and `offsets` is `int32[nrows + 1]`. No kernel lets a spare slot reach a result or a
-gradient.
+gradient. The files here say what each kernel is: its shapes and its derivatives. Each folder is a kernel set.
 """
 
-from jragged._kernels.arithmetic import ARITHMETIC, with_row
-from jragged._kernels.attention import attention
-from jragged._kernels.bag import bag_max, bag_sum
-from jragged._kernels.copy import compress, copy_ranges, live_flags
-from jragged._kernels.draws import as_uniform, draw, random_words, with_gumbel
-from jragged._kernels.gather import gather, gather_columns, group, scatter_add
-from jragged._kernels.matmul import row_matmul, row_outer
-from jragged._kernels.pairs import reduce_pairs
-from jragged._kernels.rows import any_true, choose_rows, interleaved, join, longest, pair_members, ranks
-from jragged._kernels.segments import argreduce, expand, mirrored, positions, prefix, reduce, row_ids, scan
-from jragged._kernels.softmax import centered_sum, softmax
-from jragged._kernels.sort import argsort, sort, top
-from jragged._kernels.threefry import threefry
-from jragged._kernels.xla.segments import head_flags, scan_from_heads
-from jragged._kernels.xla.slots import column, iota, keep, keep_live, rounded_up
-from jragged._kernels.xla.sweep import Tile
-
-__all__ = [
-    "ARITHMETIC", "Tile", "any_true", "argreduce", "argsort", "as_uniform", "attention", "bag_max", "bag_sum",
-    "centered_sum", "choose_rows", "column", "compress", "copy_ranges", "draw", "expand", "gather", "gather_columns",
-    "group", "head_flags", "interleaved", "iota", "join", "keep", "keep_live", "live_flags", "longest", "mirrored",
-    "pair_members", "positions", "prefix", "random_words", "ranks", "reduce", "reduce_pairs", "rounded_up", "row_ids",
-    "row_matmul", "row_outer", "scan", "scan_from_heads", "scatter_add", "softmax", "sort", "threefry", "top",
-    "with_gumbel", "with_row",
-]  # fmt: skip
+from jragged._kernels import native as native, xla as xla
+from jragged._kernels.arithmetic import ARITHMETIC as ARITHMETIC, with_row as with_row
+from jragged._kernels.attention import attention as attention
+from jragged._kernels.bag import bag_max as bag_max, bag_sum as bag_sum
+from jragged._kernels.copy import compress as compress, copy_ranges as copy_ranges, zero_spares as zero_spares
+from jragged._kernels.draws import (
+    as_uniform as as_uniform,
+    draw as draw,
+    random_words as random_words,
+    with_gumbel as with_gumbel,
+)
+from jragged._kernels.gather import (
+    gather as gather,
+    gather_columns as gather_columns,
+    group as group,
+    scatter_add as scatter_add,
+)
+from jragged._kernels.matmul import row_matmul as row_matmul, row_outer as row_outer
+from jragged._kernels.pairs import Tile as Tile, reduce_pairs as reduce_pairs
+from jragged._kernels.rows import (
+    any_true as any_true,
+    choose_rows as choose_rows,
+    interleaved as interleaved,
+    join as join,
+    longest as longest,
+    pair_members as pair_members,
+    ranks as ranks,
+)
+from jragged._kernels.segments import (
+    argreduce as argreduce,
+    expand as expand,
+    mirrored as mirrored,
+    positions as positions,
+    prefix as prefix,
+    reduce as reduce,
+    row_ids as row_ids,
+    scan as scan,
+)
+from jragged._kernels.slots import column as column, iota as iota, keep as keep, keep_live as keep_live
+from jragged._kernels.softmax import centered_sum as centered_sum, softmax as softmax
+from jragged._kernels.sort import argsort as argsort, sort as sort, top as top
+from jragged._kernels.threefry import threefry as threefry
+from jragged._kernels.xla.tiles import head_flags as head_flags, scan_from_heads as scan_from_heads

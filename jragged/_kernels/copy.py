@@ -6,56 +6,30 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jragged._core.options import use_native
-from jragged._kernels import ffi
-from jragged._kernels.gather import gather, scatter_add
-from jragged._kernels.primitive import Kernel, Spec
-from jragged._kernels.segments import expand, prefix
-from jragged._kernels.xla import slots
-
-_ROUND = 64 * 3 * 5 * 7
-
-
-def _source_slots(starts: Array, counts: Array, offsets: Array, capacity: int, step: int) -> Array:
-    """For each slot of the copy, the slot that it comes from, or -1."""
-    slot = slots.iota(capacity)
-    ends = expand(offsets[:-1] + counts, offsets, capacity) if len(counts) == len(starts) else offsets[-1]
-    index = expand(starts - offsets[:-1] * step, offsets, capacity) + slot * step
-    return jnp.where((slot >= offsets[0]) & (slot < ends), index, -1)
-
-
-def _ranges_xla(starts: Array, counts: Array, offsets: Array, *sources: Array, capacity: int, step: int) -> Array:
-    return gather(jnp.concatenate(sources), _source_slots(starts, counts, offsets, capacity, step))
-
-
-def _add_ranges_xla(starts: Array, counts: Array, offsets: Array, values: Array, *, size: int, step: int) -> Array:
-    return scatter_add(values, _source_slots(starts, counts, offsets, len(values), step), size)
+from jragged._core.kernel_sets import Spec
+from jragged._kernels import slots
+from jragged._kernels.gather import gather
+from jragged._kernels.kernel import Kernel
+from jragged._kernels.segments import prefix
 
 
 def _destinations(mask: Array) -> Array:
     return jnp.where(mask, prefix(mask.astype(jnp.int32))[:-1], -1)
 
 
-def _compress_xla(values: Array, mask: Array) -> Array:
-    return slots.put(jnp.zeros_like(values), mask, lax.cumsum(mask.astype(jnp.int32)) - 1, values)
-
-
 _ranges = Kernel(
     "ranges",
-    _ranges_xla,
     lambda starts, counts, offsets, source, *_, capacity, step: Spec((capacity, *source.shape[1:]), source.dtype),
-    native=lambda *_, **__: True,
 )
 _add_ranges = Kernel(
-    "add_ranges",
-    _add_ranges_xla,
-    lambda starts, counts, offsets, values, size, step: Spec((size, *values.shape[1:]), values.dtype),
-    native=lambda starts, counts, offsets, values, **_: values.dtype.name in ffi.FLOATS[2:],
+    "add_ranges", lambda starts, counts, offsets, values, size, step: Spec((size, *values.shape[1:]), values.dtype)
 )
-_compress = Kernel("compress", _compress_xla, lambda values, mask: values, native=lambda *_: True)
+_zero_spares = Kernel("zero_spares", lambda values, count: values)
+_compress = Kernel("compress", lambda values, mask: values)
 
 
 def copy_ranges(
@@ -77,22 +51,11 @@ def copy_ranges(
     return _ranges(starts, counts, offsets, *sources, capacity=capacity, step=step)
 
 
-def live_flags(mask: Array, count: Array) -> Array:
-    """`keep_live` for booleans that elementwise work makes and a kernel reads.
-
-    XLA on CPU vectorises that work only if it divides evenly among the threads, so it gets a round part and the rest.
-    """
-    size, cut = len(mask), len(mask) - len(mask) % _ROUND
-    if size < 16 * _ROUND or not use_native():
-        return slots.keep_live(mask, count)
-
-    def in_parts() -> Array:
-        bounds = jnp.array([0, cut, size], jnp.int32)
-        return copy_ranges(
-            [mask[:cut], mask[cut:]] if cut < size else [mask], bounds[:2], jnp.minimum(bounds, count), size
-        )
-
-    return lax.platform_dependent(cpu=in_parts, default=lambda: slots.keep_live(mask, count))
+def zero_spares(values: Array, count: Array) -> Array:
+    """`keep_live` as a kernel, for the end of a stretch of elementwise work, where a CPU has faster ways."""
+    if jax.typeof(values).weak_type:  # A kernel's results are never weakly typed.
+        return slots.keep_live(values, count)
+    return _zero_spares(values, count)
 
 
 def compress(values: Array, mask: Array) -> Array:

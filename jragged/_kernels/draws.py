@@ -10,11 +10,10 @@ import numpy as np
 from jax import Array, lax
 
 from jragged._core import dtypes
-from jragged._kernels import ffi
-from jragged._kernels.primitive import Kernel, Spec
-from jragged._kernels.segments import argreduce, per_row
+from jragged._kernels import slots
+from jragged._kernels.kernel import Kernel
+from jragged._kernels.segments import per_row
 from jragged._kernels.threefry import threefry
-from jragged._kernels.xla import slots
 
 
 def random_words(key: Array, counts: Array, item: tuple[int, ...]) -> tuple[Array, Array]:
@@ -42,20 +41,12 @@ def with_gumbel(logits: Array, words: tuple[Array, Array]) -> Array:
     return lax.stop_gradient(logits).astype(wide) - jnp.log(-jnp.log(unit))
 
 
-def _draw_xla(logits: Array, offsets: Array, key: Array) -> Array:
-    logits = slots.rounded_up(logits)
-    return argreduce(with_gumbel(logits, random_words(key, slots.iota(len(logits)), logits.shape[1:])), offsets, "max")
-
-
-def _is_narrow_float(logits: Spec, *_: Spec) -> bool:
-    return logits.dtype.name in ffi.FLOATS[:3] and math.prod(logits.shape[1:]) < 2**30
-
-
-_draw = Kernel(
-    "draw", _draw_xla, lambda logits, offsets, key: per_row(logits, offsets, np.int32), native=_is_narrow_float
-)
+_draw = Kernel("draw", lambda logits, offsets, key: per_row(logits, offsets, np.int32))
 
 
 def draw(logits: Array, offsets: Array, key: Array) -> Array:
-    """The int32 position in each row of the greatest of `with_gumbel`, or -1 in an empty row. `key` is two words."""
+    """The int32 position in each row of the greatest of `with_gumbel`, or -1 in an empty row.
+
+    `key` is two words, or two for each row.
+    """
     return _draw(logits, offsets, key)

@@ -6,23 +6,33 @@ The derivative of such a sum is another, so this one kernel is differentiable an
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jragged._kernels.primitive import Kernel, Spec, jvp_of
-from jragged._kernels.xla.slots import keep
-from jragged._kernels.xla.sweep import Band, Side, Tile, sweep
+from jragged._core.kernel_sets import Spec
+from jragged._kernels.kernel import Kernel, jvp_of
+from jragged._kernels.slots import keep
 
 LEFT, RIGHT, SHARED = range(3)
 
 
+Band = tuple[int | None, int | None]
+
+
+class Tile(NamedTuple):
+    """Consecutive items of one row. Slots past the row's end repeat the tile's first item."""
+
+    arrays: Sequence[Array]
+    positions: Array
+    live: Array
+
+
 @dataclasses.dataclass(frozen=True)
-class _Job:
+class Job:
     """`function(frame, *operands)` gives a tile's share of each result; `frame` is both tiles, without their arrays."""
 
     function: Callable[..., Sequence[Array]]
@@ -34,35 +44,7 @@ class _Job:
     lanes: int
 
 
-def _pairs_xla(left_offsets: Array, right_offsets: Array, *operands: Array, job: _Job) -> list[Array]:
-    groups = [[x for x, kind in zip(operands, job.operands, strict=True) if kind == k] for k in (LEFT, RIGHT, SHARED)]
-    sides = [Side(groups[LEFT], left_offsets, job.tiles[0]), Side(groups[RIGHT], right_offsets, job.tiles[1])]
-    results: dict[int, Array] = {}
-
-    def run(own: int, with_shared: bool) -> None:
-        mine = [i for i, (kind, _) in enumerate(job.results) if kind == own]
-        shared = [i for i, (kind, _) in enumerate(job.results) if kind == SHARED and with_shared]
-
-        def visit(*tiles: Tile) -> tuple[list[Array], list[Array]]:
-            left, right = tiles if own == LEFT else tiles[::-1]
-            arrays = [iter(left.arrays), iter(right.arrays), iter(groups[SHARED])]
-            frame = left._replace(arrays=()), right._replace(arrays=())
-            shares = job.function(frame, *(next(arrays[kind]) for kind in job.operands))
-            return [shares[i] for i in mine], [shares[i] for i in shared]
-
-        if mine or shared:
-            band = job.band if own == LEFT else job.band[::-1]
-            found = sweep(visit, sides[own], sides[1 - own], band=band, op=job.op, lanes=job.lanes)
-            results.update(zip(mine + shared, itertools.chain(*found), strict=True))
-
-    # Shared results go with a sweep that is needed anyway.
-    has_left = any(kind == LEFT for kind, _ in job.results)
-    run(LEFT, has_left)
-    run(RIGHT, not has_left)
-    return [results[i] for i in range(len(job.results))]
-
-
-_pairs = Kernel("pairs", _pairs_xla, lambda *_, job: [spec for _, spec in job.results], loops=True)
+_pairs = Kernel("pairs", lambda *_, job: [spec for _, spec in job.results])
 
 
 def reduce_pairs(
@@ -107,11 +89,11 @@ def reduce_pairs(
     results = tuple((LEFT, Spec((len(left[0]), *share.shape[1:]), share.dtype)) for share in shares)
     if op != "sum":
         operands = jax.lax.stop_gradient(operands)
-    return _pairs.bind(left_offsets, right_offsets, *operands, job=_Job(flat, kinds, results, tiles, band, op, lanes))
+    return _pairs.bind(left_offsets, right_offsets, *operands, job=Job(flat, kinds, results, tiles, band, op, lanes))
 
 
 @_pairs.defjvp
-def _pairs_jvp(primals: Sequence[Array], tangents: Sequence[Array | None], *, job: _Job) -> Any:
+def _pairs_jvp(primals: Sequence[Array], tangents: Sequence[Array | None], *, job: Job) -> Any:
     count = len(job.operands)
     moving = [i for i in range(count) if tangents[2 + i] is not None]
     smooth = [i for i, (_, spec) in enumerate(job.results) if jnp.issubdtype(spec.dtype, jnp.inexact)]
@@ -128,7 +110,7 @@ def _pairs_jvp(primals: Sequence[Array], tangents: Sequence[Array | None], *, jo
 
 
 @_pairs.deftranspose
-def _pairs_transpose(cotangents: Any, left_offsets: Array, right_offsets: Array, *operands: Any, job: _Job) -> Any:
+def _pairs_transpose(cotangents: Any, left_offsets: Array, right_offsets: Array, *operands: Any, job: Job) -> Any:
     linear = {i: x for i, x in enumerate(operands) if isinstance(x, Spec)}
     known = [i for i in range(len(operands)) if i not in linear]
 

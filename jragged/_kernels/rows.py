@@ -1,4 +1,4 @@
-"""Kernels that choose, join and pair whole rows. Simpler kernels define them, in more passes."""
+"""Kernels that choose, join and pair whole rows."""
 
 from __future__ import annotations
 
@@ -9,15 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jragged._kernels.copy import copy_ranges
-from jragged._kernels.gather import gather
-from jragged._kernels.primitive import Kernel, Spec, always
-from jragged._kernels.segments import expand, prefix, reduce
-from jragged._kernels.xla import slots
-
-
-def _choose_xla(offsets: Array, index: Array) -> tuple[Array, Array]:
-    return gather(offsets[:-1], index), prefix(gather(jnp.diff(offsets), index))
+from jragged._core.kernel_sets import Spec
+from jragged._kernels.kernel import Kernel
+from jragged._kernels.segments import prefix
 
 
 def interleaved(offsets: Sequence[Array], sizes: Sequence[int]) -> tuple[Array, Array]:
@@ -26,34 +20,16 @@ def interleaved(offsets: Sequence[Array], sizes: Sequence[int]) -> tuple[Array, 
     return jnp.stack(starts, axis=1).ravel(), prefix(jnp.stack([*map(jnp.diff, offsets)], axis=1).ravel())
 
 
-def _join_xla(joined: Array, *parts: Array, capacity: int) -> Array:
-    sources, offsets = parts[::2], parts[1::2]
-    starts, runs = interleaved(offsets, [*map(len, sources)])
-    return copy_ranges(sources, starts, runs + joined[0], capacity)
-
-
-def _pairs_xla(values: Array, offsets: Array, paired: Array, *, capacity: int) -> tuple[Array, Array]:
-    seconds = slots.iota(len(values)) + 1
-    runs = prefix(jnp.maximum(expand(offsets[1:], offsets, len(values)) - seconds, 0)) + paired[0]
-    return expand(values, runs, capacity), copy_ranges([values], seconds, runs, capacity)
-
-
 def _items(values: Spec, capacity: int) -> Spec:
     return Spec((capacity, *values.shape[1:]), values.dtype)
 
 
-_choose = Kernel(
-    "choose_rows", _choose_xla, lambda offsets, index: (index, Spec((len(index) + 1,), np.int32)), native=always
-)
-_ranks = Kernel(
-    "ranks", lambda mask, offsets: prefix(reduce(mask, offsets, "count")), lambda mask, offsets: offsets, native=always
-)
-_longest = Kernel(
-    "longest", lambda offsets: jnp.diff(offsets).max(initial=0)[None], lambda _: Spec((1,), np.int32), native=always
-)
-_any = Kernel("any", lambda flags: flags.any(keepdims=True), lambda _: Spec((1,), bool), native=always)
-_join = Kernel("join", _join_xla, lambda joined, values, *_, capacity: _items(values, capacity), native=always)
-_pairs = Kernel("pair_members", _pairs_xla, lambda values, *_, capacity: [_items(values, capacity)] * 2, native=always)
+_choose = Kernel("choose_rows", lambda offsets, index: (index, Spec((len(index) + 1,), np.int32)))
+_ranks = Kernel("ranks", lambda mask, offsets: offsets)
+_longest = Kernel("longest", lambda _: Spec((1,), np.int32))
+_any = Kernel("any", lambda _: Spec((1,), bool))
+_join = Kernel("join", lambda joined, values, *_, capacity: _items(values, capacity))
+_pairs = Kernel("pair_members", lambda values, *_, capacity: [_items(values, capacity)] * 2)
 
 
 def choose_rows(offsets: Array, index: Array) -> tuple[Array, Array]:
@@ -73,8 +49,8 @@ def longest(offsets: Array) -> Array:
 
 
 def any_true(flags: Array) -> Array:
-    """`flags.any()`, for checks. XLA on CPU is slow at it."""
-    return _any(flags.ravel())[0] if flags.size >= 2**14 else flags.any()
+    """`flags.any()`, for checks."""
+    return _any(flags.ravel())[0]
 
 
 def join(sources: Sequence[Array], offsets: Sequence[Array], joined: Array, capacity: int) -> Array:

@@ -11,10 +11,10 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jragged._core import dtypes
-from jragged._kernels.gather import gather, gather_columns
-from jragged._kernels.primitive import Kernel, Spec, jvp_of
-from jragged._kernels.xla import segments as xla
-from jragged._kernels.xla import slots
+from jragged._core.kernel_sets import Spec
+from jragged._kernels import slots
+from jragged._kernels.gather import gather_columns
+from jragged._kernels.kernel import Kernel
 
 
 def per_row(values: Spec, offsets: Spec, dtype: DTypeLike) -> Spec:
@@ -22,41 +22,14 @@ def per_row(values: Spec, offsets: Spec, dtype: DTypeLike) -> Spec:
     return Spec((offsets.shape[0] - 1, *values.shape[1:]), dtype)
 
 
-def is_ordered_natively(values: Spec, *_: Spec, op: str = "max", **__: Any) -> bool:
-    """The library compares in signed types, and none of those holds uint64."""
-    return op not in ("max", "min") or values.dtype != np.uint64
-
-
-def is_left_to_xla(rows: Array | Spec) -> bool:
-    """Whether items are so wide that XLA, which fuses their gather into other work, is the faster."""
-    return rows.size >= 16 * rows.shape[0]
-
-
-def _expand_xla(rows: Array, offsets: Array, *, capacity: int, fused: bool) -> Array:
-    return (
-        gather(rows, row_ids(offsets, capacity), fused=True)
-        if fused
-        else slots.expand(rows, offsets, capacity=capacity)
-    )
-
-
-_reduce = Kernel(
-    "reduce", xla.reduce, lambda values, offsets, op, dtype: per_row(values, offsets, dtype), native=is_ordered_natively
-)
-_argreduce = Kernel(
-    "argreduce",
-    xla.argreduce,
-    lambda values, offsets, op: per_row(values, offsets, np.int32),
-    native=is_ordered_natively,
-)
+_reduce = Kernel("reduce", lambda values, offsets, op, dtype: per_row(values, offsets, dtype))
+_argreduce = Kernel("argreduce", lambda values, offsets, op: per_row(values, offsets, np.int32))
 _expand = Kernel(
-    "expand",
-    _expand_xla,
-    lambda rows, offsets, capacity, fused: Spec((capacity, *rows.shape[1:]), rows.dtype),
-    native=lambda rows, offsets, capacity, fused: not fused,
+    "expand", lambda rows, offsets, capacity, for_elementwise: Spec((capacity, *rows.shape[1:]), rows.dtype)
 )
-_prefix = Kernel("prefix", slots.prefix, lambda lengths: Spec((len(lengths) + 1,), np.int32), native=lambda _: True)
-_scan = Kernel("scan", xla.scan, lambda values, offsets, op: values, native=is_ordered_natively)
+_row_ids = Kernel("row_ids", lambda offsets, capacity: Spec((capacity,), np.int32))
+_prefix = Kernel("prefix", lambda lengths: Spec((len(lengths) + 1,), np.int32))
+_scan = Kernel("scan", lambda values, offsets, op: values)
 
 
 def reduce(values: Array, offsets: Array, op: str, dtype: DTypeLike | None = None) -> Array:
@@ -73,13 +46,12 @@ def argreduce(values: Array, offsets: Array, op: str) -> Array:
     return _argreduce(values, offsets, op=op)
 
 
-def expand(rows: Array, offsets: Array, capacity: int, *, fused: bool = False) -> Array:
+def expand(rows: Array, offsets: Array, capacity: int, *, for_elementwise: bool = False) -> Array:
     """`rows[i]` in every slot of row `i`, and zeros in spare slots: `[capacity, *item]`.
 
-    `fused` says that elementwise work reads the result. Wide items are then left to a gather, which XLA fuses into that
-    work, so that only the row ids are written out.
+    `for_elementwise` says that elementwise work reads the result, so that a kernel set can let XLA fuse the two.
     """
-    return _expand(rows, offsets, capacity=capacity, fused=fused and is_left_to_xla(rows))
+    return _expand(rows, offsets, capacity=capacity, for_elementwise=for_elementwise)
 
 
 def scan(values: Array, offsets: Array, op: str) -> Array:
@@ -94,8 +66,7 @@ def prefix(lengths: Array) -> Array:
 
 def row_ids(offsets: Array, capacity: int) -> Array:
     """The row of each slot, and `nrows` in spare slots."""
-    nrows = len(offsets) - 1
-    return expand(slots.iota(nrows) - nrows, offsets, capacity) + nrows
+    return _row_ids(offsets, capacity=capacity)
 
 
 def positions(offsets: Array, capacity: int) -> Array:
@@ -130,7 +101,7 @@ def _reduce_jvp(primals: Sequence[Array], tangents: Sequence[Array], *, op: str,
         factors = _other_factors(slots.keep_live(values, offsets[-1]).astype(wide), offsets)
         return result, reduce(tangent.astype(wide) * factors, offsets, "sum").astype(dtype)
     # Ties share the gradient equally, as in jnp.max.
-    is_extreme = values == expand(result, offsets, len(values), fused=True)
+    is_extreme = values == expand(result, offsets, len(values), for_elementwise=True)
     ties = slots.keep(offsets[1:] > offsets[:-1], reduce(is_extreme, offsets, "count"), 1)
     total = reduce(tangent * is_extreme.astype(dtype), offsets, "sum", wide)
     return result, (total / ties.astype(wide)).astype(dtype)
@@ -152,11 +123,8 @@ def _scan_jvp(primals: Sequence[Array], tangents: Sequence[Array], *, op: str) -
     if op == "sum":
         return result, scan(tangent, offsets, op)
     if op == "prod":
-
-        def running(values: Array) -> Array:
-            return xla.scan(slots.keep_live(values, offsets[-1]), offsets, op=op)
-
-        return result, jvp_of(running, [values], [tangent])[1]
+        values, tangent = (slots.keep_live(array, offsets[-1]) for array in (values, tangent))
+        return result, _scan.jvp_by_definition([values, offsets], [tangent, None], op=op)[1]
     # The gradient goes to the latest element that equals the running extreme.
     slot = lax.broadcasted_iota(jnp.int32, values.shape, 0)
     source = scan(jnp.where((values == result) | (values != values), slot, 0), offsets, "max")

@@ -9,34 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jragged._kernels.copy import copy_ranges
+from jragged._core.kernel_sets import Spec
+from jragged._kernels import slots
 from jragged._kernels.gather import gather_columns
-from jragged._kernels.primitive import Kernel, Spec
+from jragged._kernels.kernel import Kernel
 from jragged._kernels.segments import expand
-from jragged._kernels.xla import slots, sorting
 
 
-def _fits_keys(values: Spec, *_: Spec, **__: Any) -> bool:
-    """The library packs a position into 29 bits beside its key."""
-    return values.shape[0] < 2**29
-
-
-def _read(values: Array, positions: Array, offsets: Array, kept: Array) -> Array:
+def read_rows(values: Array, positions: Array, offsets: Array, kept: Array) -> Array:
     """The elements of the rows `offsets` at `positions`, which are laid out by `kept`."""
     index = positions + slots.column(expand(offsets[:-1], kept, len(positions)), positions)
     return gather_columns(values, slots.keep_live(index, kept[-1], -1), unique=True)
 
 
-def _top_xla(values: Array, offsets: Array, kept: Array) -> tuple[Array, Array]:
-    positions = copy_ranges([argsort(values, offsets, descending=True)], offsets[:-1], kept, len(values))
-    return _read(values, positions, offsets, kept), positions
-
-
-_sort = Kernel("sort", sorting.sort, lambda values, offsets, descending: values, native=_fits_keys)
-_argsort = Kernel(
-    "argsort", sorting.argsort, lambda values, offsets, descending: Spec(values.shape, np.int32), native=_fits_keys
-)
-_top = Kernel("top", _top_xla, lambda values, offsets, kept: (values, Spec(values.shape, jnp.int32)), native=_fits_keys)
+_sort = Kernel("sort", lambda values, offsets, descending: values)
+_argsort = Kernel("argsort", lambda values, offsets, descending: Spec(values.shape, np.int32))
+_top = Kernel("top", lambda values, offsets, kept: (values, Spec(values.shape, jnp.int32)))
 
 
 def sort(values: Array, offsets: Array, *, descending: bool = False) -> Array:
@@ -59,10 +47,10 @@ def top(values: Array, offsets: Array, kept: Array) -> tuple[Array, Array]:
 def _sort_jvp(primals: Sequence[Array], tangents: Sequence[Array], *, descending: bool) -> Any:
     values, offsets = primals
     order = argsort(values, offsets, descending=descending)
-    return _read(values, order, offsets, offsets), _read(tangents[0], order, offsets, offsets)
+    return read_rows(values, order, offsets, offsets), read_rows(tangents[0], order, offsets, offsets)
 
 
 @_top.defjvp
 def _top_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
     largest, positions = top(*primals)
-    return (largest, positions), (_read(tangents[0], positions, *primals[1:]), None)
+    return (largest, positions), (read_rows(tangents[0], positions, *primals[1:]), None)

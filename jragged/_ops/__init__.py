@@ -1,1 +1,1 @@
-"""Layer 4: the op families, written in terms of the kernels."""
+"""The public ops, in a folder for each family. `methods` makes some of them methods of `Ragged`."""

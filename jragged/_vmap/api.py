@@ -12,10 +12,10 @@ import numpy as np
 from jax import Array
 
 from jragged._core import checks, dtypes, placement
-from jragged._core.dispatch import compiled
-from jragged._ops.structure import has_ragged, require_ragged
 from jragged._ragged import Ragged, is_ragged, stack_ndim, wrap
-from jragged._vmap import program, reuse, sizes, tracing
+from jragged._ragged.dispatch import compiled
+from jragged._ragged.structure import has_ragged, require_ragged
+from jragged._vmap import program, sizes, tracing
 from jragged._vmap.program import Plan
 
 _OP = "vmap"
@@ -91,15 +91,6 @@ class _Arguments:
         return [
             wrap({f"{i:06}": a for i, a in enumerate(arrays)}, offsets) for offsets, arrays in self._groups.values()
         ]
-
-    @property
-    def shared(self) -> Any:
-        """The structure of the arguments, and those that are not mapped."""
-        parts = [
-            jax.tree.structure(x.values if is_ragged(x) else 0) if flag else x
-            for x, flag in zip(self._all, self._flags, strict=True)
-        ]
-        return self._tree, self._flags, parts
 
     def call(self, f: Callable[..., Any], *arrays: Array) -> Any:
         """`f` on one row, whose mapped arrays are `arrays`."""
@@ -212,10 +203,7 @@ def vmap(
     def mapped(*args: Any, **kwargs: Any) -> Any:
         arguments = _Arguments(in_axes, args, kwargs)
         ragged, leaves = arguments.ragged, tuple(arguments.leaves)
-        trace = functools.partial(tracing.trace, functools.partial(arguments.call, f), leaves, least)
-        # Under a transformation, named axes may mean something else than they did.
-        is_traced = placement.is_traced((ragged, arguments.dense))
-        row, constants = trace() if is_traced else reuse.reused(f, arguments.shared, (leaves, least), trace)
+        row, constants = tracing.trace(functools.partial(arguments.call, f), leaves, least)
         plan = Plan(row, tuple(leaf.source for leaf in leaves), least, most, skips)
         plan = plan._replace(pair_counts=_pair_counts(plan, ragged))
         operands = ragged, arguments.dense, constants, _fills(row, fill_value)

@@ -12,11 +12,11 @@ from jax import Array
 
 from jragged import _kernels as K
 from jragged._core import checks
-from jragged._core.dispatch import compiled
-from jragged._ops.broadcast import same_offsets
-from jragged._ops.capacity import resize
-from jragged._ops.structure import map_stack
 from jragged._ragged import Ragged, stack_ndim
+from jragged._ragged.broadcast import same_offsets
+from jragged._ragged.capacity import resize
+from jragged._ragged.dispatch import compiled
+from jragged._ragged.structure import map_stack
 from jragged._vmap import sizes
 from jragged._vmap.batch import Batch, moved
 from jragged._vmap.interpreter import interpret

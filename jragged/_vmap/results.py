@@ -9,7 +9,7 @@ from jax import Array
 
 from jragged import _kernels as K
 from jragged._core import dtypes
-from jragged._ops.broadcast import nest
+from jragged._ragged.broadcast import nest
 from jragged._vmap import lookup, sizes
 from jragged._vmap.batch import Batch, moved
 from jragged._vmap.errors import NoRuleError

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import InconclusiveDimensionOperation, subjaxprs
 
-from jragged._core.closures import Trace
+from jragged._ragged.closures import Trace
 from jragged._vmap.errors import WAY_OUT
 from jragged._vmap.steps import is_jax_code
 

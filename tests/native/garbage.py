@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import jragged as jrg
 from jragged import _kernels as K
-from jragged._core import library
+from jragged._kernels.native import library
 
 EXTREMES = [-(2**31), -(2**31) + 1, -1, 0, 1, 2**31 - 2, 2**31 - 1]
 

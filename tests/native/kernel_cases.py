@@ -78,7 +78,7 @@ def exact(values, offsets):
 
 
 def _centered(values, items, offsets, op):
-    return K.with_row(K.with_row(values, items / 8, offsets, "subtract"), items, offsets, op)
+    return K.with_row(values, items, offsets, op, centers=items / 8)
 
 
 def rounded(values, offsets):

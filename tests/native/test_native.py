@@ -11,7 +11,7 @@ import pytest
 
 import jragged as jrg
 from jragged import _kernels as K
-from jragged._core import library
+from jragged._kernels.native import library
 
 pytestmark = pytest.mark.skipif(jrg.kernels() != "native", reason="the native kernels are not in use here")
 
@@ -201,3 +201,12 @@ def test_an_unknown_instruction_set_is_refused(monkeypatch):
     monkeypatch.setenv("JRAGGED_ISA", "mmx")
     with pytest.raises(ValueError, match="JRAGGED_ISA='mmx'"):
         library.instruction_set()
+
+
+@pytest.mark.parametrize("attributes", [{}, {"log": "yes"}])
+def test_a_missing_attribute_is_an_error(attributes):
+    values, offsets = jnp.ones(3), jnp.array([0, 3])
+    call = jax.ffi.ffi_call(library.KERNEL_TARGET, jax.ShapeDtypeStruct((3,), jnp.float32))
+    assert call(values, offsets, kernel="softmax", batch=np.int64(0), log=np.int64(0)).sum() == pytest.approx(1)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="the attribute 'log' is missing"):
+        call(values, offsets, kernel="softmax", batch=np.int64(0), **attributes).block_until_ready()

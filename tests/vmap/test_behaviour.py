@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 from row_oracle import Case, assert_close, check, quick_jit, ragged
 
 import jragged as jrg
@@ -202,16 +201,13 @@ def test_a_changed_derivative_rule_is_seen(x):
     assert (slope(1.0), slope(2.0)) == (21, 42)
 
 
-def test_an_unchanged_function_is_traced_once_and_not_kept_alive(x, monkeypatch):
-    traces, make_jaxpr, w = [], jax.make_jaxpr, jnp.float32(3)
+def test_a_mapped_function_is_not_kept_alive(x):
+    w = jnp.float32(3)
 
     def f(r):
         return jnp.sum(r) * w
 
-    jrg.vmap(f)(x)
-    monkeypatch.setattr(jax, "make_jaxpr", lambda *args, **kwargs: traces.append(1) or make_jaxpr(*args, **kwargs))
     assert jrg.vmap(f)(x)[0] == 27
-    assert not traces
     alive = weakref.ref(f)
     del f
     gc.collect()

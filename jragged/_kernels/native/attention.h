@@ -21,7 +21,9 @@ struct Attention {
         groups(in[1].dims[0]),
         dim(in[0].dims[1]),
         v_dim(in[2].dims[1]),
-        scale(call.scale),
+        before(Integer(call, "before")),
+        after(Integer(call, "after")),
+        scale(Real(call, "scale")),
         q(call, in[0], true),
         k(call, in[1], true),
         v(call, in[2], true) {}
@@ -40,14 +42,14 @@ struct Attention {
   template <class F>
   void ForTiles(const Queries& qs, float* logits, F f) const {
     const int64_t start = k_offsets[qs.row], position = qs.first - q_offsets[qs.row];
-    const int64_t end = Least(k_offsets[qs.row + 1] - start, position + qs.count + call.after);
-    for (int64_t at = Most<int64_t>(0, position - call.before); at < end; at += kKeys) {
+    const int64_t end = Least(k_offsets[qs.row + 1] - start, position + qs.count + after);
+    for (int64_t at = Most<int64_t>(0, position - before); at < end; at += kKeys) {
       const int64_t keys = Least<int64_t>(kKeys, end - at);
       Multiply(K(qs, start + at), Q(qs).Transposed(), keys, qs.count, dim, logits, kQueries, false, true);
       for (int64_t j = 0; j < keys; ++j) {
         // The queries of this run that see key j.
-        const int32_t low = Clamp(at + j - call.after - position, 0, kQueries);
-        const int32_t high = Clamp(at + j + call.before - position, -1, kQueries);
+        const int32_t low = Clamp(at + j - after - position, 0, kQueries);
+        const int32_t high = Clamp(at + j + before - position, -1, kQueries);
         for (int32_t i = 0; i < qs.count; i += kFloats) {
           const Vec<int32_t> query = Iota<int32_t>() + i;
           float* to = logits + j * kQueries + i;
@@ -61,6 +63,7 @@ struct Attention {
   const Call& call;
   const int32_t *q_offsets, *k_offsets;
   const int64_t rows, heads, groups, dim, v_dim;
+  const int64_t before, after;
   const float scale;
   const Floats q, k, v;
 };

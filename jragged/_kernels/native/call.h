@@ -19,6 +19,7 @@ struct Array {
 };
 
 struct Pool;
+struct Attributes;
 
 struct Call {
   const char* kernel;
@@ -27,11 +28,14 @@ struct Call {
   const Array* out;
   Pool* pool;
   int threads;
-  // The kernels' parameters. Each reads its own.
-  const char* op;
-  int64_t log, descending, step, before, after;
-  double scale;
+  const Attributes* attributes;
 };
+
+// The kernel's parameters, by the names that they have in Python. One that is missing, or of another type, throws.
+// A lookup compares strings, so read each once, outside the loops.
+int64_t Integer(const Call& call, const char* name);
+double Real(const Call& call, const char* name);
+const char* Text(const Call& call, const char* name);
 
 // Thrown on meeting offsets that are out of order or out of bounds, which only options(checks=False) lets through.
 // The results are then filled with zeros.

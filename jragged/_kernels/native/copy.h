@@ -66,11 +66,10 @@ INLINE bool IsInside(int64_t start, int64_t count, int64_t step, int64_t size) {
 
 // One range with no shortcuts: `span` items at `to`, of which the first `count` come from the pool and the rest are
 // zeros.
-OUTLINE void CopyRange(const Call& call, int64_t start, int64_t skip, int64_t count, int64_t span, int64_t bytes,
-                       char* to) {
+OUTLINE void CopyRange(const Call& call, int64_t step, int64_t start, int64_t skip, int64_t count, int64_t span,
+                       int64_t bytes, char* to) {
   const Array* source = call.in + 3;
   for (; source + 1 < call.in + call.operands && start >= source->rows; ++source) start -= source->rows;
-  const int64_t step = call.step;
   start += skip * step;
   count = Clamp(count - skip, 0, span);
   if (!IsInside(start, count, step, source->rows)) {
@@ -101,10 +100,10 @@ void ForCopies(const Call& call, const Array& offsets, bool may_stream, F f) {
 
 // Forward ranges from the first source are copied loosely. With `is_blank`, the result is all zeros to begin with.
 template <bool kCounts>
-void CopyBlock(const Call& call, const Block block, const Target::View out, bool is_blank) {
+void CopyBlock(const Call& call, const int64_t step, const Block block, const Target::View out, bool is_blank) {
   const int32_t *starts = Elements<int32_t>(call.in[0]) + block.row, *counts = Counts(call, block.row);
   const int64_t bytes = out.bytes;
-  const int64_t source_end = call.step == 1 && block.position == 0 ? call.in[3].rows - out.margin : -1;
+  const int64_t source_end = step == 1 && block.position == 0 ? call.in[3].rows - out.margin : -1;
   // About 2 KB ahead, which is a few long ranges or many short ones.
   const int64_t ahead =
       Least(Clamp(2048 * block.rows / (block.items() * bytes + 1), 1, 64), call.in[0].rows - block.row - block.rows);
@@ -114,7 +113,7 @@ void CopyBlock(const Call& call, const Block block, const Target::View out, bool
     const int64_t count = kCounts ? Clamp(counts[r], 0, span) : span;
     char* const to = out.data + block.offsets[r] * bytes;
     if (__builtin_expect(start + count > source_end || block.offsets[r + 1] > out.limit, 0)) {
-      CopyRange(call, starts[r], block.position, kCounts ? counts[r] : kHighest<int32_t>, span, bytes, to);
+      CopyRange(call, step, starts[r], block.position, kCounts ? counts[r] : kHighest<int32_t>, span, bytes, to);
       continue;
     }
     out.Copy(block.offsets[r], source + start * bytes, count, source + starts[r + ahead] * bytes);
@@ -130,9 +129,10 @@ void CopyBlock(const Call& call, const Block block, const Target::View out, bool
 
 void Ranges(const Call& call) {
   const Array& out = call.out[0];
+  const int64_t step = Integer(call, "step");
   const bool is_blank = Counts(call, 0) && Blank(out.data, out.rows * ItemBytes(out));
   ForCopies(call, call.in[2], !is_blank, [&](const Block& block, const Target::View& view) {
-    (Counts(call, 0) ? CopyBlock<true> : CopyBlock<false>)(call, block, view, is_blank);
+    (Counts(call, 0) ? CopyBlock<true> : CopyBlock<false>)(call, step, block, view, is_blank);
   });
 }
 
@@ -179,7 +179,7 @@ void AddRangesOf(const Call& call) {
   const int32_t *starts = Elements<int32_t>(call.in[0]), *counts = Counts(call, 0);
   const int32_t* offsets = Elements<int32_t>(call.in[2]);
   auto count_of = [=](int64_t r) { return Least(counts ? counts[r] : kHighest<int32_t>, offsets[r + 1] - offsets[r]); };
-  const int64_t ranges = call.in[0].rows, width = out.width, step = call.step;
+  const int64_t ranges = call.in[0].rows, width = out.width, step = Integer(call, "step");
   RequireOrdered(offsets, ranges, values.rows);
   const int64_t parts = Clamp(values.rows * width / kTaskElements, 1, Most(call.threads, 1));
   ParallelRanges(call, out.rows, DivideUp(out.rows, parts), [&](int64_t low, int64_t high) {
@@ -204,7 +204,9 @@ void AddRangesOf(const Call& call) {
       int64_t found = 0;
       for (int64_t r = first; r < Least(first + kBlockRows, ranges); ++r) {
         mine[found] = int32_t(r);
-        found += (count_of(r) > 0) & ((step != 1) | ((starts[r] < high) & (int64_t{starts[r]} + count_of(r) > low)));
+        // Bitwise operators, because a branch here would be mispredicted.
+        const bool has_items = count_of(r) > 0, ends_past_low = int64_t{starts[r]} + count_of(r) > low;
+        found += has_items & ((step != 1) | ((starts[r] < high) & ends_past_low));
       }
       for (int64_t i = 0; i < found; ++i) {
         const int64_t r = mine[i], start = starts[r], count = count_of(r);

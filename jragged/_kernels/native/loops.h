@@ -53,7 +53,7 @@ INLINE void ForScalarRows(const Block& block, const void* next, Few&& few, Many&
       const Vec<int32_t> sizes = Load(own + 1) - Load(own);
       const uint64_t over = LaneBits(sizes > kShort);
       bits |= over << (r - first);
-      if (over == (1 << Least<int64_t>(N, rows - r)) - 1) continue;
+      if (over == (uint64_t{1} << Least<int64_t>(N, rows - r)) - 1) continue;
       for (int64_t i = 0; i < lines; ++i, ahead += 64) Fetch(ahead);
       Store(starts, Load(own) - begin);
       UNROLL for (int i = 0; i < N; ++i) lengths[i] = sizes[i];

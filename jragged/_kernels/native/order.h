@@ -198,7 +198,7 @@ void SortWideValues(const Call& call, const Array* sorted, const Array* order, b
   };
   const Array& values = call.in[0];
   const int64_t width = values.width;
-  const Keys<int64_t> keys(values.type, is_top || call.descending, true);
+  const Keys<int64_t> keys(values.type, is_top || Integer(call, "descending"), true);
   Rows rows(call, call.in[1], values);
   rows.ForWhole([&](Task& task) {
     Buffer<Entry> scratch;

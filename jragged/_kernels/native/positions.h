@@ -133,11 +133,11 @@ void FindRows(const Call& call, Source source) {
   }
 }
 
-void ArgReduce(const Call& call) {
+[[maybe_unused]] void ArgReduce(const Call& call) {
   WithCompute(call.in[0].type, true, [&](auto zero) {
     using T = decltype(zero);
     auto source = [&] { return Reader<T>(call.in[0]); };
-    Is(call.op, "max") ? FindRows<Max, T>(call, source) : FindRows<Min, T>(call, source);
+    Is(Text(call, "op"), "max") ? FindRows<Max, T>(call, source) : FindRows<Min, T>(call, source);
   });
 }
 

@@ -2,11 +2,13 @@
 #include <atomic>
 #include <cstring>
 #include <exception>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <new>
 #include <string>
 #include <thread>
+#include <variant>
 #include <vector>
 
 #ifdef __linux__
@@ -24,8 +26,33 @@ struct Pool {
   ffi::ThreadPool threads;
 };
 
-void* Allocate(size_t bytes) { return ::operator new(bytes, std::align_val_t{64}); }
-void Release(void* memory) { ::operator delete(memory, std::align_val_t{64}); }
+struct Attributes {
+  std::map<std::string, std::variant<int64_t, double, std::string>, std::less<>> values;
+
+  explicit Attributes(const ffi::Dictionary& given) {
+    for (std::string_view name : given) {
+      if (given.contains<int64_t>(name)) values.emplace(name, *given.get<int64_t>(name));
+      if (given.contains<double>(name)) values.emplace(name, *given.get<double>(name));
+      if (given.contains<std::string_view>(name)) values.emplace(name, std::string(*given.get<std::string_view>(name)));
+    }
+  }
+
+  template <class T>
+  const T& Get(std::string_view name) const {
+    const auto found = values.find(name);
+    if (found == values.end() || !std::holds_alternative<T>(found->second)) {
+      throw std::invalid_argument("the attribute '" + std::string(name) + "' is missing or has another type");
+    }
+    return std::get<T>(found->second);
+  }
+};
+
+int64_t Integer(const Call& call, const char* name) { return call.attributes->Get<int64_t>(name); }
+double Real(const Call& call, const char* name) { return call.attributes->Get<double>(name); }
+const char* Text(const Call& call, const char* name) { return call.attributes->Get<std::string>(name).c_str(); }
+
+void* Allocate(size_t bytes) { return ::operator new (bytes, std::align_val_t{64}); }
+void Release(void* memory) { ::operator delete (memory, std::align_val_t{64}); }
 
 // glibc maps an allocation above kFresh anew.
 constexpr uintptr_t kHugePage = 2 << 20, kFresh = 32 << 20;
@@ -149,11 +176,6 @@ void AdviseHugePages([[maybe_unused]] const ffi::AnyBuffer& buffer) {
 #endif
 }
 
-template <class T>
-T Attribute(const ffi::Dictionary& attributes, std::string_view name) {
-  return attributes.contains(name) ? *attributes.get<T>(name) : T{};
-}
-
 struct Batch {
   Call call;
   std::vector<ffi::AnyBuffer> buffers;
@@ -176,18 +198,13 @@ struct Batch {
   }
 };
 
-ffi::Error Kernel(ffi::ThreadPool threads, ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attrs) {
-  std::string kernel(Attribute<std::string_view>(attrs, "kernel")), op(Attribute<std::string_view>(attrs, "op"));
-  auto number = [&](std::string_view name) { return Attribute<int64_t>(attrs, name); };
+void RunKernel(ffi::ThreadPool threads, ffi::RemainingArgs args, ffi::RemainingRets rets,
+               const Attributes& attributes) {
   Pool pool{threads};
-  Batch batch{
-      {kernel.c_str(), nullptr, int(args.size()), nullptr, &pool,
-       thread_limit ? thread_limit : int(threads.num_threads()), op.c_str(), number("log"), number("descending"),
-       number("step"), number("before"), number("after"), Attribute<double>(attrs, "scale")},
-      {},
-      size_t(number("batch")),
-      1,
-      1};
+  const int count = thread_limit ? thread_limit : int(threads.num_threads());
+  const char* kernel = attributes.Get<std::string>("kernel").c_str();
+  const Call call{kernel, nullptr, int(args.size()), nullptr, &pool, count, &attributes};
+  Batch batch{call, {}, size_t(attributes.Get<int64_t>("batch")), 1, 1};
   size_t bytes = 0;
   for (size_t i = 0; i < args.size(); ++i) batch.buffers.push_back(*args.get<ffi::AnyBuffer>(i));
   for (size_t i = 0; i < rets.size(); ++i) {
@@ -199,17 +216,22 @@ ffi::Error Kernel(ffi::ThreadPool threads, ffi::RemainingArgs args, ffi::Remaini
   // Small members are shared out among the threads, and large ones split themselves.
   bool large = bytes / batch.members > (1 << 20) && batch.members < 4 * batch.call.threads;
   batch.per_task = large ? batch.members : 1 + (batch.members << 18) / int64_t(bytes + 1);
-  Call outer = batch.call;
   if (batch.per_task < batch.members) batch.call.threads = 1;
+  RunTasks(
+      call, (batch.members + batch.per_task - 1) / batch.per_task,
+      [](void* context, int64_t task) {
+        auto& b = *static_cast<const Batch*>(context);
+        for (int64_t i = task * b.per_task; i < std::min(b.members, (task + 1) * b.per_task); ++i) b.Run(i);
+      },
+      &batch);
+}
+
+ffi::Error Kernel(ffi::ThreadPool threads, ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary given) {
   try {
-    RunTasks(
-        outer, (batch.members + batch.per_task - 1) / batch.per_task,
-        [](void* context, int64_t task) {
-          auto& b = *static_cast<const Batch*>(context);
-          for (int64_t i = task * b.per_task; i < std::min(b.members, (task + 1) * b.per_task); ++i) b.Run(i);
-        },
-        &batch);
+    RunKernel(threads, args, rets, Attributes(given));
   } catch (const std::exception& error) {
+    const auto name = given.get<std::string_view>("kernel");
+    const std::string kernel(name.has_value() ? *name : "unnamed");
     return ffi::Error::Internal("jragged's " + kernel + " kernel failed: " + error.what());
   }
   return ffi::Error::Success();

@@ -114,24 +114,25 @@ void MendIdentities(const Array& offsets, const Array& out, bool is_max) {
   }
 }
 
-void Reduce(const Call& call) {
+[[maybe_unused]] void Reduce(const Call& call) {
   const Array &values = call.in[0], &offsets = call.in[1];
-  if (Is(call.op, "count")) {
+  const char* const name = Text(call, "op");
+  if (Is(name, "count")) {
     return WithCompute(values.type, false,
                        [&](auto zero) { ReduceRows<Sum, IsNonzero, decltype(zero)>(call, values, nullptr, offsets); });
   }
-  const bool ordered = Is(call.op, "max") || Is(call.op, "min");
-  WithOp(call.op, [&](auto op) {
+  const bool ordered = Is(name, "max") || Is(name, "min");
+  WithOp(name, [&](auto op) {
     WithCompute(call.out[0].type, ordered,
                 [&](auto zero) { ReduceRows<decltype(op), Same, decltype(zero)>(call, values, nullptr, offsets); });
   });
-  if (ordered) MendIdentities(offsets, call.out[0], Is(call.op, "max"));
+  if (ordered) MendIdentities(offsets, call.out[0], Is(name, "max"));
 }
 
-void Centered(const Call& call) {
+[[maybe_unused]] void Centered(const Call& call) {
   WithFloat(call.in[1].type, [&](auto zero) {
     using T = decltype(zero);
-    if (Is(call.op, "exp")) return ReduceRows<Sum, ExpGap, T>(call, call.in[0], &call.in[1], call.in[2]);
+    if (Is(Text(call, "op"), "exp")) return ReduceRows<Sum, ExpGap, T>(call, call.in[0], &call.in[1], call.in[2]);
     ReduceRows<Sum, SquaredGap, T>(call, call.in[0], &call.in[1], call.in[2]);
   });
 }
@@ -178,18 +179,20 @@ void ScanRows(const Call& call) {
   rows.ZeroSpares(out);
 }
 
-void ScanKernel(const Call& call) {
-  WithOp(call.op, [&](auto op) {
-    WithCompute(call.in[0].type, call.op[0] == 'm', [&](auto zero) { ScanRows<decltype(op), decltype(zero)>(call); });
+[[maybe_unused]] void ScanKernel(const Call& call) {
+  const char* const name = Text(call, "op");
+  WithOp(name, [&](auto op) {
+    WithCompute(call.in[0].type, name[0] == 'm', [&](auto zero) { ScanRows<decltype(op), decltype(zero)>(call); });
   });
 }
 
 // Each element added to, less, times or over its row's item. The op starts with "r" if that item comes first. A fourth
 // operand has an item for each row too, which is subtracted before multiplying or dividing.
-void WithRow(const Call& call) {
+[[maybe_unused]] void WithRow(const Call& call) {
   const Array &values = call.in[0], &out = call.out[0];
-  const bool is_reversed = call.op[0] == 'r', is_centered = call.operands == 4;
-  const char op = call.op[is_reversed];
+  const char* const name = Text(call, "op");
+  const bool is_reversed = name[0] == 'r', is_centered = call.operands == 4;
+  const char op = name[is_reversed];
   auto body = [&](Task& task) {
     Reader<float> items(call.in[1]), centers(call.in[is_centered ? 3 : 1]);
     Transform<float>(task, values, out, [&](const Block& block, const auto* v, float* to, float*, float*) {

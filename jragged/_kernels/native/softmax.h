@@ -78,12 +78,14 @@ template <class T>
 void SoftmaxRows(const Call& call) {
   const Array &values = call.in[0], &out = call.out[0];
   const int64_t width = values.width;
+  const bool is_log = Integer(call, "log");
   // A piece brings its row's peak and total. A block of whole rows finds its own.
   auto normalise = [&](const Block& block, const auto* v, T* to, T* gaps, T* own, const T* peak, const T* total) {
     const int64_t count = block.rows * width;
     if (!peak) Fold<Peak, Same, T>(block, width, v, nullptr, own);
-    T* exps = call.log ? to : gaps;
-    Spread(block, width, gaps, [=](int64_t i, auto top) { return Load(v + i) - top; }, peak ? peak : own);
+    T* exps = is_log ? to : gaps;
+    Spread(
+        block, width, gaps, [=](int64_t i, auto top) { return Load(v + i) - top; }, peak ? peak : own);
     Each(block.items() * width, exps, [=](int64_t i) {
       __builtin_prefetch(to + i, 1);
       return ExpOfNegative(Load(gaps + i));
@@ -92,19 +94,21 @@ void SoftmaxRows(const Call& call) {
       std::memcpy(own, total, count * sizeof(T));
     else
       Fold<Sum, Same, T>(block, width, exps, nullptr, own);
-    if (call.log) {
+    if (is_log) {
       for (int64_t i = 0; i < count; ++i) own[i] = sizeof(T) == 4 ? __builtin_logf(own[i]) : __builtin_log(own[i]);
-      Spread(block, width, to, [=](int64_t i, auto center) { return Load(gaps + i) - center; }, own);
+      Spread(
+          block, width, to, [=](int64_t i, auto center) { return Load(gaps + i) - center; }, own);
     } else {
       Each(count, own, [=](int64_t i) { return T(1) / Load(own + i); });
-      Spread(block, width, to, [=](int64_t i, auto center) { return Load(gaps + i) * center; }, own);
+      Spread(
+          block, width, to, [=](int64_t i, auto center) { return Load(gaps + i) * center; }, own);
     }
   };
   Rows rows(call, call.in[1], values);
   rows.ForShort([&](Task& task) {
     Buffer<T> exps;
     Transform<T>(task, values, out, [&](const Block& block, const auto* v, T* to, T* gaps, T* own) {
-      if (call.log || (width > 1 && width % kLanes<T>)) return normalise(block, v, to, gaps, own, nullptr, nullptr);
+      if (is_log || (width > 1 && width % kLanes<T>)) return normalise(block, v, to, gaps, own, nullptr, nullptr);
       if (width > 1) return SoftmaxColumns(block, width, v, to);
       SoftmaxScalars<T>(block, v, exps.Reserve(Most(block.items(), (block.rows + kLanes<int32_t>)*kLanes<T>)), to);
     });

@@ -191,9 +191,10 @@ void SortRows(const Call& call) {
   constexpr bool kPositions = std::is_same_v<Form, Ranked>;
   const Array &values = call.in[0], &out = call.out[0];
   const int64_t width = values.width;
+  const bool descending = Integer(call, "descending");
   Rows rows(call, call.in[1], values);
   rows.ForWhole([&](Task& task) {
-    KeyStage stage(values, out, {values.type, call.descending != 0, kPositions});
+    KeyStage stage(values, out, {values.type, descending, kPositions});
     Writer<int32_t> writer(out);
     Buffer<int32_t> sorted;
     Buffer<Vec<typename Form::T>> work;

@@ -5,11 +5,13 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jragged._kernels.xla import slots
+from jragged._kernels import segments, slots
+from jragged._kernels.copy import copy_ranges
+from jragged._kernels.sort import argsort as argsort_kernel, read_rows
 
 
 def _sorted_by_row(offsets: Array, keys: Array, *payload: Array, descending: bool) -> Array:
-    rows = slots.keep_live(slots.row_ids(offsets, len(keys)), offsets[-1], len(offsets))
+    rows = segments.row_ids(offsets, len(keys))
     operands = [jnp.broadcast_to(slots.column(rows, keys), keys.shape), keys, *payload]
     if descending:
         # Sorting the mirror image and mirroring back keeps ties in order and puts NaN first.
@@ -25,7 +27,7 @@ def sort(values: Array, offsets: Array, *, descending: bool) -> Array:
 
 def argsort(values: Array, offsets: Array, *, descending: bool) -> Array:
     """The positions that put each row in stable order."""
-    positions = slots.iota(len(values)) - slots.expand(offsets[:-1], offsets, capacity=len(values))
+    positions = segments.positions(offsets, len(values))
     payload = jnp.broadcast_to(slots.column(positions, values), values.shape)
     return _sorted_by_row(offsets, values, payload, descending=descending)
 
@@ -37,3 +39,8 @@ def group(ids: Array, *, nrows: int) -> tuple[Array, Array]:
     is_first = (slots.iota(size) == 0) | (ids != jnp.roll(ids, 1))
     starts = slots.put(jnp.full(nrows + 1, size, jnp.int32), is_first, ids, slots.iota(size))
     return order, lax.cummin(starts, reverse=True)
+
+
+def top(values: Array, offsets: Array, kept: Array) -> tuple[Array, Array]:
+    positions = copy_ranges([argsort_kernel(values, offsets, descending=True)], offsets[:-1], kept, len(values))
+    return read_rows(values, positions, offsets, kept), positions

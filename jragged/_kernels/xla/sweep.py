@@ -6,6 +6,7 @@ equal runs to a fixed number of lanes that advance together, which keeps them al
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,9 +15,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jragged._core import dtypes
-from jragged._kernels.xla import segments, slots
-
-Band = tuple[int | None, int | None]
+from jragged._kernels import slots
+from jragged._kernels.pairs import LEFT, RIGHT, SHARED, Band, Job, Tile
+from jragged._kernels.segments import prefix
+from jragged._kernels.xla.offsets import latest_row
+from jragged._kernels.xla.tiles import COMBINE, scan_from_heads
 
 
 class Side(NamedTuple):
@@ -25,14 +28,6 @@ class Side(NamedTuple):
     arrays: Sequence[Array]
     offsets: Array
     tile: int
-
-
-class Tile(NamedTuple):
-    """Consecutive items of one row. Slots past the row's end repeat the tile's first item."""
-
-    arrays: Sequence[Array]
-    positions: Array
-    live: Array
 
 
 def _tiles_for(count: Array, size: int) -> Array:
@@ -51,15 +46,15 @@ def _plan(own: Side, other: Side, band: Band) -> tuple[Array, Array, Array, Arra
     """For each tile of `own`: its row, its number in the row, its first partner, and the offsets of its work."""
     capacity = len(own.arrays[0])
     size = max(1, min(capacity, len(own.offsets) - 1 + capacity // own.tile))
-    tiles = slots.prefix(_tiles_for(jnp.maximum(jnp.diff(own.offsets), 0), own.tile))
-    row = slots.row_ids(tiles, size)
+    tiles = prefix(_tiles_for(jnp.maximum(jnp.diff(own.offsets), 0), own.tile))
+    row = latest_row(tiles, size)
     number = slots.iota(size) - tiles[row]
     length = jnp.clip(slots.pick(jnp.diff(other.offsets), row), 0, len(other.arrays[0]))
     low = jnp.zeros_like(number) if band[0] is None else jnp.maximum(number * own.tile - band[0], 0)
     high = length if band[1] is None else jnp.minimum(length - band[1], (number + 1) * own.tile) + band[1]
     first = low // other.tile
     count = slots.keep_live(jnp.maximum(_tiles_for(high, other.tile) - first, 0), tiles[-1])
-    return row, number, first, slots.prefix(count)
+    return row, number, first, prefix(count)
 
 
 def sweep(
@@ -83,7 +78,7 @@ def sweep(
     steps = _tiles_for(work[-1], lanes)
     begin = slots.iota(lanes) * steps
     head = jnp.minimum(jnp.searchsorted(work, begin, side="right", method="scan_unrolled") - 1, len(rows) - 1)
-    combine = segments.COMBINE[op]
+    combine = COMBINE[op]
     how = "add" if op == "sum" else op
 
     def visit(tile: Array, job: Array) -> tuple[Sequence[Array], Sequence[Array], Array, Array]:
@@ -113,8 +108,36 @@ def sweep(
     outs, heads, totals = lax.fori_loop(0, steps, step, start)
     if not outs:
         return outs, totals
-    heads = segments.scan_from_heads(lambda a, b: jax.tree.map(combine, a, b), heads, head != jnp.roll(head, 1))
+    heads = scan_from_heads(lambda a, b: jax.tree.map(combine, a, b), heads, head != jnp.roll(head, 1))
     mine, slot = jax.vmap(lambda tile: _load(own, rows[tile], numbers[tile]))(head)
     is_last = (head != jnp.roll(head, -1)) | (slots.iota(lanes) == lanes - 1)
     flags = is_last[:, None] & mine.live
     return [slots.put(out, flags, slot, part, how) for out, part in zip(outs, heads, strict=True)], totals
+
+
+def pairs(left_offsets: Array, right_offsets: Array, *operands: Array, job: Job) -> list[Array]:
+    groups = [[x for x, kind in zip(operands, job.operands, strict=True) if kind == k] for k in (LEFT, RIGHT, SHARED)]
+    sides = [Side(groups[LEFT], left_offsets, job.tiles[0]), Side(groups[RIGHT], right_offsets, job.tiles[1])]
+    results: dict[int, Array] = {}
+
+    def run(own: int, with_shared: bool) -> None:
+        mine = [i for i, (kind, _) in enumerate(job.results) if kind == own]
+        shared = [i for i, (kind, _) in enumerate(job.results) if kind == SHARED and with_shared]
+
+        def visit(*tiles: Tile) -> tuple[list[Array], list[Array]]:
+            left, right = tiles if own == LEFT else tiles[::-1]
+            arrays = [iter(left.arrays), iter(right.arrays), iter(groups[SHARED])]
+            frame = left._replace(arrays=()), right._replace(arrays=())
+            shares = job.function(frame, *(next(arrays[kind]) for kind in job.operands))
+            return [shares[i] for i in mine], [shares[i] for i in shared]
+
+        if mine or shared:
+            band = job.band if own == LEFT else job.band[::-1]
+            found = sweep(visit, sides[own], sides[1 - own], band=band, op=job.op, lanes=job.lanes)
+            results.update(zip(mine + shared, itertools.chain(*found), strict=True))
+
+    # Shared results go with a sweep that is needed anyway.
+    has_left = any(kind == LEFT for kind, _ in job.results)
+    run(LEFT, has_left)
+    run(RIGHT, not has_left)
+    return [results[i] for i in range(len(job.results))]

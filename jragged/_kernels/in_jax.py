@@ -1,0 +1,60 @@
+"""Table entries for implementations that are written in JAX."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from jragged._core import lowering
+from jragged._core.kernel_sets import Call, Implementation
+from jragged._core.options import options
+from jragged._kernels.kernel import Rule, as_list
+
+
+def _on_each_device(function: Rule, size: int) -> Rule:
+    """`function` on each device's part of a stack, so that devices need not agree on when a loop ends."""
+    mesh = jax.sharding.get_abstract_mesh()
+    names = []
+    for name in () if mesh.manual_axes else mesh.auto_axes:
+        if size % mesh.shape[name] == 0:
+            names.append(name)
+            size //= mesh.shape[name]
+    if not names:
+        return function
+    spec = PartitionSpec(tuple(names))
+    return jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
+
+
+def in_jax(
+    function: Rule, *, supports: Callable[[Call], bool] = lambda call: True, loops: bool = False, **by_platform: Rule
+) -> Implementation:
+    """The entry for `function(*operands, **params)` on one batch member. It may call other kernels.
+
+    Args:
+        function: The implementation.
+        supports: Whether to use it for a call.
+        loops: Whether it loops a number of times that depends on the data.
+        by_platform: Another form of `function` for `cpu` or `tpu`, where that needs one.
+    """
+
+    def lower(ctx: Any, call: Call, operands: Sequence[Any]) -> Any:
+        form = by_platform.get(call.platform or "", function)
+
+        def mapped(*operands: Array) -> list[Array]:
+            run = lowering.vmap_leading(lambda *xs: as_list(form(*xs, **call.params)), len(call.batch))
+            if loops and call.batch:
+                run = _on_each_device(run, call.batch[0])
+            with (
+                options(kernels=call.kernels),
+                jax.numpy_dtype_promotion("standard"),
+                jax.numpy_rank_promotion("allow"),
+            ):
+                return run(*operands)
+
+        return lowering.lower_untyped(ctx, mapped, *operands)
+
+    return Implementation(supports, lower, function)

@@ -1,0 +1,161 @@
+"""Makes a JAX primitive of a kernel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jragged._core import dtypes, kernel_sets, lowering
+from jragged._core.kernel_sets import Spec
+from jragged._core.options import chosen_kernels, options
+
+Rule = Callable[..., Any]
+
+
+def as_list(results: Any) -> list[Any]:
+    """One result or several, as a list."""
+    return list(results) if isinstance(results, (list, tuple)) else [results]
+
+
+def _member(aval: Any, batch: int) -> Spec:
+    return Spec(aval.shape[batch:], aval.dtype)
+
+
+def jvp_of(function: Rule, primals: Sequence[Array], tangents: Sequence[Array | None]) -> tuple[Any, Any]:
+    """`jax.jvp` of `function` in the operands whose tangent is not None."""
+    moving = [i for i, tangent in enumerate(tangents) if tangent is not None]
+
+    def partial(*values: Array) -> Any:
+        given = dict(zip(moving, values, strict=True))
+        return function(*(given.get(i, primal) for i, primal in enumerate(primals)))
+
+    return jax.jvp(partial, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+
+class Kernel:
+    """A segment kernel on plain arrays.
+
+    The functions given here see one batch member. The primitive itself has `batch` leading axes on every operand and
+    result, which is how it is mapped and sharded.
+
+    What it computes is defined in the table of the kernel set `"xla"`. The primitive records the set that was in use
+    when it was traced, because its rules run long after that, perhaps under other options.
+
+    Args:
+        name: The kernel's name, by which the sets' tables know it.
+        shapes: The results' shapes and dtypes, from the operands'.
+    """
+
+    def __init__(self, name: str, shapes: Rule) -> None:
+        self.name, self._shapes = name, shapes
+        self._jvp: Rule = self.jvp_by_definition
+        self._transpose: Rule | None = None
+        self._primitive = primitive = Primitive(f"jragged_{name}")
+        primitive.multiple_results = True
+        primitive.def_impl(self._run)
+        primitive.def_abstract_eval(self._abstract)
+        ad.primitive_jvps[primitive] = self._apply_jvp
+        ad.primitive_transposes[primitive] = self._apply_transpose
+        batching.fancy_primitive_batchers[primitive] = self._batch
+        for platform in kernel_sets.PLATFORMS:
+            mlir.register_lowering(primitive, functools.partial(self._lower, platform=platform), platform)
+        self._jitted = functools.lru_cache(maxsize=256)(
+            lambda params: jax.jit(functools.partial(primitive.bind, **dict(params)), keep_unused=True)
+        )
+
+    def bind(self, *operands: Any, **params: Any) -> list[Array]:
+        """All the results, for one batch member."""
+        return self._primitive.bind(*lowering.vary_together(*operands), batch=0, kernels=chosen_kernels(), **params)
+
+    def __call__(self, *operands: Any, **params: Any) -> Array:
+        """The only result, for one batch member."""
+        [result] = self.bind(*operands, **params)
+        return result
+
+    def jvp_by_definition(self, primals: Sequence[Array], tangents: Sequence[Array | None], **params: Any) -> Any:
+        """The default derivative rule, which differentiates the definition."""
+        return jvp_of(functools.partial(kernel_sets.definition(self.name), **params), primals, tangents)
+
+    def defjvp(self, rule: Rule) -> Rule:
+        """Replace the default derivative by `rule(primals, tangents, **params)`. None is a zero tangent."""
+        self._jvp = rule
+        return rule
+
+    def deftranspose(self, rule: Rule) -> Rule:
+        """Set `rule(cotangents, *operands, **params)`, which returns a dict from position to cotangent.
+
+        The operands in which the kernel is being transposed arrive as `Spec`.
+        """
+        self._transpose = rule
+        return rule
+
+    def deflinear(self, *positions: int) -> None:
+        """Declare the kernel linear in each of these operands on its own."""
+
+        def rule(primals: Sequence[Array], tangents: Sequence[Array | None], **params: Any) -> tuple[Array, Array]:
+            moving = [i for i in positions if tangents[i] is not None]
+            terms = [self(*primals[:i], tangents[i], *primals[i + 1 :], **params) for i in moving]
+            return self(*primals, **params), functools.reduce(jnp.add, terms)
+
+        self.defjvp(rule)
+
+    def _run(self, *operands: Any, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return self._jitted(tuple(params.items()))(*operands)
+
+    def _abstract(self, *avals: Any, batch: int, kernels: str, **params: Any) -> list[Any]:
+        results = as_list(self._shapes(*(_member(aval, batch) for aval in avals), **params))
+        # The results' batch axes are sharded like those of the operand that says most about them.
+        like = max(avals, key=lambda aval: (any(tuple(aval.sharding.spec)[:batch]), not aval.sharding.mesh.empty))
+        return [lowering.result_aval(like, batch, result.shape, result.dtype) for result in results]
+
+    def _batch(self, axis_data: Any, operands: Any, axes: Any, *, batch: int, **params: Any) -> Any:
+        mapped = any(axis is not None for axis in axes)
+        if mapped:
+            operands = lowering.batch_at_front(axis_data, operands, axes)
+        results = self._primitive.bind(*operands, batch=batch + mapped, **params)
+        return results, [0 if mapped else None] * len(results)
+
+    def _apply_jvp(self, primals: Any, tangents: Any, *, batch: int, kernels: str, **params: Any) -> Any:
+        def member(primals: Any, tangents: Any) -> Any:
+            results, slopes = map(as_list, self._jvp(primals, tangents, **params))
+            return results, [t if dtypes.is_inexact(x.dtype) else None for x, t in zip(results, slopes, strict=True)]
+
+        moving = [
+            None if type(t) is ad.Zero or not dtypes.is_inexact(jax.typeof(x).dtype) else t
+            for x, t in zip(primals, tangents, strict=True)
+        ]
+        avals = self._abstract(*map(jax.typeof, primals), batch=batch, kernels=kernels, **params)
+        if all(t is None for t in moving) or not any(dtypes.is_inexact(aval.dtype) for aval in avals):
+            results, slopes = (
+                self._primitive.bind(*primals, batch=batch, kernels=kernels, **params),
+                [None] * len(avals),
+            )
+        else:
+            with options(kernels=kernels):
+                results, slopes = lowering.vmap_leading(member, batch)(list(primals), moving)
+        zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+        return results, [zero if slope is None else slope for zero, slope in zip(zeros, slopes, strict=True)]
+
+    def _apply_transpose(self, cotangents: Any, *operands: Any, batch: int, kernels: str, **params: Any) -> Any:
+        specs = [_member(x.aval, batch) if ad.is_undefined_primal(x) else None for x in operands]
+
+        def member(cotangents: Any, known: Any) -> Any:
+            assert self._transpose is not None, f"{self.name} is not linear"
+            merged = [x if spec is None else spec for x, spec in zip(known, specs, strict=True)]
+            return self._transpose(cotangents, *merged, **params)
+
+        known = [x if spec is None else None for x, spec in zip(operands, specs, strict=True)]
+        with options(kernels=kernels):
+            found = lowering.vmap_leading(member, batch)([*map(ad.instantiate_zeros, cotangents)], known)
+        return [None if spec is None else found.get(i) for i, spec in enumerate(specs)]
+
+    def _lower(self, ctx: Any, *operands: Any, platform: str | None, batch: int, kernels: str, **params: Any) -> Any:
+        return kernel_sets.lower(ctx, operands, self.name, kernels, platform, batch, params)

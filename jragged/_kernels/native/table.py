@@ -1,0 +1,145 @@
+"""Which calls go to the C++ library: those that it can do, and at which it is faster than XLA."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jragged._core.kernel_sets import Call, Implementation, Spec
+from jragged._kernels import slots
+from jragged._kernels.copy import copy_ranges
+from jragged._kernels.in_jax import in_jax
+from jragged._kernels.native import ffi
+from jragged._kernels.segments import expand
+
+_HALF = ("bfloat16", "float16")
+_ROUND = 64 * 3 * 5 * 7  # Whole vectors for each of most numbers of threads.
+
+
+def _in_cpp(rule: Callable[..., bool] = lambda *_, **__: True) -> Implementation:
+    """The C++ kernel of the same name, for the calls of which `rule(*operand types, **params)` is true."""
+    return Implementation(lambda call: ffi.can_call(call) and rule(*call.operands, **call.params), ffi.lower)
+
+
+def _width(items: Spec) -> int:
+    return math.prod(items.shape[1:])
+
+
+def _computes_in_float32(first: Spec, *_: Spec, **__: Any) -> bool:
+    return first.dtype.name in (*_HALF, "float32")
+
+
+def _can_compare(values: Spec, *_: Spec, op: str, **__: Any) -> bool:
+    """The library compares in signed types, and none of those holds uint64."""
+    return op not in ("max", "min") or values.dtype != np.uint64
+
+
+def _fits_sort_keys(values: Spec, *_: Spec, **__: Any) -> bool:
+    """The library packs a position into 29 bits beside its key."""
+    return values.shape[0] < 2**29
+
+
+def _fuses_well(rows: Spec) -> bool:
+    """Whether items are so wide that XLA, which fuses their gather into other work, is the faster."""
+    return _width(rows) >= 16
+
+
+def _expand(rows: Spec, offsets: Spec, *, capacity: int, for_elementwise: bool) -> bool:
+    return not (for_elementwise and _fuses_well(rows))
+
+
+def _with_row(values: Spec, items: Spec, offsets: Spec, centers: Spec | None = None, *, op: str) -> bool:
+    if values.dtype == np.float32:
+        # XLA would work out a row's scale, such as a square root, again for each element.
+        return centers is not None or not _fuses_well(items)
+    # XLA's own loops over 16-bit floats are slow at any width.
+    return values.dtype.name in _HALF
+
+
+def _gather(items: Spec, index: Spec, **_: Any) -> bool:
+    """Narrow items, and few, are better left to XLA, which fuses a gather into the work that reads it."""
+    size = _width(items) * items.dtype.itemsize
+    return size >= 32 and size * len(index) >= 2**16
+
+
+def _scatter_add(updates: Spec, index: Spec, **_: Any) -> bool:
+    return updates.dtype == np.float32 and _gather(updates, index)
+
+
+def _add_ranges(starts: Spec, counts: Spec, offsets: Spec, values: Spec, **_: Any) -> bool:
+    return values.dtype.name in ("float32", "float64")
+
+
+def _draw(logits: Spec, offsets: Spec, key: Spec) -> bool:
+    return _computes_in_float32(logits) and _width(logits) < 2**30 and key.ndim == 1
+
+
+def _row_ids_by_expanding(offsets: Array, *, capacity: int) -> Array:
+    # Counting from -nrows makes the zeros of the spare slots come out as nrows.
+    nrows = len(offsets) - 1
+    return expand(slots.iota(nrows) - nrows, offsets, capacity) + nrows
+
+
+def _is_large_mask(call: Call) -> bool:
+    mask = call.operands[0]
+    return mask.dtype == np.bool_ and mask.ndim == 1 and ffi.can_call(call) and len(mask) >= 16 * _ROUND
+
+
+def _zero_spares_in_parts(mask: Array, count: Array) -> Array:
+    """XLA vectorises the work that makes `mask` only if it divides evenly among the threads.
+
+    Reading the mask as a round part and the rest makes XLA compute it as those two.
+    """
+    size, cut = len(mask), len(mask) - len(mask) % _ROUND
+    parts = [mask[:cut], mask[cut:]] if cut < size else [mask]
+    bounds = jnp.array([0, cut, size], jnp.int32)
+    return copy_ranges(parts, bounds[:2], jnp.minimum(bounds, count), size)
+
+
+TABLE = {
+    "raise": Implementation(lambda call: True, ffi.lower_raise),
+    # Offsets
+    "prefix": _in_cpp(),
+    "row_ids": in_jax(_row_ids_by_expanding, supports=lambda call: ffi.can_call(call) and len(call.operands[0]) > 1),
+    "expand": _in_cpp(_expand),
+    "choose_rows": _in_cpp(),
+    "ranks": _in_cpp(),
+    "longest": _in_cpp(),
+    "any": _in_cpp(lambda flags: flags.size >= 2**14),
+    # Along rows
+    "reduce": _in_cpp(_can_compare),
+    "argreduce": _in_cpp(_can_compare),
+    "scan": _in_cpp(_can_compare),
+    "with_row": _in_cpp(_with_row),
+    "centered": _in_cpp(),
+    "softmax": _in_cpp(),
+    "softmax_slope": _in_cpp(),
+    "draw": _in_cpp(_draw),
+    # Moving items
+    "gather": _in_cpp(_gather),
+    "scatter_add": _in_cpp(_scatter_add),
+    "ranges": _in_cpp(),
+    "add_ranges": _in_cpp(_add_ranges),
+    "compress": _in_cpp(),
+    "join": _in_cpp(),
+    "pair_members": _in_cpp(),
+    "zero_spares": in_jax(_zero_spares_in_parts, supports=_is_large_mask),
+    # Ordering
+    "sort": _in_cpp(_fits_sort_keys),
+    "argsort": _in_cpp(_fits_sort_keys),
+    "top": _in_cpp(_fits_sort_keys),
+    "group": _in_cpp(),
+    # Products
+    "matmul": _in_cpp(_computes_in_float32),
+    "outer": _in_cpp(_computes_in_float32),
+    "bag_sum": _in_cpp(_computes_in_float32),
+    "bag_max": _in_cpp(_computes_in_float32),
+    "bag_dots": _in_cpp(_computes_in_float32),
+    "attention": _in_cpp(_computes_in_float32),
+    "attention_backward": _in_cpp(_computes_in_float32),
+}

@@ -1,0 +1,1 @@
+"""Ops that run along each row: softmax, cumulative ops and ordering."""

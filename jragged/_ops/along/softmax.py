@@ -1,0 +1,42 @@
+"""Softmax and its logarithm."""
+
+from __future__ import annotations
+
+import jax
+from jax import Array
+
+from jragged import _kernels as K
+from jragged._core import dtypes
+from jragged._ragged import Ragged
+from jragged._ragged.structure import (
+    along,
+    rowwise,
+)
+
+
+@rowwise
+def _softmax(x: Ragged, *, op: str, axis: int) -> Ragged:
+    def rows(values: Array, offsets: Array) -> Array:
+        return K.softmax(values.astype(dtypes.inexact(values.dtype)), offsets, log=op == "log_softmax")
+
+    return along(op, x, axis, rows, getattr(jax.nn, op))
+
+
+def softmax(x: Ragged, /, axis: int = -1) -> Ragged:
+    """`exp(x) / sum(exp(x))` along `axis`, without overflow.
+
+    Examples:
+        >>> jrg.softmax(jrg.asarray([[1000.0, 1000.0], [], [3.0]]), axis=1).tolist()
+        [[0.5, 0.5], [], [1.0]]
+    """
+    return _softmax(x, op="softmax", axis=axis)
+
+
+def log_softmax(x: Ragged, /, axis: int = -1) -> Ragged:
+    """`x - logsumexp(x)` along `axis`.
+
+    Examples:
+        >>> jrg.log_softmax(jrg.asarray([[0.0, -1000.0], [3.0]]), axis=1).tolist()
+        [[0.0, -1000.0], [0.0]]
+    """
+    return _softmax(x, op="log_softmax", axis=axis)

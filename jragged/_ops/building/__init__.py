@@ -1,0 +1,1 @@
+"""Ops that make a `Ragged` from values, buffers, lengths or fields."""

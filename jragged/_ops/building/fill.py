@@ -1,0 +1,131 @@
+"""Builders that make up their values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jragged import _kernels as K
+from jragged._core import dtypes
+from jragged._core.placement import Device
+from jragged._ragged import Capacity, Ragged, is_ragged, wrap
+from jragged._ragged.arguments import as_vector, checked_offsets, placed
+from jragged._ragged.capacity import with_capacity
+from jragged._ragged.dispatch import compiled
+from jragged._ragged.elementwise import apply
+from jragged._ragged.sizing import Room, sized
+from jragged._ragged.structure import map_fields, map_stack, require_ragged
+
+
+@sized
+def _generate(item: Array | None, lengths: Array, *, room: Room, dtype: Any) -> Ragged:
+    offsets, capacity = room.fit(checked_offsets(room.op, lengths), 1, "the rows hold")
+    if item is None:
+        values = K.positions(offsets, capacity).astype(dtype)
+    else:
+        values = jnp.full((capacity, *jnp.shape(item)), item, dtype or jnp.result_type(item))
+    return wrap(K.keep_live(values, offsets[-1]), offsets)
+
+
+def arange(
+    lengths: ArrayLike, /, *, dtype: DTypeLike | None = None, capacity: Capacity = None, device: Device | None = None
+) -> Ragged:
+    """`[jnp.arange(n) for n in lengths]`. Traced lengths need `capacity`.
+
+    Examples:
+        >>> jrg.arange([3, 0, 2]).tolist()
+        [[0, 1, 2], [], [0, 1]]
+    """
+    op = "arange"
+    [vector] = placed(op, device, as_vector(op, "lengths", lengths))
+    return _generate(None, vector, op=op, capacity=capacity, dtype=dtypes.optional(int if dtype is None else dtype))
+
+
+def full(
+    lengths: ArrayLike,
+    fill_value: ArrayLike,
+    /,
+    *,
+    dtype: DTypeLike | None = None,
+    capacity: Capacity = None,
+    device: Device | None = None,
+) -> Ragged:
+    """Rows of the given lengths in which every item is `fill_value`. Traced lengths need `capacity`.
+
+    Examples:
+        >>> jrg.full([2, 0, 1], 7).tolist()
+        [[7, 7], [], [7]]
+    """
+    op = "full"
+    item, vector = placed(op, device, dtypes.as_fill(op, fill_value, dtype), as_vector(op, "lengths", lengths))
+    return _generate(item, vector, op=op, capacity=capacity, dtype=dtypes.optional(dtype))
+
+
+@compiled
+def _fill(x: Ragged, item: Any, *, op: str, dtype: Any) -> Ragged:
+    def member(x: Ragged) -> Ragged:
+        def one(field: Any) -> Any:
+            if is_ragged(field):
+                return member(field)
+            return K.keep_live(jnp.full_like(field, item, dtype or field.dtype), x.offsets[-1])
+
+        return wrap(map_fields(one, x.values), x.offsets)
+
+    return map_stack(op, member, x)
+
+
+def _stretched(values: Array, item: Array, dtype: Any) -> Array:
+    return jnp.full_like(values, item, dtype)
+
+
+def _like(op: str, x: Ragged, item: Any, dtype: Any, capacity: Capacity, device: Device | None) -> Ragged:
+    require_ragged(op, x)
+    x, item = placed(op, device, x, dtypes.as_fill(op, item, dtype or x.dtype))
+    if jnp.ndim(item) and not x.fields:
+        return with_capacity(apply(op, _stretched, x, item, static=(dtypes.optional(dtype),)), capacity, op)
+    return with_capacity(_fill(x, item, op=op, dtype=dtypes.optional(dtype)), capacity, op)
+
+
+def full_like(
+    x: Ragged,
+    fill_value: ArrayLike,
+    /,
+    *,
+    dtype: DTypeLike | None = None,
+    capacity: Capacity = None,
+    device: Device | None = None,
+) -> Ragged:
+    """The rows of `x` with `fill_value`, which broadcasts against `x`, for every item.
+
+    Examples:
+        >>> jrg.full_like(jrg.asarray([[1, 2], [3]]), 9).tolist()
+        [[9, 9], [9]]
+    """
+    return _like("full_like", x, fill_value, dtype, capacity, device)
+
+
+def zeros_like(
+    x: Ragged, /, *, dtype: DTypeLike | None = None, capacity: Capacity = None, device: Device | None = None
+) -> Ragged:
+    """The rows of `x`, filled with zeros.
+
+    Examples:
+        >>> jrg.zeros_like(jrg.asarray([[1, 2], [3]])).tolist()
+        [[0, 0], [0]]
+    """
+    return _like("zeros_like", x, 0, dtype, capacity, device)
+
+
+def ones_like(
+    x: Ragged, /, *, dtype: DTypeLike | None = None, capacity: Capacity = None, device: Device | None = None
+) -> Ragged:
+    """The rows of `x`, filled with ones.
+
+    Examples:
+        >>> jrg.ones_like(jrg.asarray([[1, 2], [3]]), dtype=float).tolist()
+        [[1.0, 1.0], [1.0]]
+    """
+    return _like("ones_like", x, 1, dtype, capacity, device)

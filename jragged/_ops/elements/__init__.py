@@ -1,0 +1,1 @@
+"""Ops on one element or item at a time."""

@@ -1,0 +1,94 @@
+"""Gives the methods that `Ragged` declares their bodies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jragged._core import placement
+from jragged._ops.building import from_values, records
+from jragged._ops.elements import elementwise, matmul
+from jragged._ops.reducing import reduce
+from jragged._ops.reshaping import dense
+from jragged._ops.selecting import at, indexing
+from jragged._ragged import capacity, structure
+from jragged._ragged.array import Axis, Ragged, implement
+
+_OPERANDS = Ragged, *placement.SCALARS, np.ndarray, np.generic, list, tuple, jax.Array
+
+_ARITHMETIC = {
+    "add": elementwise.add,
+    "sub": elementwise.subtract,
+    "mul": elementwise.multiply,
+    "truediv": elementwise.divide,
+    "floordiv": elementwise.floor_divide,
+    "mod": elementwise.remainder,
+    "pow": elementwise.pow,
+    "lshift": elementwise.bitwise_left_shift,
+    "rshift": elementwise.bitwise_right_shift,
+    "and": elementwise.bitwise_and,
+    "or": elementwise.bitwise_or,
+    "xor": elementwise.bitwise_xor,
+}
+_COMPARISONS = {
+    "lt": elementwise.less,
+    "le": elementwise.less_equal,
+    "gt": elementwise.greater,
+    "ge": elementwise.greater_equal,
+    "eq": elementwise.equal,
+    "ne": elementwise.not_equal,
+}
+_REDUCTIONS = (
+    "sum", "prod", "min", "max", "mean", "var", "std", "any", "all", "count_nonzero", "argmin", "argmax", "logsumexp",
+    "median",
+)  # fmt: skip
+
+
+def _operator(function: Callable[[Any, Any], Ragged], *, reflected: bool = False) -> Callable[[Ragged, Any], Any]:
+    def method(x: Ragged, other: Any) -> Any:
+        if not isinstance(other, _OPERANDS):
+            return NotImplemented
+        return function(other, x) if reflected else function(x, other)
+
+    return method
+
+
+def _round(x: Ragged, ndigits: int | None = None) -> Ragged:
+    if ndigits is None:
+        return elementwise.round(x).astype(int)
+    return elementwise.round(x, decimals=ndigits)
+
+
+def _quantile(x: Ragged, q: Any, axis: Axis = None, **options: Any) -> Any:
+    """Unlike the function, the method takes `q` by name too."""
+    return reduce.quantile(x, q, axis, **options)
+
+
+_METHODS: dict[str, Callable[..., Any]] = {
+    "lengths": structure.lengths,
+    "at": at.At,
+    "tolist": dense.tolist,
+    "astype": elementwise.astype,
+    "to_device": from_values.to_device,
+    "with_values": from_values.with_values,
+    "with_field": records.with_field,
+    "with_capacity": capacity.with_capacity,
+    "quantile": _quantile,
+    **{name: getattr(reduce, name) for name in _REDUCTIONS},
+    **{f"__{name}__": _operator(function) for name, function in (_ARITHMETIC | _COMPARISONS).items()},
+    **{f"__r{name}__": _operator(function, reflected=True) for name, function in _ARITHMETIC.items()},
+    "__neg__": elementwise.negative,
+    "__pos__": elementwise.positive,
+    "__abs__": elementwise.abs,
+    "__invert__": elementwise.bitwise_invert,
+    "__round__": _round,
+    "__contains__": lambda x, value: bool(reduce.any(elementwise.equal(x, value))),
+    "__matmul__": matmul.matmul,
+    "__getitem__": indexing.getitem,
+}
+
+for _name, _function in _METHODS.items():
+    implement(_name, _function)

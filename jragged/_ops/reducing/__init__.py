@@ -1,0 +1,1 @@
+"""Ops that remove axes by combining elements."""

@@ -1,0 +1,178 @@
+"""What each reduction computes, on the rows of a buffer and on a dense array."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jragged import _kernels as K
+from jragged._core import dtypes
+from jragged._core.dtypes import namesake_dtype
+from jragged._ragged.grouping import Formula
+
+Axes = tuple[int, ...]
+METHODS = ("linear", "lower", "higher", "midpoint", "nearest")
+
+
+def _cast(values: Array, dtype: Any) -> Array:
+    """`values` in a requested dtype. The kernels widen as they read, so a widening cast is left to them."""
+    return values if dtype is None or np.can_cast(values.dtype, dtype) else values.astype(dtype)
+
+
+def _lengths(offsets: Array, like: Array) -> Array:
+    return K.column(jnp.diff(offsets), like)
+
+
+def _or_fill(is_defined: Array, result: Array, fill: Any) -> Array:
+    return jnp.where(is_defined, result, jnp.full_like(result, jnp.nan if fill is None else fill))
+
+
+def _count(array: Array, axes: Axes, keepdims: bool, where: Array | None) -> Any:
+    return math.prod(array.shape[axis] for axis in axes) if where is None else where.sum(axes, keepdims=keepdims)
+
+
+def _monoid(op: str, combine: Any) -> Formula:
+    namesake = getattr(jnp, op)
+
+    def start(result: Array, initial: Any) -> Array:
+        return result if initial is None else combine(result, jnp.full_like(result, initial))
+
+    def rows(values: Array, offsets: Array, initial: Any, **options: Any) -> Array:
+        dtype = namesake_dtype(namesake, values, **options)
+        return start(K.reduce(_cast(values, dtype), offsets, op, dtype), initial)
+
+    def dense(array: Array, axes: Axes, keepdims: bool, where: Any, initial: Any, **options: Any) -> Array:
+        if op in ("min", "max"):
+            options["initial"] = dtypes.identity(op, array.dtype)
+        return start(namesake(array, axes, keepdims=keepdims, where=where, **options), initial)
+
+    return Formula(rows, dense)
+
+
+SUM = _monoid("sum", jnp.add)
+PROD = _monoid("prod", jnp.multiply)
+MIN = _monoid("min", jnp.minimum)
+MAX = _monoid("max", jnp.maximum)
+
+ANY = Formula(
+    lambda values, offsets: K.reduce(values, offsets, "count") > 0,
+    lambda array, axes, keepdims, where: jnp.any(array, axes, keepdims=keepdims, where=where),
+)
+ALL = Formula(
+    lambda values, offsets: K.reduce(values, offsets, "count") == _lengths(offsets, values),
+    lambda array, axes, keepdims, where: jnp.all(array, axes, keepdims=keepdims, where=where),
+)
+COUNT_NONZERO = Formula(
+    lambda values, offsets: K.reduce(values, offsets, "count").astype(int),
+    lambda array, axes, keepdims, where: jnp.sum(array != 0, axes, int, keepdims=keepdims, where=where),
+)
+
+
+def _position(op: str) -> Formula:
+    namesake = getattr(jnp, f"arg{op}")
+    return Formula(
+        lambda values, offsets: K.argreduce(values, offsets, op).astype(namesake_dtype(namesake, values)),
+        lambda array, axes, keepdims, _: namesake(array, *axes, keepdims=keepdims),
+        masks=False,
+    )
+
+
+ARGMIN, ARGMAX = _position("min"), _position("max")
+
+
+def _wide_mean(values: Array, offsets: Array, dtype: Any) -> Array:
+    total = K.reduce(values, offsets, "sum", dtypes.accumulator(dtypes.inexact(dtype)))
+    # Divide by at least 1: where() hides 0/0 from the value, not the gradient.
+    return total / jnp.maximum(_lengths(offsets, total), 1).astype(total.dtype)
+
+
+def _mean(values: Array, offsets: Array, fill: Any, *, dtype: Any) -> Array:
+    result = namesake_dtype(jnp.mean, values, dtype=dtype)
+    mean = _wide_mean(values, offsets, result)
+    return _or_fill(_lengths(offsets, mean) > 0, mean, fill).astype(result)
+
+
+def _dense_mean(array: Array, axes: Axes, keepdims: bool, where: Any, fill: Any, *, dtype: Any) -> Array:
+    mean = jnp.mean(array, axes, dtype, keepdims=keepdims, where=where)
+    return _or_fill(_count(array, axes, keepdims, where) > 0, mean, fill)
+
+
+MEAN = Formula(_mean, _dense_mean)
+
+
+def _root(variance: Array) -> Array:
+    # The square root's slope at 0 is infinite, and a constant row should have gradient 0.
+    return jnp.where(variance == 0, variance * 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
+
+
+def _squared_deviations(values: Array, offsets: Array) -> Array:
+    if jnp.iscomplexobj(values):
+        return _squared_deviations(values.real, offsets) + _squared_deviations(values.imag, offsets)
+    return K.centered_sum(values, _wide_mean(values, offsets, values.dtype), offsets, "square")
+
+
+def _spread(values: Array, offsets: Array, fill: Any, *, ddof: float, root: bool) -> Array:
+    total = _squared_deviations(values, offsets)
+    lengths = _lengths(offsets, total)
+    freedom = lengths.astype(total.dtype) - ddof
+    variance = total / jnp.where(freedom > 0, freedom, 1)
+    result = _or_fill((freedom > 0) & (lengths > 0), _root(variance) if root else variance, fill)
+    return result.astype(namesake_dtype(jnp.var, values))
+
+
+def _dense_spread(array: Array, axes: Axes, keepdims: bool, where: Any, fill: Any, *, ddof: Any, root: bool) -> Array:
+    variance = jnp.var(array, axes, ddof=ddof, keepdims=keepdims, where=where)
+    return _or_fill(_count(array, axes, keepdims, where) > ddof, _root(variance) if root else variance, fill)
+
+
+SPREAD = Formula(_spread, _dense_spread)
+
+
+def _logsumexp(values: Array, offsets: Array) -> Array:
+    dtype = dtypes.inexact(values.dtype)
+    peak = lax.stop_gradient(K.reduce(values.real, offsets, "max")).astype(dtypes.accumulator(dtype))
+    peak = jnp.where(jnp.isfinite(peak), peak, 0)
+    total = K.centered_sum(values, peak, offsets, "exp")
+    filled = _lengths(offsets, total) > 0
+    return jnp.where(filled, jnp.log(jnp.where(filled, total, 1)) + peak, -jnp.inf).astype(dtype)
+
+
+LOGSUMEXP = Formula(
+    _logsumexp, lambda array, axes, keepdims, where: jax.nn.logsumexp(array, axes, keepdims=keepdims, where=where)
+)
+
+
+def _quantile(values: Array, offsets: Array, q: Any, fill: Any, *, method: str) -> Array:
+    dtype = namesake_dtype(jnp.median, values)
+    wide = dtypes.accumulator(dtype)
+    ordered, lengths = K.sort(values, offsets), jnp.diff(offsets)
+    last = jnp.maximum(lengths - 1, 0)
+    rank = jnp.asarray(q).astype(wide) * last.astype(wide)
+
+    def read(position: Array) -> Array:
+        slot = offsets[:-1] + jnp.clip(position.astype(jnp.int32), 0, last)
+        return K.gather(ordered, jnp.where(lengths > 0, slot, -1), unique=True).astype(wide)
+
+    low, high = read(jnp.floor(rank)), read(jnp.ceil(rank))
+    weight = K.column(rank - jnp.floor(rank), low)
+    result = {
+        "linear": lambda: low * (1 - weight) + high * weight,
+        "lower": lambda: low,
+        "higher": lambda: high,
+        "midpoint": lambda: (low + high) * 0.5,
+        "nearest": lambda: jnp.where(weight <= 0.5, low, high),
+    }[method]()
+    # NaN sorts last.
+    return _or_fill(K.column(lengths, low) > 0, jnp.where(jnp.isnan(read(last)), jnp.nan, result), fill).astype(dtype)
+
+
+QUANTILE = Formula(
+    _quantile,
+    lambda array, axes, keepdims, _, q, fill, method: jnp.quantile(array, q, axes, method=method, keepdims=keepdims),
+    masks=False,
+)

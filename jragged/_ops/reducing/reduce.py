@@ -1,0 +1,380 @@
+"""Reductions.
+
+`axis=1` reduces each row and None everything. `axis=0` combines left-aligned columns, and under `jit` needs
+`max_length`, the number of columns. `keepdims` leaves a dense axis of size 1, which broadcasts against `x`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jragged._core import checks, dtypes
+from jragged._ops.reducing import formulas
+from jragged._ragged import Axis, Ragged
+from jragged._ragged.dispatch import compiled
+from jragged._ragged.grouping import columns, reduce
+from jragged._ragged.structure import require_ragged
+
+
+def _fill(op: str, fill_value: Any) -> Any:
+    # Leaving the default out spares an eager call the transfer of a scalar.
+    return None if fill_value is jnp.nan else dtypes.as_operand(op, fill_value)
+
+
+def _initial(op: str, x: Ragged, initial: Any) -> Any:
+    return None if initial is None else dtypes.as_fill(op, initial, require_ragged(op, x).dtype)
+
+
+def _one_axis(op: str, axis: Any) -> Any:
+    if isinstance(axis, (tuple, list)):
+        raise TypeError(f"jragged.{op}: axis must be one int or None, but is {axis}.")
+    return axis
+
+
+def sum(
+    x: Ragged,
+    /,
+    axis: Axis = None,
+    *,
+    dtype: DTypeLike | None = None,
+    initial: ArrayLike | None = None,
+    keepdims: bool = False,
+    max_length: int | None = None,
+) -> Any:
+    """Add up along `axis`; `axis=1` gives `[row.sum(0) for row in x]`. An empty row gives 0.
+
+    Args:
+        x: The rows.
+        axis: The axes to remove, or None for all.
+        dtype: The dtype of the result.
+        initial: A value that takes part in every row, and the result for an empty one.
+        keepdims: Leave a dense axis of size 1, which broadcasts against `x`.
+        max_length: For `axis=0`, the number of columns. It is required under `jit`.
+
+    Examples:
+        >>> jrg.sum(jrg.asarray([[1, 2], [], [6]]), axis=1).tolist()
+        [3, 0, 6]
+    """
+    return reduce(
+        "sum",
+        formulas.SUM,
+        x,
+        axis,
+        keepdims,
+        max_length,
+        dtypes.as_operand("sum", initial),
+        dtype=dtypes.optional(dtype),
+    )
+
+
+def prod(
+    x: Ragged,
+    /,
+    axis: Axis = None,
+    *,
+    dtype: DTypeLike | None = None,
+    initial: ArrayLike | None = None,
+    keepdims: bool = False,
+    max_length: int | None = None,
+) -> Any:
+    """Multiply along `axis`. An empty row gives 1.
+
+    Args:
+        x: The rows.
+        axis: The axes to remove, or None for all.
+        dtype: The dtype of the result.
+        initial: A value that takes part in every row, and the result for an empty one.
+        keepdims: Leave a dense axis of size 1, which broadcasts against `x`.
+        max_length: For `axis=0`, the number of columns. It is required under `jit`.
+
+    Examples:
+        >>> jrg.prod(jrg.asarray([[1, 2], [], [6]]), axis=1).tolist()
+        [2, 1, 6]
+    """
+    return reduce(
+        "prod",
+        formulas.PROD,
+        x,
+        axis,
+        keepdims,
+        max_length,
+        dtypes.as_operand("prod", initial),
+        dtype=dtypes.optional(dtype),
+    )
+
+
+def min(
+    x: Ragged,
+    /,
+    axis: Axis = None,
+    *,
+    initial: ArrayLike | None = None,
+    keepdims: bool = False,
+    max_length: int | None = None,
+) -> Any:
+    """The least element along `axis`, or NaN if there is one. An empty row gives the dtype's largest value.
+
+    Args:
+        x: The rows.
+        axis: The axes to remove, or None for all.
+        initial: A value that takes part in every row, and the result for an empty one.
+        keepdims: Leave a dense axis of size 1, which broadcasts against `x`.
+        max_length: For `axis=0`, the number of columns. It is required under `jit`.
+
+    Examples:
+        >>> jrg.min(jrg.asarray([[1.0, 2.0], [], [6.0]]), axis=1).tolist()
+        [1.0, inf, 6.0]
+    """
+    return reduce("min", formulas.MIN, x, axis, keepdims, max_length, _initial("min", x, initial))
+
+
+def max(
+    x: Ragged,
+    /,
+    axis: Axis = None,
+    *,
+    initial: ArrayLike | None = None,
+    keepdims: bool = False,
+    max_length: int | None = None,
+) -> Any:
+    """The greatest element along `axis`, or NaN if there is one. An empty row gives the dtype's least value.
+
+    Args:
+        x: The rows.
+        axis: The axes to remove, or None for all.
+        initial: A value that takes part in every row, and the result for an empty one.
+        keepdims: Leave a dense axis of size 1, which broadcasts against `x`.
+        max_length: For `axis=0`, the number of columns. It is required under `jit`.
+
+    Examples:
+        >>> jrg.max(jrg.asarray([[1.0, 2.0], [], [6.0]]), axis=1).tolist()
+        [2.0, -inf, 6.0]
+    """
+    return reduce("max", formulas.MAX, x, axis, keepdims, max_length, _initial("max", x, initial))
+
+
+def mean(
+    x: Ragged,
+    /,
+    axis: Axis = None,
+    *,
+    dtype: DTypeLike | None = None,
+    fill_value: ArrayLike = jnp.nan,
+    keepdims: bool = False,
+    max_length: int | None = None,
+) -> Any:
+    """Average along `axis`; `axis=1` gives `[row.mean(0) for row in x]`.
+
+    Args:
+        x: The rows.
+        axis: The axes to remove, or None for all.
+        dtype: The dtype of the result.
+        fill_value: The result for an empty row.
+        keepdims: Leave a dense axis of size 1, which broadcasts against `x`.
+        max_length: For `axis=0`, the number of columns. It is required under `jit`.
+
+    Examples:
+        >>> jrg.mean(jrg.asarray([[1, 2], [], [6]]), axis=1).tolist()
+        [1.5, nan, 6.0]
+    """
+    return reduce(
+        "mean", formulas.MEAN, x, axis, keepdims, max_length, _fill("mean", fill_value), dtype=dtypes.optional(dtype)
+    )
+
+
+def var(
+    x: Ragged,
+    /,
+    axis: Axis = None,
+    *,
+    ddof: float = 0,
+    fill_value: ArrayLike = jnp.nan,
+    keepdims: bool = False,
+    max_length: int | None = None,
+) -> Any:
+    """The variance along `axis`, computed in two passes.
+
+    Args:
+        x: The rows.
+        axis: The axes to remove, or None for all.
+        ddof: The divisor is the length minus this. Rows where that is not positive count as empty.
+        fill_value: The result for an empty row.
+        keepdims: Leave a dense axis of size 1, which broadcasts against `x`.
+        max_length: For `axis=0`, the number of columns. It is required under `jit`.
+
+    Examples:
+        >>> jrg.var(jrg.asarray([[1, 2], [], [6]]), axis=1).tolist()
+        [0.25, nan, 0.0]
+    """
+    return reduce(
+        "var", formulas.SPREAD, x, axis, keepdims, max_length, _fill("var", fill_value), ddof=ddof, root=False
+    )
+
+
+def std(
+    x: Ragged,
+    /,
+    axis: Axis = None,
+    *,
+    ddof: float = 0,
+    fill_value: ArrayLike = jnp.nan,
+    keepdims: bool = False,
+    max_length: int | None = None,
+) -> Any:
+    """The standard deviation along `axis`. Its gradient on a constant row is 0.
+
+    Args:
+        x: The rows.
+        axis: The axes to remove, or None for all.
+        ddof: The divisor is the length minus this. Rows where that is not positive count as empty.
+        fill_value: The result for an empty row.
+        keepdims: Leave a dense axis of size 1, which broadcasts against `x`.
+        max_length: For `axis=0`, the number of columns. It is required under `jit`.
+
+    Examples:
+        >>> jrg.std(jrg.asarray([[1, 2], [], [6]]), axis=1).tolist()
+        [0.5, nan, 0.0]
+    """
+    return reduce("std", formulas.SPREAD, x, axis, keepdims, max_length, _fill("std", fill_value), ddof=ddof, root=True)
+
+
+def any(x: Ragged, /, axis: Axis = None, *, keepdims: bool = False, max_length: int | None = None) -> Any:
+    """Whether some element along `axis` is non-zero. An empty row gives False.
+
+    Examples:
+        >>> jrg.any(jrg.asarray([[0, 2], [], [0]]), axis=1).tolist()
+        [True, False, False]
+    """
+    return reduce("any", formulas.ANY, x, axis, keepdims, max_length)
+
+
+def all(x: Ragged, /, axis: Axis = None, *, keepdims: bool = False, max_length: int | None = None) -> Any:
+    """Whether every element along `axis` is non-zero. An empty row gives True.
+
+    Examples:
+        >>> jrg.all(jrg.asarray([[0, 2], [], [6]]), axis=1).tolist()
+        [False, True, True]
+    """
+    return reduce("all", formulas.ALL, x, axis, keepdims, max_length)
+
+
+def count_nonzero(x: Ragged, /, axis: Axis = None, *, keepdims: bool = False, max_length: int | None = None) -> Any:
+    """How many elements along `axis` are non-zero.
+
+    Examples:
+        >>> jrg.count_nonzero(jrg.asarray([[0, 2], [], [6]]), axis=1).tolist()
+        [1, 0, 1]
+    """
+    return reduce("count_nonzero", formulas.COUNT_NONZERO, x, axis, keepdims, max_length)
+
+
+def argmin(x: Ragged, /, axis: int | None = None, *, keepdims: bool = False, max_length: int | None = None) -> Any:
+    """The position of the first least element along `axis`, counted from the row's start. An empty row gives -1.
+
+    Examples:
+        >>> jrg.argmin(jrg.asarray([[8, 3], [], [5]]), axis=1).tolist()
+        [1, -1, 0]
+    """
+    return reduce("argmin", formulas.ARGMIN, x, _one_axis("argmin", axis), keepdims, max_length)
+
+
+def argmax(x: Ragged, /, axis: int | None = None, *, keepdims: bool = False, max_length: int | None = None) -> Any:
+    """The position of the first greatest element along `axis`, counted from the row's start. An empty row gives -1.
+
+    Examples:
+        >>> jrg.argmax(jrg.asarray([[1, 9], [], [5]]), axis=1).tolist()
+        [1, -1, 0]
+    """
+    return reduce("argmax", formulas.ARGMAX, x, _one_axis("argmax", axis), keepdims, max_length)
+
+
+def logsumexp(x: Ragged, /, axis: Axis = None, *, keepdims: bool = False, max_length: int | None = None) -> Any:
+    """`log(sum(exp(x)))` along `axis`, without overflow. An empty row gives -inf.
+
+    Examples:
+        >>> jrg.logsumexp(jrg.asarray([[0.0, 1000.0], []]), axis=1).tolist()
+        [1000.0, -inf]
+    """
+    return reduce("logsumexp", formulas.LOGSUMEXP, x, axis, keepdims, max_length)
+
+
+def median(
+    x: Ragged,
+    /,
+    axis: Axis = None,
+    *,
+    fill_value: ArrayLike = jnp.nan,
+    keepdims: bool = False,
+    max_length: int | None = None,
+) -> Any:
+    """The median along `axis`, or NaN if the row has one.
+
+    Args:
+        x: The rows.
+        axis: The axes to remove, or None for all.
+        fill_value: The result for an empty row.
+        keepdims: Leave a dense axis of size 1, which broadcasts against `x`.
+        max_length: For `axis=0`, the number of columns. It is required under `jit`.
+
+    Examples:
+        >>> jrg.median(jrg.asarray([[3, 1, 2], [], [4, 6]]), axis=1).tolist()
+        [2.0, nan, 5.0]
+    """
+    return reduce(
+        "median", formulas.QUANTILE, x, axis, keepdims, max_length, 0.5, _fill("median", fill_value), method="midpoint"
+    )
+
+
+@compiled
+def _checked_fraction(q: Any) -> Any:
+    message = "jragged.quantile: q must lie between 0 and 1. Divide percentiles by 100."
+    q = jnp.asarray(q).astype(dtypes.inexact(jnp.result_type(q)))
+    return q + jnp.asarray(checks.require(~jnp.all((q >= 0) & (q <= 1)), ValueError, message), q.dtype)
+
+
+@compiled
+def _quantiles(x: Ragged, q: Any, fill: Any, *, op: str, method: str, common: tuple[Any, ...]) -> Any:
+    def one(q: Any) -> Any:
+        return reduce(op, formulas.QUANTILE, x, *common, q, fill, method=method)
+
+    q = _checked_fraction(q)
+    return jax.vmap(one)(q) if q.ndim else one(q)
+
+
+def quantile(
+    x: Ragged,
+    q: ArrayLike,
+    /,
+    axis: Axis = None,
+    *,
+    method: str = "linear",
+    fill_value: ArrayLike = jnp.nan,
+    keepdims: bool = False,
+    max_length: int | None = None,
+) -> Any:
+    """The `q`-th quantile along `axis`, or NaN if the row has one.
+
+    Args:
+        x: The rows.
+        q: A fraction from 0 to 1, or a vector of them, which gives the result a leading axis.
+        axis: The axes to remove, or None for all.
+        method: `"linear"`, `"lower"`, `"higher"`, `"midpoint"` or `"nearest"`, as in `jnp.quantile`.
+        fill_value: The result for an empty row.
+        keepdims: Leave a dense axis of size 1, which broadcasts against `x`.
+        max_length: For `axis=0`, the number of columns. It is required under `jit`.
+
+    Examples:
+        >>> jrg.quantile(jrg.asarray([[0, 4, 8], [], [6]]), 0.25, axis=1).tolist()
+        [2.0, nan, 6.0]
+    """
+    op = "quantile"
+    q = dtypes.as_operand(op, q)
+    if method not in formulas.METHODS or np.ndim(q) > 1:
+        raise ValueError(f"jragged.{op}: method must be one of {formulas.METHODS}, and q a scalar or a vector.")
+    axis, max_length = columns(op, require_ragged(op, x), axis, max_length)
+    return _quantiles(x, q, _fill(op, fill_value), op=op, method=method, common=(axis, keepdims, max_length))

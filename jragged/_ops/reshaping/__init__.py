@@ -1,0 +1,1 @@
+"""Ops that join arrays, add or remove axes, or give dense results."""

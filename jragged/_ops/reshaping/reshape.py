@@ -1,0 +1,200 @@
+"""Adding and removing axes: flatten, unflatten, windows, stack and unstack."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jragged import _kernels as K
+from jragged._core import checks, dtypes
+from jragged._ragged import Ragged, Values, is_ragged, slot_count, stack_ndim, wrap
+from jragged._ragged.arguments import as_values, as_vector, checked_offsets
+from jragged._ragged.capacity import resize
+from jragged._ragged.dispatch import compiled
+from jragged._ragged.items import gather_items, require_alike
+from jragged._ragged.sizing import Room, sized
+from jragged._ragged.structure import (
+    at_axis,
+    equal_offsets,
+    has_ragged,
+    map_fields,
+    map_stack,
+    ragged_member_axis,
+    require_ragged,
+    rowwise,
+    through,
+)
+
+
+@sized
+def _live_values(x: Ragged, *, room: Room) -> Values:
+    return resize(x.values, room.read(x.offsets[-1], "Use x.values, which includes the spare slots."))
+
+
+@rowwise
+def _merge(x: Ragged, *, op: str, depth: int) -> Ragged:
+    return at_axis(x, depth - 1, lambda level, _: wrap(level.values.values, through([level, level.values])))
+
+
+def flatten(x: Ragged, /, axis: int) -> Any:
+    """Remove a ragged axis by joining its rows.
+
+    Args:
+        x: The rows.
+        axis: The ragged axis. Removing the outermost leaves the items of all rows end to end, and their number must
+            be concrete. Removing an inner one can be traced.
+
+    Examples:
+        >>> x = jrg.asarray([[[1], [2, 3]], [[4]]])
+        >>> jrg.flatten(x, axis=2).tolist(), jrg.flatten(x, axis=1).tolist()
+        ([[1, 2, 3], [4]], [[1], [2, 3], [4]])
+    """
+    op = "flatten"
+    depth = ragged_member_axis(op, x, axis)
+    if depth > 1:
+        return _merge(x, op=op, depth=depth)
+    if stack_ndim(x):
+        raise ValueError(f"jragged.{op}: the members of a stack hold different numbers of items. Use jragged.unstack.")
+    return _live_values(x, op=op)
+
+
+@compiled
+def _unflatten(values: Values, lengths: Array, *, op: str) -> Ragged:
+    def member(values: Values, lengths: Array) -> Ragged:
+        offsets, size = checked_offsets(op, lengths), slot_count(values)
+        message = (
+            f"jragged.{op}: the lengths add up to {{0}}, but x has {size} rows. "
+            "They must agree; jragged.from_lengths leaves the rest spare."
+        )
+        return wrap(values, offsets + checks.require(offsets[-1] != size, ValueError, message, offsets[-1]))
+
+    return map_stack(op, member, values, lengths)
+
+
+def unflatten(x: Values, lengths: ArrayLike, /) -> Ragged:
+    """Group consecutive rows, which adds an outer ragged axis. `lengths` must add up to `len(x)`.
+
+    Examples:
+        >>> jrg.unflatten(jrg.asarray([[1], [2, 3], [4]]), [2, 1]).tolist()
+        [[[1], [2, 3]], [[4]]]
+    """
+    op = "unflatten"
+    depth = stack_ndim(x) if is_ragged(x) else 0
+    counts = dtypes.as_integers(op, "lengths", lengths) if depth else as_vector(op, "lengths", lengths)
+    return _unflatten(as_values(op, x, depth), counts, op=op)
+
+
+@sized
+def _windows(x: Ragged, *, room: Room, axis: int, size: int) -> Ragged:
+    def inside(level: Ragged, _: Any) -> Ragged:
+        capacity = level.capacity
+        offsets = K.prefix(jnp.maximum(jnp.diff(level.offsets) - (size - 1), 0))
+        if not has_ragged(level.values):
+
+            def one(array: Array) -> Array:
+                shifted = jax.vmap(
+                    lambda i: K.copy_ranges([array], level.offsets[:-1] + i, offsets, capacity), out_axes=1
+                )
+                return shifted(K.iota(size))
+
+            return wrap(jax.tree.map(one, level.values), offsets)
+        first = K.copy_ranges([K.iota(capacity)], level.offsets[:-1], offsets, capacity)
+        index = K.keep_live(first[:, None] + K.iota(size)[None], offsets[-1], -1).ravel()
+        items = gather_items(_widened(level.values, size), index, room, axis + 1)
+        return wrap(wrap(items, equal_offsets(capacity, size, offsets[-1])), offsets)
+
+    return at_axis(x, axis, inside)
+
+
+def _widened(values: Values, factor: int) -> Values:
+    """`values` with inner capacities that hold every item `factor` times."""
+
+    def one(field: Any) -> Any:
+        if not is_ragged(field):
+            return field
+        return wrap(resize(_widened(field.values, factor), field.capacity * factor), field.offsets)
+
+    return map_fields(one, values)
+
+
+def windows(x: Ragged, /, size: int, axis: int | None = None) -> Ragged:
+    """Every run of `size` consecutive items: `[[row[i:i + size] for i in range(len(row) - size + 1)] for row in x]`.
+
+    The windows get a new axis after `axis`, by default the outermost ragged one. The new axis is dense unless ragged
+    axes follow it.
+
+    Examples:
+        >>> jrg.windows(jrg.asarray([[1, 2, 3], [4]]), 2).tolist()
+        [[[1, 2], [2, 3]], []]
+    """
+    op = "windows"
+    return _windows(x, op=op, axis=ragged_member_axis(op, x, axis), size=dtypes.static_int(op, "size", size, 1))
+
+
+def _equalised(values: Sequence[Values]) -> list[Values]:
+    """Values of one capacity, with the inner capacities made equal too."""
+
+    def one(*fields: Any) -> Any:
+        if not is_ragged(fields[0]):
+            return _Group(fields)
+        size = max(field.capacity for field in fields)
+        inner = _equalised([resize(field.values, size) for field in fields])
+        return _Group([wrap(v, field.offsets) for v, field in zip(inner, fields, strict=True)])
+
+    groups = map_fields(one, *values)
+    return [jax.tree.map(lambda group, i=i: group[i], groups) for i in range(len(values))]
+
+
+class _Group(list[Any]):
+    """A list that `jax.tree` takes for a leaf."""
+
+
+@compiled
+def _stack(*xs: Ragged, op: str) -> Ragged:
+    def member(*xs: Ragged) -> list[Ragged]:
+        require_alike(op, xs)
+        return _equalised(xs)
+
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *map_stack(op, member, *xs))
+
+
+def stack(xs: Sequence[Ragged], /) -> Ragged:
+    """A stack of arrays with equally many rows, padded to the largest capacity.
+
+    Every leaf gets a leading axis, which `jax.vmap`, `lax.scan` and `jax.shard_map` can map over.
+
+    Examples:
+        >>> batches = jrg.stack([jrg.asarray([[1], [2, 3]]), jrg.asarray([[], [4]])])
+        >>> batches.shape, jax.vmap(jrg.sum)(batches).tolist()
+        ((2, 2, None), [6, 4])
+    """
+    op = "stack"
+    if not isinstance(xs, (list, tuple)) or not xs:
+        raise TypeError(f"jragged.{op}: pass a list of one or more Ragged.")
+    if len({require_ragged(op, x, "each of xs").shape for x in xs}) > 1:
+        raise ValueError(f"jragged.{op}: the shapes must be equal, but are {[x.shape for x in xs]}. Add empty rows.")
+    return _stack(*xs, op=op)
+
+
+@compiled
+def _unstack(x: Ragged) -> tuple[Ragged, ...]:
+    leaves, tree = jax.tree.flatten(x)
+    return tuple(jax.tree.unflatten(tree, member) for member in zip(*map(jnp.unstack, leaves), strict=True))
+
+
+def unstack(x: Ragged, /) -> tuple[Ragged, ...]:
+    """The members of a stack, along its first axis.
+
+    Examples:
+        >>> first, second = jrg.unstack(jrg.stack([jrg.asarray([[1]]), jrg.asarray([[2, 3]])]))
+        >>> second.tolist()
+        [[2, 3]]
+    """
+    if not stack_ndim(require_ragged("unstack", x)):
+        raise ValueError(f"jragged.unstack: shape {x.shape} is not a stack. For a list of the rows, use list(x).")
+    return _unstack(x)

@@ -1,0 +1,1 @@
+"""Ops that choose or update rows and items."""

@@ -1,0 +1,62 @@
+"""Selection by a mask."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jragged import _kernels as K
+from jragged._core import dtypes
+from jragged._ragged import Ragged, is_ragged, levels, stack_ndim
+from jragged._ragged.broadcast import nest, share_rows
+from jragged._ragged.items import compress_items, take_rows, true_positions
+from jragged._ragged.sizing import Room, sized
+from jragged._ragged.structure import require_ragged, rowwise
+
+
+@rowwise
+def _filter_items(x: Ragged, mask: Ragged, *, op: str) -> Ragged:
+    axis = len(levels(mask))
+    if axis > len(levels(x)) or mask.flat_values.ndim > 1:
+        raise IndexError(
+            f"jragged.{op}: a mask must end with a ragged axis of x, but has shape {mask.shape} where x has {x.shape}. "
+            "Reduce it over the item axes with any or all."
+        )
+    (*outer, offsets), (values, flags) = share_rows(op, [x, mask], axis)
+    flags = K.zero_spares(flags, offsets[-1])
+    return nest([*outer, K.ranks(flags, offsets)], compress_items(values, flags, Room(op), axis))
+
+
+@sized
+def _filter_rows(x: Ragged, mask: Array, *, room: Room) -> Ragged:
+    count = room.read(
+        mask.sum(dtype=jnp.int32),
+        "To empty the unwanted rows instead, use x[jragged.ones_like(x, dtype=bool) & mask[:, None]].",
+    )
+    return take_rows(x, true_positions(mask)[:count], room, within=True)
+
+
+def filter(x: Ragged, mask: Ragged | ArrayLike, /) -> Ragged:
+    """Keep the items where `mask` is true: `[row[m] for row, m in zip(x, mask)]`, the same as `x[mask]`.
+
+    Args:
+        x: The rows. Records and inner rows are kept whole, and so is the capacity.
+        mask: A boolean `Ragged` with the same row lengths; its last axis is the one filtered. A dense `[nrows]` mask
+            chooses whole rows instead, and must be concrete.
+
+    Examples:
+        >>> x = jrg.asarray([[1, 5, 2], [], [7]])
+        >>> jrg.filter(x, x > 1).tolist()
+        [[5, 2], [], [7]]
+    """
+    op = "filter"
+    require_ragged(op, x)
+    flags = dtypes.as_operand(op, mask)
+    if getattr(flags, "dtype", None) != jnp.dtype(bool):
+        raise TypeError(f"jragged.{op}: the mask must be a boolean array. Compare first, as in x[x > 0].")
+    if is_ragged(flags):
+        return _filter_items(x, flags, op=op)
+    if stack_ndim(x) or flags.shape != (x.nrows,):
+        raise IndexError(f"jragged.{op}: a dense mask has one entry a row, but has shape {flags.shape} for {x.shape}.")
+    return _filter_rows(x, flags, op=op)

@@ -1,0 +1,84 @@
+"""Selection by positions that differ from row to row."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jragged._ops.selecting.take import filled, pick, pick_dense
+from jragged._ragged import Capacity, Fill, Ragged, is_ragged, levels
+from jragged._ragged.arguments import as_index, in_range
+from jragged._ragged.broadcast import align, nest, pad_axes, share_rows
+from jragged._ragged.capacity import with_capacity
+from jragged._ragged.dispatch import compiled
+from jragged._ragged.sizing import Room, sized
+from jragged._ragged.structure import as_fills, map_stack, member_axis, numbers, rebuild, require_ragged
+
+
+@sized
+def _take_along_rows(data: tuple[Ragged, Any], index: Any, *, room: Room, axis: int) -> Any:
+    x, fill = data
+    if not is_ragged(index):
+        if axis > 1 or index.ndim < 2 or len(index) not in (1, x.nrows):
+            raise ValueError(
+                f"jragged.{room.op}: for shape {x.shape} a dense index must be [nrows, k], not {index.shape}."
+            )
+        return pick_dense(x, jnp.broadcast_to(index, (x.nrows, *index.shape[1:])), None, fill, room, axis)
+    rank = len(levels(index))
+    if index.nrows != x.nrows or rank not in (axis - 1, axis) or (rank < axis and index.flat_values.ndim < 2):
+        raise ValueError(f"jragged.{room.op}: an index of shape {index.shape} does not fit axis {axis} of {x.shape}.")
+    outer, (positions, rows) = share_rows(room.op, [index, x], axis - 1)
+    if rank < axis:
+        return nest(outer, pick_dense(rows, positions, outer[-1][-1], fill, room, axis))
+    return nest([*outer, positions.offsets], pick(rows, positions, fill, room, axis))
+
+
+@compiled
+def _take_along_items(x: Ragged, index: Any, fill: Any, *, op: str, axis: int) -> Ragged:
+    def member(x: Ragged, index: Any) -> Ragged:
+        chain, (values, positions) = align(op, [x, index])
+        own, count = axis - len(chain), chain[-1].offsets[-1]
+        positions = jnp.broadcast_to(positions, (len(values), *positions.shape[1:]))
+        position = in_range(op, positions, values.shape[own], "an axis of size {2}", live=count, check=fill is None)
+        taken = jnp.take_along_axis(values, position, own, mode="fill", fill_value=0, wrap_negative_indices=False)
+        return rebuild(chain, filled(taken, position, fill))
+
+    numbers(op, x)
+    return map_stack(op, member, *pad_axes(op, [x, index]))
+
+
+def take_inside_rows(op: str, x: Ragged, index: Any, axis: int, capacity: Capacity, fill: Any = None) -> Any:
+    """`take_along_axis` on behalf of `op`, along a ragged `axis` as each member counts it."""
+    sizes = capacity if capacity is None or isinstance(capacity, (tuple, list)) else (capacity,)
+    return _take_along_rows((x, fill), index, op=op, capacity=sizes, axis=axis)
+
+
+def take_along_axis(
+    x: Ragged, idx: Ragged | ArrayLike, /, axis: int, *, capacity: Capacity = None, fill_value: Fill | None = None
+) -> Any:
+    """Select by positions that differ from row to row: `[row[i] for row, i in zip(x, idx)]` for `axis=1`.
+
+    Args:
+        x: The rows. Records and inner rows are taken whole.
+        idx: Positions relative to each row: a `Ragged` with as many rows as `x`, or a dense `[nrows, k]`. If it has
+            the item axes of `x`, each column has its own positions. The result has its rows and capacity.
+        axis: A ragged axis or an item axis.
+        capacity: The result's capacities, outermost first. Inner rows that are taken get an exact one by default, or
+            that of `x` when `x` or `idx` is traced.
+        fill_value: What an index out of range gives, instead of an error.
+
+    Examples:
+        >>> x = jrg.asarray([[1, 9], [7, 2, 8]])
+        >>> jrg.take_along_axis(x, x.argmax(axis=1, keepdims=True), axis=1).tolist()
+        [[9], [8]]
+    """
+    op = "take_along_axis"
+    axis, index = member_axis(op, require_ragged(op, x), axis), as_index(op, idx)
+    fill = as_fills(op, fill_value, x.dtype)
+    if axis == 0 or (not is_ragged(index) and jnp.ndim(index) == 0):
+        raise ValueError(f"jragged.{op}: needs an array of positions and an axis after the rows. Use jragged.take.")
+    if axis > len(levels(x)):
+        return with_capacity(_take_along_items(x, index, fill, op=op, axis=axis), capacity, op)
+    return take_inside_rows(op, x, index, axis, capacity, fill)

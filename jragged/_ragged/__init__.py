@@ -1,0 +1,5 @@
+"""The class, and what all ops share: structure, capacity, broadcasting and eager dispatch."""
+
+from jragged._ragged.array import Axis, Capacity, Fill, Ragged, Values, is_ragged, levels, slot_count, stack_ndim, wrap
+
+__all__ = ["Axis", "Capacity", "Fill", "Ragged", "Values", "is_ragged", "levels", "slot_count", "stack_ndim", "wrap"]

@@ -1,0 +1,160 @@
+"""Lines operands up slot by slot: equal row lengths, and NumPy's broadcasting with ragged axes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jragged import _kernels as K
+from jragged._core import checks
+from jragged._ragged.array import Known, Ragged, Values, is_ragged, levels, stack_ndim, wrap
+from jragged._ragged.capacity import resize
+from jragged._ragged.dispatch import compiled
+from jragged._ragged.structure import map_fields, through
+
+
+def _first_difference(a: Array, b: Array) -> list[Array]:
+    return checks.at_first(a[1:] != b[1:], jnp.diff(a), jnp.diff(b))
+
+
+@compiled
+def _equal_offsets(a: Array, b: Array, *, op: str) -> Array:
+    """`compiled`, so that concrete offsets under traced values are compared at once and stay concrete."""
+    message = (
+        f"jragged.{op}: the operands have different row lengths: row {{0}} has {{1}} items in one and {{2}} in the "
+        "other. Select the same items from both."
+    )
+    return a + checks.require(K.any_true(a != b), ValueError, message, a, b, explain=_first_difference)
+
+
+def same_offsets(op: str, a: Array, b: Array) -> Array:
+    """Offsets that raise when used unless `a` and `b` are equal."""
+    if len(a) != len(b):
+        raise ValueError(f"jragged.{op}: one operand has {len(a) - 1} rows and another {len(b) - 1}. They must agree.")
+    return a if a is b else _equal_offsets(a, b, op=op)
+
+
+def _is_checked_against(x: Ragged, other: Ragged) -> bool:
+    return any(offsets is other.offsets for offsets in (x.offsets, *x._known.equal_offsets))
+
+
+def _with_same_rows(op: str, x: Ragged, other: Ragged) -> Ragged:
+    """`x`, with offsets that raise when used unless `other` has the same.
+
+    The result remembers what it was compared with, so that a chain such as `(a + b) * b - a` is checked once.
+    """
+    if _is_checked_against(x, other):
+        return x
+    if _is_checked_against(other, x):
+        return wrap(x.values, other.offsets, other._known)
+    equal = x.offsets, other.offsets, *x._known.equal_offsets, *other._known.equal_offsets
+    return wrap(x.values, same_offsets(op, x.offsets, other.offsets), Known(equal))
+
+
+def _shared_levels(op: str, chains: Sequence[Sequence[Ragged]]) -> list[Ragged]:
+    """For each depth, the first chain's level there, with offsets that are checked against all the others'."""
+    shared: list[Ragged] = []
+    outer_check: Array | None = None
+    for depth in range(max(map(len, chains))):
+        present = [chain[depth] for chain in chains if len(chain) > depth]
+        if shared:
+            nrows = shared[-1].capacity
+            present = [x if x.nrows == nrows else resize(x, nrows) for x in present]
+        level = functools.reduce(functools.partial(_with_same_rows, op), present)
+        if outer_check is not None:
+            # Whoever reads only the inner offsets must meet the outer check too.
+            level = wrap(level.values, level.offsets + outer_check)
+        if level.offsets is not present[0].offsets:
+            # Offsets start at 0, but XLA cannot know that, so this zero keeps their check alive.
+            outer_check = jnp.minimum(level.offsets[0], 0)
+        shared.append(level)
+    return shared
+
+
+def share_rows(op: str, xs: Sequence[Ragged], rank: int) -> tuple[list[Array], list[Values]]:
+    """The common offsets of the outer `rank` ragged axes, and each operand's values below them in one capacity."""
+    if rank == 0:
+        return [], list(xs)
+    chains = [levels(x)[:rank] for x in xs]
+    shared = _shared_levels(op, chains)
+    return [level.offsets for level in shared], [resize(chain[-1].values, shared[-1].capacity) for chain in chains]
+
+
+def nest(offsets: Sequence[Array], values: Values) -> Any:
+    """`values` inside these offsets, outermost first."""
+    for level in reversed(offsets):
+        values = wrap(values, level)
+    return values
+
+
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    """Whether a dense array of `shape` can be stretched to `target`."""
+    return len(shape) <= len(target) and all(a in (1, b) for a, b in zip(shape[::-1], target[::-1], strict=False))
+
+
+def pad_axes(op: str, operands: Sequence[Any]) -> list[Any]:
+    """The operands with every dense array given as many axes as the `Ragged` ones, after checking their shapes."""
+    lead = max(filter(is_ragged, operands), key=lambda x: (x.ndim - stack_ndim(x), len(levels(x)), x.ndim))
+    ndim = max(x.ndim for x in operands if is_ragged(x))
+    padded = []
+    for x in operands:
+        shape = x.shape if is_ragged(x) else jnp.shape(x)
+        prefix = f"jragged.{op}: cannot broadcast shapes {lead.shape} and {shape}:"
+        if len(shape) > ndim or (is_ragged(x) and x.ndim - stack_ndim(x) != lead.ndim - stack_ndim(lead)):
+            raise ValueError(f"{prefix} axes align from the right. Add item axes to the shorter with a[..., None].")
+        for size, own in zip(reversed(lead.shape), reversed(shape), strict=False):
+            if size is None and own not in (None, 1):
+                raise ValueError(
+                    f"{prefix} a dense size of {own} meets a ragged axis. For one value a row, use a[:, None]; "
+                    "for one an item, use jragged.asarray(a) or x.with_values(a)."
+                )
+        padded.append(lax.expand_dims(x, range(ndim - len(shape))) if shape and not is_ragged(x) else x)
+    return padded
+
+
+class PerRow(NamedTuple):
+    """A buffer that is not written out yet: each of `items` stands in all the slots of its row."""
+
+    items: Array
+    offsets: Array
+    capacity: int
+
+
+def written_out(buffer: Any) -> Any:
+    """`buffer`, as an array if it is a `PerRow`."""
+    return K.expand(*buffer, for_elementwise=True) if isinstance(buffer, PerRow) else buffer
+
+
+def align(op: str, operands: Sequence[Any], *, lazy: bool = False) -> tuple[list[Ragged], list[Any]]:
+    """The result's levels, outermost first, and each operand's buffer, for one member and after `pad_axes`.
+
+    A buffer is a scalar, or has the result's innermost capacity or 1 as its first size. With `lazy` it may be
+    a `PerRow`.
+    """
+    shared = _shared_levels(op, [levels(x) for x in operands if is_ragged(x)])
+    rank = len(shared)
+
+    def spread(array: Array, depth: int) -> Any:
+        """`array` has an item for each row of level `depth`, and then a 1 for each ragged axis from there on."""
+        array = lax.squeeze(array, range(1, 1 + rank - depth))
+        buffer = PerRow(array, through(shared[depth:]), shared[-1].capacity)
+        return buffer if lazy else written_out(buffer)
+
+    def buffer(x: Any) -> Any:
+        if is_ragged(x):
+            depth = len(levels(x))
+            flat = resize(x.flat_values, shared[depth - 1].capacity)
+            return flat if depth == rank else map_fields(lambda field: spread(field, depth), flat)
+        if jnp.ndim(x) == 0:
+            return x
+        if len(x) == 1:
+            return lax.squeeze(x, range(1, 1 + rank))
+        if len(x) != shared[0].nrows:
+            raise ValueError(f"jragged.{op}: a dense operand of shape {x.shape} meets {shared[0].nrows} rows.")
+        return spread(x, 0)
+
+    return shared, [buffer(x) for x in operands]

@@ -1,0 +1,136 @@
+"""Takes in other libraries' memory, sharing it where `copy=` allows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import make_single_device_sharding
+from jax.typing import DTypeLike
+
+from jragged._core import checks, dtypes, placement
+from jragged._core.placement import Device
+from jragged._ragged.dispatch import compiled
+
+
+def cannot_share(op: str, reason: str) -> ValueError:
+    """The error for `copy=False`."""
+    return ValueError(f"jragged.{op}: copy=False cannot share the values, because {reason}. Pass copy=None.")
+
+
+def as_array(op: str, source: Any) -> np.ndarray | Array:
+    """A view of a NumPy, JAX, DLPack or buffer-protocol object."""
+    if isinstance(source, np.ma.MaskedArray):
+        raise TypeError(f"jragged.{op}: a masked array's mask would be lost. Use jragged.from_padded(data, mask=...).")
+    if isinstance(source, (np.ndarray, jax.Array)):
+        return source if isinstance(source, jax.Array) else np.asarray(source)
+    if hasattr(source, "__dlpack__"):
+        source = source.detach() if getattr(source, "requires_grad", False) else source
+        try:
+            return np.from_dlpack(source)
+        except (BufferError, RuntimeError, TypeError, ValueError):
+            # It is on an accelerator, or of a dtype that NumPy lacks.
+            array = jax.dlpack.from_dlpack(source.contiguous() if hasattr(source, "contiguous") else source)
+            return np.asarray(array) if all(one.platform == "cpu" for one in array.devices()) else array
+    try:
+        return np.asarray(memoryview(source))
+    except TypeError:
+        if hasattr(source, "__array__"):
+            return np.asarray(source)
+        raise TypeError(
+            f"jragged.{op}: cannot read a {type(source).__name__}. Pass lists, an array or a buffer."
+        ) from None
+
+
+def copy_for(source: Any, array: np.ndarray | Array, copy: bool | None) -> bool | None:
+    """`copy`, for an `array` that views `source`: a JAX array over another library's memory is not immutable."""
+    return True if copy is None and isinstance(array, jax.Array) and array is not source else copy
+
+
+def _is_immutable(array: np.ndarray) -> bool:
+    base: Any = array
+    while isinstance(base, (np.ndarray, memoryview)):
+        base = base.base if isinstance(base, np.ndarray) else base.obj
+    return isinstance(base, bytes)
+
+
+def adopt(array: np.ndarray, device: Device | None) -> Array:
+    """Put an aligned host array that nobody will write to on `device`. A CPU device takes it without a copy."""
+    with placement.outside_traces():
+        return jax.device_put(array, device)
+
+
+def _share_host(op: str, array: np.ndarray, dtype: np.dtype, device: Device | None) -> Array:
+    if array.dtype != dtype:
+        raise cannot_share(op, f"they are {array.dtype} and must become {dtype}")
+    if not array.flags.c_contiguous:
+        raise cannot_share(op, "they are not contiguous")
+    shared = adopt(array, device)
+    if any(one.platform != "cpu" for one in shared.devices()) or len(shared.devices()) > 1:
+        raise cannot_share(op, f"they are on the host and must move to {shared.device}")
+    if array.size and shared.unsafe_buffer_pointer() != array.ctypes.data:
+        raise cannot_share(op, "their address is not aligned to 64 bytes, as XLA requires")
+    return shared
+
+
+def _is_on(array: Array, device: Device | None) -> bool:
+    if device is None:
+        return True
+    return array.sharding == (make_single_device_sharding(device) if isinstance(device, jax.Device) else device)
+
+
+@compiled
+def _converted(array: Array, *, op: str, dtype: np.dtype, merged: int) -> Array:
+    if array.dtype.kind in "iu" and dtype.kind in "iu" and not np.can_cast(array.dtype, dtype):
+        own, limits = jnp.iinfo(array.dtype), jnp.iinfo(dtype)
+        low, high = (np.array(n, array.dtype) for n in (max(own.min, limits.min), min(own.max, limits.max)))
+        message = f"jragged.{op}: some integers do not fit in {dtype}. Choose a wider dtype, or wrap with astype."
+        array += jnp.asarray(
+            checks.require(jnp.any((array < low) | (array > high)), OverflowError, message), array.dtype
+        )
+    return jnp.copy(jax.lax.collapse(array, 0, merged).astype(dtype))
+
+
+def import_array(
+    op: str,
+    array: np.ndarray | Array,
+    dtype: DTypeLike | None,
+    copy: bool | None,
+    device: Device | None,
+    merged: int = 1,
+) -> Array:
+    """`array` on `device` with its first `merged` axes as one, shared or copied as the Array API's `copy` says."""
+    if copy not in (None, True, False):
+        raise TypeError(f"jragged.{op}: copy must be True, False or None, but is {copy!r}.")
+    shape = (int(np.prod(array.shape[:merged], dtype=np.int64)), *array.shape[merged:])
+    dtypes.static_int(op, "the number of items", shape[0])
+    if isinstance(array, np.ndarray):
+        dtypes.require_numeric(op, array.dtype)
+        target = dtypes.canonical(array.dtype.newbyteorder("=") if dtype is None else dtype)
+        if copy is False or (copy is None and _is_immutable(array)):
+            try:
+                return _share_host(op, array.reshape(shape) if array.flags.c_contiguous else array, target, device)
+            except ValueError:
+                if copy is False:
+                    raise
+        return adopt(dtypes.private_copy(op, array, target).reshape(shape), device)
+    target = dtypes.canonical(array.dtype if dtype is None else dtype)
+    is_concrete = not isinstance(array, jax.core.Tracer)
+    if copy is False and target != array.dtype:
+        raise cannot_share(op, f"they are {array.dtype} and must become {target}")
+    if copy is False and is_concrete and not _is_on(array, device):
+        raise cannot_share(op, f"they are on {array.device} and must move to {device}")
+    if not copy and target == array.dtype:
+        if merged == 1:
+            return placement.place(op, array, device)
+        if is_concrete and _is_on(array, device):
+            if len(array.devices()) == 1 and next(iter(array.devices())).platform == "cpu":
+                # JAX's reshape copies. NumPy's does not, and its view keeps the buffer alive.
+                with jax.default_device(array.device):
+                    return adopt(np.asarray(array).reshape(shape), array.device if array.committed else device)
+            if copy is False:
+                raise cannot_share(op, "JAX copies to reshape on this device; jragged.from_lengths shares a flat array")
+    return _converted(placement.place(op, array, device), op=op, dtype=target, merged=merged)

@@ -1,0 +1,143 @@
+"""Runs an op as one compiled program when it is called eagerly."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypeVar, cast
+
+import jax
+from jax.tree_util import PyTreeDef, tree_flatten
+
+from jragged._core import checks, placement
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class _Recipe:
+    """How to build an op's result from the arrays that its program took and gave.
+
+    Attributes:
+        structure: The structure of the result.
+        sources: For each of its leaves, a position in the program's inputs followed by its outputs.
+        forwarded: Those positions that are inputs.
+        has_checks: Whether the program can fail.
+    """
+
+    structure: PyTreeDef
+    sources: tuple[int, ...]
+    forwarded: tuple[int, ...]
+    has_checks: bool
+
+    def __repr__(self) -> str:
+        return "recipe"  # It names the program's results, and an address there would defeat JAX's disk cache.
+
+
+def aliases(leaves: list[Any]) -> tuple[int, ...]:
+    """For each leaf, the position of the first that is the same object.
+
+    `jit` forgets which of its arguments were one array. It matters here, because offsets that are need no check.
+    """
+    ids = [*map(id, leaves)]
+    return (*map(ids.index, ids),)
+
+
+@functools.lru_cache(maxsize=4096)
+def _program(function: Callable[..., Any], structure: PyTreeDef, firsts: tuple[int, ...], static: Any) -> Any:
+    """`function` under `jit`, from flat inputs to `{recipe: outputs}`."""
+
+    def program(*inputs: Any) -> dict[_Recipe, list[Any]]:
+        checks_before = checks.count.traced
+        operands = structure.unflatten(inputs[i] for i in firsts)
+        results, result_structure = tree_flatten(function(*operands, **dict(static)))
+        # `jit` would copy an input that passes through, and give a result that appears twice as two arrays.
+        positions = {id(leaf): i for i, leaf in enumerate(inputs) if getattr(leaf, "ndim", 0)}
+        outputs = list({id(leaf): leaf for leaf in results if id(leaf) not in positions}.values())
+        positions.update({id(leaf): len(inputs) + i for i, leaf in enumerate(outputs)})
+        sources = tuple(positions[id(leaf)] for leaf in results)
+        forwarded = tuple(i for i in sources if i < len(inputs))
+        # The recipe is the dict's key, the one static part of a result that `jit` hands back without calling Python.
+        return {_Recipe(result_structure, sources, forwarded, checks.count.traced != checks_before): outputs}
+
+    program.__name__ = function.__name__.lstrip("_")
+    # Without keep_unused, jit would put the results of empty input on the default device.
+    return jax.jit(program, keep_unused=True)
+
+
+def _call(program: Any, leaves: list[Any]) -> tuple[_Recipe, list[Any]]:
+    """The program's recipe and concrete outputs. A failed check is raised as the exception that it names."""
+    try:
+        [(recipe, outputs)] = program(*leaves).items()
+        if outputs and isinstance(outputs[0], jax.core.Tracer):
+            # Concrete inputs give concrete results even inside a trace, so that sizes can still be read.
+            with placement.outside_traces():
+                [(recipe, outputs)] = program(*leaves).items()
+        if recipe.has_checks:
+            for leaf in outputs:
+                leaf.block_until_ready()
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        original = checks.original_error(error)
+        if original is None:
+            raise
+        raise original from None
+    return recipe, outputs
+
+
+def _run(program: Any, leaves: list[Any]) -> Any:
+    if jax.config.jax_transfer_guard_host_to_device in (None, "allow"):  # type: ignore[attr-defined]
+        recipe, outputs = _call(program, leaves)
+    else:
+        # Only Python scalars are left on the host. The caller passed them on purpose, and putting each on the device
+        # first would cost more than the op.
+        with jax.transfer_guard_host_to_device("allow"):
+            recipe, outputs = _call(program, leaves)
+    pool = leaves + outputs
+    for i in recipe.forwarded if outputs else ():
+        # An uncommitted input that passes through must end up beside the outputs, wherever JAX ran the program.
+        if not pool[i].committed and pool[i].sharding != outputs[0].sharding:
+            with placement.outside_traces():
+                pool[i] = jax.device_put(pool[i], outputs[0].sharding)
+    return recipe.structure.unflatten([pool[i] for i in recipe.sources])
+
+
+def _is_ready(leaves: list[Any]) -> bool:
+    """Whether the leaves can go to a program as they are: concrete arrays in one place, and Python scalars."""
+    place = None
+    for leaf in leaves:
+        if type(leaf) in placement.SCALARS:
+            continue
+        if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array):
+            return False
+        if place is None:
+            place = leaf.sharding
+        elif leaf.sharding is not place and leaf.sharding != place:
+            return False
+    return True
+
+
+def compiled(function: Callable[P, R], *, eagerly: Mapping[str, Any] | None = None) -> Callable[P, R]:
+    """Decorate a function whose positional arguments are pytrees of arrays and whose keyword arguments are static.
+
+    On tracers it runs as written. Otherwise it runs as one program on its operands' device, with the further keyword
+    arguments `eagerly`, and a failed check is raised as the exception that it names. Errors name the keyword argument
+    `op`, or else the function.
+    """
+    name, extra = function.__name__.lstrip("_"), tuple((eagerly or {}).items())
+
+    @functools.wraps(function)
+    def call(*operands: Any, **static: Any) -> Any:
+        leaves, structure = tree_flatten(operands)
+        if not _is_ready(leaves):
+            given, leaves = leaves, placement.place(static.get("op", name), leaves)
+            if placement.is_traced(leaves):
+                # Rebuilding a `Ragged` would lose what is `Known` about it.
+                if not all(map(operator.is_, given, leaves)):
+                    operands = structure.unflatten(leaves)
+                return cast(Any, function)(*operands, **static)
+        return _run(_program(function, structure, aliases(leaves), (*static.items(), *extra)), leaves)
+
+    return cast(Callable[P, R], call)
