@@ -55,7 +55,7 @@ class _Arguments:
         self.rows = (*max(ragged, key=stack_ndim).offsets.shape[:-1], ragged[0].nrows)
         self.leaves: list[tracing.Leaf] = []
         self.dense: list[Any] = []
-        self._groups: dict[tuple[int, int], tuple[Array, list[Array]]] = {}
+        self._groups: list[tuple[Ragged, list[Array]]] = []
         for x in mapped:
             (self._add_ragged if is_ragged(x) else self._add_dense)(x)
 
@@ -69,9 +69,12 @@ class _Arguments:
             raise ValueError(
                 f"jragged.vmap: one argument has {self.rows[-1]} rows and another {x.nrows}. They must agree."
             )
-        key = id(x.offsets), x.capacity
-        self._groups.setdefault(key, (x.offsets, []))[1].extend(arrays := jax.tree.leaves(x.values))
-        source = list(self._groups).index(key)
+        # Arrays with the very same offsets are known to have equal rows, so they need one length and no check.
+        shares = [first.offsets is x.offsets and first.capacity == x.capacity for first, _ in self._groups]
+        if not any(shares):
+            self._groups.append((x, []))
+        source, arrays = [*shares, True].index(True), jax.tree.leaves(x.values)
+        self._groups[source][1].extend(arrays)
         self.leaves += [tracing.Leaf(source, array.shape[stack_ndim(x) + 1 :], array.dtype) for array in arrays]
 
     def _add_dense(self, x: Any) -> None:
@@ -88,9 +91,8 @@ class _Arguments:
     @property
     def ragged(self) -> list[Ragged]:
         """For each source of offsets, a record of its arrays."""
-        return [
-            wrap({f"{i:06}": a for i, a in enumerate(arrays)}, offsets) for offsets, arrays in self._groups.values()
-        ]
+        # A record's fields are sorted by name, so the names are padded to keep the order.
+        return [wrap({f"{i:06}": a for i, a in enumerate(arrays)}, first.offsets) for first, arrays in self._groups]
 
     def call(self, f: Callable[..., Any], *arrays: Array) -> Any:
         """`f` on one row, whose mapped arrays are `arrays`."""

@@ -60,9 +60,9 @@ def _rearranged(step: Step, x: Value) -> Any:
         labels = dict(zip(step.params["broadcast_dimensions"], x.hint.labels, strict=True))
     else:
         old, new = ([(axis, size) for axis, size in enumerate(shape) if size != 1] for shape in (x.shape, step.shape))
-        if [size for _, size in old] != [size for _, size in new] or (
-            step.params.get("dimensions") and step.name == "reshape"
-        ):
+        only_moves_ones = [size for _, size in old] == [size for _, size in new]
+        also_transposes = step.name == "reshape" and step.params["dimensions"]
+        if also_transposes or not only_moves_ones:
             return None
         labels = {to: x.hint.labels[axis] for (axis, _), (to, _) in zip(old, new, strict=True)}
     if isinstance(x.hint, Scores) and math.prod(x.shape) != math.prod(step.shape):
@@ -118,9 +118,7 @@ def _hint(step: Step, operands: Sequence[Value], result: Value) -> Any:
 
 def follow(step: Step, operands: Sequence[Value], result: Value) -> Value:
     """`result`, with what the hints of the `operands` say about it."""
-    hint = (
-        None
-        if result.hint is not None or (not any(x.hint for x in operands) and operands)
-        else _hint(step, operands, result)
-    )
+    if result.hint is not None or (operands and not any(x.hint for x in operands)):
+        return result
+    hint = _hint(step, operands, result)
     return result if hint is None else result.hinted(hint)

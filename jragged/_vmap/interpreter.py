@@ -9,10 +9,11 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import Literal
 
+from jragged._core import jax_internals
 from jragged._vmap import hints
 from jragged._vmap.batch import Batch
 from jragged._vmap.errors import NoRuleError
-from jragged._vmap.steps import Step, is_jax_code, steps_of, uses_length
+from jragged._vmap.steps import Step, steps_of, uses_length
 from jragged._vmap.values import Constant, Value, local
 
 Rule = TypeVar("Rule", bound=Callable[..., Value | Sequence[Value]])
@@ -57,7 +58,7 @@ def _literal(literal: Any) -> Value:
 def interpret(batch: Batch, jaxpr: Any, operands: Sequence[Value]) -> list[Value]:
     """The results of `jaxpr`, closed or not."""
     constants = [Value(array, np.shape(array)) for array in getattr(jaxpr, "consts", ())]
-    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    jaxpr = jax_internals.open_jaxpr(jaxpr)
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands], strict=True))
 
     def read(variables: Sequence[Any]) -> list[Value]:
@@ -71,7 +72,7 @@ def interpret(batch: Batch, jaxpr: Any, operands: Sequence[Value]) -> list[Value
         except NoRuleError as error:
             error.primitive = error.primitive or step.name
             # JAX caches the traces of its own functions, with the line of whoever called them first.
-            if not error.line and not is_jax_code(jaxpr):
+            if not error.line and not jax_internals.is_jax_code(jaxpr):
                 error.line = source_info_util.summarize(source)
             raise
     return read(jaxpr.outvars)

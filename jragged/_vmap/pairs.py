@@ -34,7 +34,7 @@ class Block(NamedTuple):
 
 def _fold(x: Value, sides: Sides, leaf: Callable[..., Any], node: Callable[..., Any], done: dict[Any, Any]) -> Any:
     """Walk the formula of `x`, visiting each part once for each way round that it is used."""
-    key = id(x), *(sides[axis] for axis in x.axes)
+    key = x, *(sides[axis] for axis in x.axes)
     if key not in done:
         if x.is_pairwise:
             parts = [
@@ -66,6 +66,12 @@ def _on_tiles(function: Callable[..., Array], parts: Sequence[Block]) -> Block:
     for side in (RIGHT, LEFT):
         function = jax.vmap(function, [0 if side in part.sides else None for part in parts])
     return Block(function(*(part.array for part in parts)), (LEFT, RIGHT))
+
+
+def _tile_size(capacity: int, nrows: int) -> int:
+    """The greatest power of two in the mean row, from 4 to 32: a tile holds one row, and its unused slots cost time."""
+    mean = max(capacity // max(nrows, 1), 1)
+    return min(max(2 ** (mean.bit_length() - 1), 4), 32)
 
 
 def sweep(
@@ -113,7 +119,7 @@ def sweep(
         done: dict[Any, Block] = {}
         return function(theirs, *(root((mine.arrays, theirs.arrays, gated), done) for root in roots))
 
-    a, b = (min(max(4, 1 << (side.capacity // max(batch.nrows, 1)).bit_length() >> 1), 32) for side in slots)
+    a, b = (_tile_size(side.capacity, batch.nrows) for side in slots)
     arrays = groups[LEFT], slots[LEFT].offsets, groups[RIGHT], slots[RIGHT].offsets, groups[SHARED]
     return K.reduce_pairs(on_tiles, *arrays, op=op, tiles=(a, b), lanes=min(_PAIRS_IN_FLIGHT // (a * b), 256))
 

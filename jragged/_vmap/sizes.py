@@ -1,12 +1,7 @@
-"""Symbolic sizes such as `min(n, 3)`: their value in each row, and a static bound on their total.
-
-JAX has no public way to evaluate one, so these functions walk its text.
-"""
+"""Symbolic sizes such as `min(n, 3)`: their value in each row, and a static bound on their total."""
 
 from __future__ import annotations
 
-import ast
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -15,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import subjaxprs
 
+from jragged._core import jax_internals
 from jragged._vmap.errors import NoRuleError
 
 Size: TypeAlias = Any
@@ -66,23 +62,6 @@ def axis_sizes(jaxpr: Any) -> Iterator[Size]:
         yield from axis_sizes(inner)
 
 
-@functools.lru_cache(maxsize=1024)
-def _parse(text: str) -> Any:
-    """An int, a name, or a tuple of an operation and its operands."""
-
-    def convert(node: Any) -> Any:
-        match node:
-            case ast.BinOp():
-                return type(node.op).__name__, convert(node.left), convert(node.right)
-            case ast.UnaryOp():
-                return type(node.op).__name__, convert(node.operand)
-            case ast.Call():
-                return convert(node.func), *map(convert, node.args)
-        return node.id if isinstance(node, ast.Name) else node.value
-
-    return convert(ast.parse(text.replace("^", "**"), mode="eval").body)
-
-
 def evaluate(size: Size, lengths: Mapping[str, Array]) -> Any:
     """`size` for each row, or an int. It may be negative for an empty row."""
 
@@ -91,7 +70,7 @@ def evaluate(size: Size, lengths: Mapping[str, Array]) -> Any:
             return _OPERATIONS[node[0]](*map(walk, node[1:]))
         return lengths[node] if isinstance(node, str) else node
 
-    return walk(_parse(str(size))).astype(jnp.int32) if is_length(size) else int(size)
+    return walk(jax_internals.expression_of(size)).astype(jnp.int32) if is_length(size) else int(size)
 
 
 def total_bound(size: Size, totals: Mapping[str, int], nrows: int) -> int:
@@ -125,4 +104,4 @@ def total_bound(size: Size, totals: Mapping[str, int], nrows: int) -> int:
                 return other_high, other_low
         raise NoRuleError(f"it needs an axis of size {size}, a product of lengths. Keep the two axes apart")
 
-    return walk(_parse(str(size)))[0]
+    return walk(jax_internals.expression_of(size))[0]

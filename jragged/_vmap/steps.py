@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import Literal, jaxprs_in_params
 
-from jragged._core import lowering
+from jragged._core import jax_internals, lowering
 from jragged._vmap.sizes import Shape, is_length, length_axes
-
-_JAX = os.path.dirname(jax.__file__) + os.sep
-
-
-def is_jax_code(function: Any) -> bool:
-    """Whether a jaxpr or a wrapped function comes from JAX's own source."""
-    return _JAX in (getattr(getattr(function, "debug_info", None), "func_src_info", None) or "")
 
 
 class Step(NamedTuple):
@@ -54,7 +45,7 @@ class Step(NamedTuple):
         """The primitive's results on plain arrays."""
         primitive = self.equation.primitive
         # Shardings were worked out for one row's shapes, not for the buffers.
-        params = {key: None if key in ("sharding", "out_sharding") else value for key, value in self.params.items()}
+        params = jax_internals.without_shardings(self.params)
         results = primitive.bind(*lowering.vary_together(*arrays), **primitive.get_bind_params(params))
         return list(results) if primitive.multiple_results else [results]
 

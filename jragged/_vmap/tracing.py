@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import InconclusiveDimensionOperation, subjaxprs
 
+from jragged._core import jax_internals
 from jragged._ragged.closures import Trace
 from jragged._vmap.errors import WAY_OUT
-from jragged._vmap.steps import is_jax_code
 
 # Five sets of offsets can be grouped in 52 ways, and six in 203.
 _MAX_SEARCHED = 5
@@ -47,15 +47,8 @@ class RowFunction:
 
 
 def _has_own_derivatives(jaxpr: Any) -> bool:
-    for equation in jaxpr.eqns:
-        if equation.primitive.name == "custom_vjp_call":
-            return True
-        if equation.primitive.name == "custom_jvp_call":
-            body, rule = equation.params["call_jaxpr"].jaxpr, equation.params["jvp_jaxpr_fun"]
-            # `defjvps` hides a user's rules inside a function of JAX's that is named jvp.
-            is_hidden = rule.debug_info.func_name == "jvp" and not body.debug_info.func_name.startswith("relu")
-            if is_hidden or not (is_jax_code(body) and is_jax_code(rule)):
-                return True
+    if any(map(jax_internals.has_users_derivative, jaxpr.eqns)):
+        return True
     return any(map(_has_own_derivatives, subjaxprs(jaxpr)))
 
 
@@ -78,22 +71,29 @@ def _groupings(count: int) -> Iterator[tuple[int, ...]]:
         yield (0,) * count
 
 
+def _traces_at_one_length(function: Callable[..., Any], leaves: Sequence[Leaf], length: int) -> bool:
+    shapes = [leaf.shape if leaf.source is None else (length, *leaf.shape) for leaf in leaves]
+    types = [jax.ShapeDtypeStruct(shape, leaf.dtype) for shape, leaf in zip(shapes, leaves, strict=True)]
+    try:
+        jax.eval_shape(lambda *xs: function(*xs), *types)
+    except Exception:
+        return False
+    return True
+
+
 def _explained(error: Exception) -> Exception:
     first = str(error).partition("\n")[0]
-    # The second is how iteration over a row fails in newer JAX.
-    if (isinstance(error, TypeError) and "_DimExpr" in first) or "no attribute 'process_primitive'" in first:
+    if not isinstance(error, InconclusiveDimensionOperation):
         return TypeError(
             "jragged.vmap: f, or a function that it calls, needs a row's length as a Python int, but it differs from "
             "row to row. Write row.shape[0] instead of len(row), jnp.arange instead of range, and lax.scan instead of "
             f"a loop. {WAY_OUT}"
         )
-    if isinstance(error, InconclusiveDimensionOperation):
-        return TypeError(
-            f"jragged.vmap: f needs to know more about a row's length, n, than it can: {first.rstrip('.')}. If f "
-            "assumes some least length, pass it as min_length=. To branch on the length use jnp.where or lax.cond, "
-            f"and to loop over a row use lax.scan. {WAY_OUT}"
-        )
-    return error
+    return TypeError(
+        f"jragged.vmap: f needs to know more about a row's length, n, than it can: {first.rstrip('.')}. If f "
+        "assumes some least length, pass it as min_length=. To branch on the length use jnp.where or lax.cond, "
+        f"and to loop over a row use lax.scan. {WAY_OUT}"
+    )
 
 
 def trace(function: Callable[..., Any], leaves: Sequence[Leaf], least: int) -> tuple[RowFunction, list[Any]]:
@@ -115,7 +115,7 @@ def trace(function: Callable[..., Any], leaves: Sequence[Leaf], least: int) -> t
         else:
             row = RowFunction(Trace(closed.jaxpr), tuple(map(str, lengths)), jax.tree.structure(results))
             return row, list(closed.consts)
-    explained = _explained(errors[-1])
-    if explained is errors[-1]:
-        raise explained
-    raise explained from errors[-1]
+    # JAX words these errors differently in each version. What they share is that a plain int would have done.
+    if not _traces_at_one_length(function, leaves, max(least, 8)):
+        raise errors[-1]
+    raise _explained(errors[-1]) from errors[-1]

@@ -12,7 +12,7 @@ KEY = jax.random.key(0)
 
 @pytest.fixture
 def eqx():
-    return pytest.importorskip("equinox")
+    return pytest.importorskip("equinox", exc_type=ImportError)
 
 
 def equinox_case(eqx, model, f, **options):
@@ -50,7 +50,7 @@ def test_equinox_convolution(eqx):
 
 
 def test_flax_transformer_block():
-    nn = pytest.importorskip("flax.linen")
+    nn = pytest.importorskip("flax.linen", exc_type=ImportError)
 
     class Block(nn.Module):
         @nn.compact

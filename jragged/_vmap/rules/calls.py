@@ -12,25 +12,25 @@ from jax import Array
 from jax.extend.core import jaxprs_in_params
 
 from jragged import _kernels as K
-from jragged._core import dtypes
+from jragged._core import dtypes, jax_internals
 from jragged._vmap.batch import Batch
 from jragged._vmap.interpreter import interpret, rule
 from jragged._vmap.rules.elementwise import ELEMENTWISE
 from jragged._vmap.sizes import length_axes
-from jragged._vmap.steps import Step, is_jax_code
+from jragged._vmap.steps import Step
 from jragged._vmap.values import Value, fully_stored, local, slots_of, varying
 
 _CUSTOM = "custom_jvp_call", "custom_vjp_call"
 
 
 def _body(step: Step) -> Any:
-    return step.params["jaxpr" if "jaxpr" in step.params else "call_jaxpr"]
+    return jax_internals.body_of_call(step.params)
 
 
 @rule("jit", "closed_call", "core_call", always=True)
 def _call(batch: Batch, step: Step, *operands: Value) -> list[Value]:
     body = _body(step)
-    if str(step.params.get("name")).endswith("quantile") and is_jax_code(getattr(body, "jaxpr", body)):
+    if jax_internals.is_quantile(body):
         batch = dataclasses.replace(batch, in_quantile=True)
     return interpret(batch, body, operands)
 
@@ -146,8 +146,8 @@ def _call_custom(batch: Batch, step: Step, operands: Sequence[Value], settle: Ca
 @rule(*_CUSTOM, always=True)
 def _custom(batch: Batch, step: Step, *operands: Value) -> list[Value]:
     body = _body(step)
-    inner = getattr(body, "jaxpr", body)
-    if is_jax_code(inner) and inner.debug_info.func_name == "_softmax":
+    inner = jax_internals.open_jaxpr(body)
+    if jax_internals.is_softmax(body):
         # Its rule is the true derivative, and inlined it can be recognised.
         return interpret(batch, body, operands)
     if any(len(length_axes(out.shape)) > 1 for out in step.results) and _is_elementwise(inner):

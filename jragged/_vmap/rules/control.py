@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jragged._core import dtypes, lowering
+from jragged._core import dtypes, jax_internals, lowering
 from jragged._vmap.batch import Batch
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter import interpret, rule
@@ -39,16 +40,17 @@ def _entering(branch: Batch, x: Value) -> Value:
 @rule("cond", always=True)
 def _cond(batch: Batch, step: Step, index: Value, *operands: Value) -> list[Value]:
     """Every branch runs on every row, as under `jax.vmap`, but is checked and differentiated only on its own."""
-    branches = step.params["branches"]
-    if step.params.get("branches_platforms") is not None or not index.mapped:
-        functions = [
-            lambda b=b: varying([fully_stored(batch, x) for x in interpret(batch, b, operands)], batch)
-            for b in branches
-        ]
-        if step.params.get("branches_platforms") is None:
-            return lax.switch(index.data, functions)
-        names = [platforms or ("default",) for platforms in step.params["branches_platforms"]]
-        return lax.platform_dependent(**{name: f for f, own in zip(functions, names, strict=True) for name in own})
+    branches, platforms = step.params["branches"], jax_internals.platforms_of_branches(step.params)
+
+    def on_all_rows(jaxpr: Any) -> list[Value]:
+        return varying([fully_stored(batch, x) for x in interpret(batch, jaxpr, operands)], batch)
+
+    functions = [functools.partial(on_all_rows, jaxpr) for jaxpr in branches]
+    if platforms is not None:
+        by_name = {name: function for function, names in zip(functions, platforms, strict=True) for name in names}
+        return lax.platform_dependent(**by_name)
+    if not index.mapped:
+        return lax.switch(index.data, functions)
     results = []
     for number, jaxpr in enumerate(branches):
         branch = batch.only(index.data == number)
@@ -100,17 +102,9 @@ def _while(batch: Batch, step: Step, *operands: Value) -> list[Value]:
     return lax.while_loop(any_goes_on, lambda carry: _like(batch, advance(carry), carry), start)
 
 
-def _scan_counts(params: dict[str, Any]) -> tuple[int, int]:
-    """How many constants and carries a scan has."""
-    if "num_consts" in params:
-        return params["num_consts"], params["num_carry"]
-    constants, carry, _ = params["ft_in"].unpack()
-    return len(constants), len(carry)
-
-
 @rule("scan", always=True)
 def _scan(batch: Batch, step: Step, *operands: Value) -> list[Value]:
-    params, (a, count) = step.params, _scan_counts(step.params)
+    params, (a, count) = step.params, jax_internals.scan_counts(step.params)
     constants, carry, xs = operands[:a], list(operands[a : a + count]), operands[a + count :]
     if is_length(params["length"]):
         return scan_along_rows(batch, step, constants, carry, xs)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import GatherScatterMode as Mode
 
-from jragged._core import dtypes
+from jragged._core import dtypes, jax_internals
 from jragged._vmap.batch import Batch
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter import rule
@@ -91,9 +91,8 @@ def _gather(batch: Batch, step: Step, x: Value, indices: Value) -> Value | list[
 
 @rule(*_SCATTERS)
 def _scatter(batch: Batch, step: Step, x: Value, indices: Value, updates: Value) -> Value:
-    if step.name == "scatter" and step.params["update_jaxpr"] is not None:
-        if step.params["update_jaxpr"].eqns:
-            raise NoRuleError("x.at[...].apply is not supported")
+    if step.name == "scatter" and jax_internals.applies_a_function(step.params):
+        raise NoRuleError("x.at[...].apply is not supported")
     grid, index, where = _address(
         batch, x, indices, updates.shape, step.params["dimension_numbers"], step.params["mode"]
     )
