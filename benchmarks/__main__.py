@@ -12,7 +12,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from benchmarks import report
+from benchmarks import machine, pages, report, summary
 from benchmarks.harness import ROUNDS, measure
 
 GROUPS = ("ops", "gradients", "jobs", "layers", "row_functions", "minilm", "files", "latency", "scaling")
@@ -33,7 +33,7 @@ def _run(group: str, arguments: argparse.Namespace) -> dict[str, Any] | None:
         results.append({"op": cell.op, "workload": cell.workload, "target": cell.target, "timings": timings})
         print(report.progress(results[-1]), file=sys.stderr, flush=True)
     notes = list(module.notes()) if hasattr(module, "notes") and not arguments.cells else []
-    return {"cells": results, "notes": notes}
+    return {"cells": results, "notes": notes, "machine": machine.describe()}
 
 
 def main() -> None:
@@ -44,7 +44,11 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1, help="a factor on the rows of the four workloads")
     parser.add_argument("--rounds", type=int, default=ROUNDS)
     parser.add_argument("--results", type=Path, help="a JSON file of results, in which the groups run are replaced")
-    parser.add_argument("--write-docs", action="store_true", help="write the tables and chart of docs/performance.md")
+    parser.add_argument(
+        "--write-docs",
+        action="store_true",
+        help="write benchmarks/RESULTS.md and docs/performance.md, and print headlines",
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.groups) - {*GROUPS, "none"}:
         parser.error(f"there is no group {unknown.pop()!r}")
@@ -58,7 +62,10 @@ def main() -> None:
     results = {group: results[group] for group in GROUPS if group in results}
     print(report.tables(results))
     if arguments.write_docs:
-        report.write_docs(results)
+        if "ops" not in results:
+            parser.error("--write-docs needs the group ops, from this run or from --results")
+        pages.write(results)
+        print(f"\n{summary.headlines(results)}")
 
 
 if __name__ == "__main__":

@@ -45,6 +45,8 @@ def cells() -> Iterator[Cell]:
     columns = {name: _tokens(_NROWS, seed) for seed, name in enumerate(_COLUMNS)}
     ours = {name: jrg.from_lengths(*column) for name, column in columns.items()}
     packed = {name: (torch.from_numpy(v).long(), torch.from_numpy(n)) for name, (v, n) in columns.items()}
+    # Tokens are int64 by custom in PyTorch, but jragged stores int32, and so may its peer.
+    narrow = {name: (v.int(), n.int()) for name, (v, n) in packed.items()}
     lists = {name: [row.clone() for row in v.split(n.tolist())] for name, (v, n) in packed.items()}
 
     def check(loaded: Any) -> None:
@@ -64,12 +66,15 @@ def cells() -> Iterator[Cell]:
             saving = Contender(name, lambda: lambda: save(path), role, lambda _: load(path))
             return saving, Contender(name, loader, role, lambda loaded: loaded)
 
-        save, load = contenders("jragged", "ours", lambda path: jrg.save(path, ours), jrg.load)
-        save_lists, load_lists = contenders("torch lists", "peer", lambda path: torch.save(lists, path), torch.load)
-        _, load_packed = contenders("torch buffer", "peer", lambda path: torch.save(packed, path), torch.load)
-        yield Cell("load", "tokens, against lists", [load, load_lists], check, 150)
-        yield Cell("load", "tokens, against one buffer", [load, load_packed], check, 1)
-        yield Cell("save", "tokens, against lists", [save, save_lists], check, 10)
+        saving, loading = zip(
+            contenders("jragged", "ours", lambda path: jrg.save(path, ours), jrg.load),
+            contenders("torch lists", "peer", lambda path: torch.save(lists, path), torch.load),
+            contenders("torch int64 buffer", "peer", lambda path: torch.save(packed, path), torch.load),
+            contenders("torch int32 buffer", "peer", lambda path: torch.save(narrow, path), torch.load),
+            strict=True,
+        )
+        yield Cell("load", "10,000 rows of tokens, two columns", loading, check)
+        yield Cell("save", "10,000 rows of tokens, two columns", saving, check)
 
 
 def _memory() -> tuple[int, int]:

@@ -48,7 +48,7 @@ def _torch_attention(w: Workload, how: str, backward: bool) -> Callable[[], Any]
     return both if backward else forward
 
 
-def _attention(backward: bool) -> Iterator[Cell]:
+def _attention(backward: bool) -> Cell:
     w = over("128 sentences, 6 heads of 64", np.random.default_rng(0).choice(federalist_lengths(), 128, False), 6, 64)
 
     def passes(function: Callable[[Any], Any], values: Any) -> Any:
@@ -79,9 +79,7 @@ def _attention(backward: bool) -> Iterator[Cell]:
         Contender("torch.nested", lambda: _torch_attention(w, "nested", backward)),
     ]
     xla = Contender("jragged xla", lambda: jitted(mine, w.x, kernels="xla"), "reference")
-    yield Cell("attention and gradient" if backward else "attention", w.name, [jragged, xla, in_jax, *in_torch], check)
-    if not backward:
-        yield Cell("attention, against JAX alone", w.name, [jragged, in_jax], check, 15)
+    return Cell("attention and gradient" if backward else "attention", w.name, [jragged, xla, in_jax, *in_torch], check)
 
 
 def _experts() -> Cell:
@@ -140,8 +138,8 @@ def _build(dtype: Any) -> Cell:
 
 
 def cells() -> Iterator[Cell]:
-    yield from _attention(backward=False)
-    yield from _attention(backward=True)
+    yield _attention(backward=False)
+    yield _attention(backward=True)
     yield _experts()
     yield from map(_bag, ("sum", "mean", "max"))
     yield from map(_build, (np.float32, np.int64))

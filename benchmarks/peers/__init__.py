@@ -17,7 +17,7 @@ K = 4
 def contenders(op: str, w: Workload) -> list[Contender]:
     """Every installed peer's way to do `op`."""
     found = []
-    for name in ("in_jax", "in_numpy", "in_torch", "in_awkward", "in_arrow"):
+    for name in ("in_jax", "in_numpy", "in_padded_numpy", "in_torch", "in_awkward", "in_arrow"):
         try:
             found += importlib.import_module(f"benchmarks.peers.{name}").contenders(op, w)
         except ModuleNotFoundError:
