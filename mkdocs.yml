@@ -2,6 +2,7 @@ site_name: jragged
 site_description: Ragged arrays for JAX
 strict: true
 exclude_docs: "*.py*"
+hooks: [docs/reference.py]
 
 theme:
   name: readthedocs
@@ -9,8 +10,10 @@ theme:
 
 nav:
   - Overview: index.md
+  - Tutorial: tutorial.md
   - Concepts: concepts.md
   - Functions of a row: vmap.md
+  - Run-time checks: checks.md
   - Devices and randomness: devices.md
   - Sharding: sharding.md
   - Files and batches: files.md
