@@ -16,6 +16,7 @@ from jragged._ops.building.from_values import from_equal_rows
 from jragged._ragged import Capacity, Ragged, Values, buffers, is_ragged, levels, stack_ndim, wrap
 from jragged._ragged.capacity import with_capacity
 from jragged._ragged.structure import map_fields
+from jragged._ragged.validity import mark_valid, require_valid
 
 _OP = "asarray"
 
@@ -43,7 +44,7 @@ def _from_rows(rows: Sequence[Any], dtype: Any, copy: bool | None, rank: int | N
     if device is None:
         device = placement.committed_sharding(_OP, lists.committed_inputs(rows))
     adopted = jax.tree.map(lambda leaf: buffers.adopt(leaf, device) if isinstance(leaf, np.ndarray) else leaf, x)
-    return placement.place(_OP, adopted, device)
+    return mark_valid(placement.place(_OP, adopted, device))
 
 
 def _from_dense(source: Any, dtype: Any, copy: bool | None, rank: int | None, device: Device | None) -> Ragged:
@@ -101,6 +102,7 @@ def asarray(
         placement.require_device(_OP, device)
         placement.require_whole_rows(_OP, device, stack_ndim(obj) if is_ragged(obj) else 0)
     if isinstance(obj, Ragged):
+        require_valid(_OP, obj)
         x = _from_ragged(_of_rank(obj, rank), dtype, copy, device)
     elif isinstance(obj, (str, Mapping)) or obj is None:
         hint = "For records of columns use jragged.zip." if isinstance(obj, Mapping) else "Pass rows of numbers."

@@ -1,4 +1,4 @@
-"""How a `Ragged` prints, as text and as HTML. Both read only the elements that they show, and neither raises."""
+"""How a `Ragged` prints, as text and as HTML. Both read only the values that they show, and neither raises."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from jragged._core import checks, placement
 from jragged._ragged.array import Ragged, Values, implement, levels, stack_ndim
+from jragged._ragged.validity import require_valid_to_leave
 
 _ROWS, _MEMBERS, _ITEMS, _FIELDS = 3, 1, 5, 4  # The most that are shown at each end.
 _WIDTH, _DEPTH, _BARS = 100, 5, 60
@@ -34,8 +35,6 @@ def _is_on_host(shard: Any) -> bool:
 def _read(leaf: Any, *indices: Sequence[int]) -> np.ndarray:
     """`leaf[np.ix_(*indices)]`, read shard by shard so that no other process need take part."""
     wanted = [np.asarray(index, np.int64) for index in indices]
-    if any(((index < 0) | (index >= size)).any() for index, size in zip(wanted, leaf.shape, strict=True)):
-        raise IndexError("the offsets point outside the values")
     if isinstance(leaf, np.ndarray):
         return leaf[np.ix_(*wanted)]
     found = np.empty([len(index) for index in wanted], leaf.dtype)
@@ -186,21 +185,25 @@ def _summary(x: Ragged) -> tuple[Any, dict[str, str]]:
         return reason, facts | capacity
     device = {"device": _devices(x.offsets)}
     try:
+        require_valid_to_leave("repr", x, trusts_marks=True)
         rows = _rows(x)
         return rows, facts | {"slots": _per_axis([*map(_slots, levels(x))])} | device
     except _ElsewhereError:
         return rows, facts | capacity | device
     except Exception as error:
-        # The computation that was to give these buffers may have failed a check.
-        cause = str(checks.original_error(error) or error).partition("\n")[0]
+        # The offsets may be damaged, or the computation that was to give these buffers may have failed a check.
+        cause = str(checks.original_error(error) or error).partition("\n")[0].removeprefix("jragged.repr: ")
         return f"<unreadable: {cause}>", facts | capacity | device
 
 
 def _children(x: Ragged) -> str:
-    """For leaves that are not arrays: `jax.tree.map` can put anything there."""
+    """For leaves that make no array at all: `jax.tree.map` can put anything there."""
     short = reprlib.Repr()
     short.maxother = _WIDTH
     try:
+        leaves = jax.tree.leaves(x, is_leaf=lambda leaf: leaf is None)
+        if all(isinstance(leaf, (jax.Array, np.ndarray, np.generic)) for leaf in leaves) and not placement.is_traced(x):
+            return f"Ragged(<the offsets are damaged: the leaves have shapes {[leaf.shape for leaf in leaves]}>)"
         return f"Ragged(offsets={short.repr(x._offsets)}, values={short.repr(x._values)})"
     except Exception:
         return "Ragged(...)"

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jragged._core import dtypes, placement
 from jragged._ops.building.from_values import from_offsets
 from jragged._ragged import Ragged, Values, is_ragged, stack_ndim
+from jragged._ragged.validity import require_valid_to_leave
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
@@ -116,6 +117,7 @@ def assert_allclose(
     """
     if placement.is_traced((actual, expected)):
         raise TypeError("jragged.testing.assert_allclose: the arrays are being traced. Under jit use jragged.allclose.")
+    require_valid_to_leave("testing.assert_allclose", (actual, expected))
     actual, expected = jax.device_get((actual, expected))
     structure: Any
     leaves, structure = jax.tree.flatten_with_path(actual, is_leaf=is_ragged)

@@ -134,7 +134,7 @@ def test_deleted_buffers(x):
 
 def test_bad_offsets_are_reported_rather_than_followed(x):
     with jrg.options(checks=False):
-        shows(jrg.from_offsets(x.values, [0, 2, 99]), "<unreadable: the offsets point outside the values>")
+        shows(jrg.from_offsets(x.values, [0, 2, 99]), "<unreadable: the offsets are damaged: they end at 99")
 
 
 def test_a_computation_that_failed_is_reported(x, monkeypatch):

@@ -102,4 +102,6 @@ def place(op: str, tree: T, device: Device | None = None) -> T:
         # Leaves that were one object stay one: shared offsets need no check.
         if id(leaf) not in placed:
             placed[id(leaf)] = _put(op, leaf, device)
+    if all(placed[id(leaf)] is leaf for leaf in leaves):
+        return tree  # Rebuilding a `Ragged` would lose what is known about it.
     return jax.tree.unflatten(structure, [placed[id(leaf)] for leaf in leaves])

@@ -29,8 +29,8 @@ def _source(data: Any) -> tuple[Any, list[int]]:
         if isinstance(part, memmap.MappedFile):
             tree, known = memmap.contents(part)
         else:
-            host.require_plain(_OP, part)
             tree = host.fetch(_OP, part, keys=True)
+            host.require_plain(_OP, tree)
             known = list(host.longest(tree))
         longest.extend(known)
         return tree

@@ -12,6 +12,7 @@ import numpy as np
 
 from jragged._core import dtypes, placement
 from jragged._ragged import Ragged, Values, wrap
+from jragged._ragged.validity import require_valid
 
 _MAX_DEPTH = 32
 _LISTS = (list, tuple, range)
@@ -168,6 +169,8 @@ def _read(items: Sequence[Any], dtype: Any, rank: int | None, depth: int, seen: 
                 "Wrap them in another list, or lower ragged_rank."
             )
         return _scalars(items, kinds, dtype)
+    if Ragged in kinds:
+        require_valid("asarray", *items)
     if kinds != arrays | lists or False in axes:
         raise _refuse(kinds, depth)
     if rank == 0:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jragged._ops.elements import elementwise, matmul
 from jragged._ops.reducing import reduce
 from jragged._ops.reshaping import dense
 from jragged._ops.selecting import at, indexing
-from jragged._ragged import capacity, structure
+from jragged._ragged import capacity, pickling, structure
 from jragged._ragged.array import Axis, Ragged, implement
 
 _OPERANDS = Ragged, *placement.SCALARS, np.ndarray, np.generic, list, tuple, jax.Array
@@ -62,6 +62,10 @@ def _round(x: Ragged, ndigits: int | None = None) -> Ragged:
     return elementwise.round(x, decimals=ndigits)
 
 
+def _iterate(x: Ragged) -> Iterator[Any]:
+    return (x[i] for i in range(len(structure.require_ragged("getitem", x))))
+
+
 def _quantile(x: Ragged, q: Any, axis: Axis = None, **options: Any) -> Any:
     """Unlike the function, the method takes `q` by name too."""
     return reduce.quantile(x, q, axis, **options)
@@ -87,6 +91,8 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "__round__": _round,
     "__contains__": lambda x, value: bool(reduce.any(elementwise.equal(x, value))),
     "__matmul__": matmul.matmul,
+    "__iter__": _iterate,
+    "__reduce__": pickling.reduce,
     "__getitem__": indexing.getitem,
 }
 

@@ -13,10 +13,8 @@ from jragged import _kernels as K
 from jragged._core import checks, dtypes, placement
 from jragged._core.placement import Device
 from jragged._ragged.array import Ragged, Values, is_ragged, slot_count, stack_ndim
-from jragged._ragged.structure import (
-    numbers,
-    require_ragged,
-)
+from jragged._ragged.structure import numbers, require_ragged
+from jragged._ragged.validity import require_valid
 
 
 def as_values(op: str, values: Any, depth: int = 0) -> Values:
@@ -30,6 +28,7 @@ def as_values(op: str, values: Any, depth: int = 0) -> Values:
             raise ValueError(f"jragged.{op}: the fields must have one capacity, but have {sizes}.")
         return fields
     values = dtypes.as_operand(op, values)
+    require_valid(op, values)
     if not isinstance(values, (Ragged, jax.Array, np.ndarray)):
         raise TypeError(f"jragged.{op}: values must be an array, a Ragged or a dict, but is {type(values).__name__}.")
     if values.ndim <= depth or (isinstance(values, Ragged) and stack_ndim(values) != depth):
@@ -40,6 +39,7 @@ def as_values(op: str, values: Any, depth: int = 0) -> Values:
 
 def placed(op: str, device: Device | None, *operands: Any) -> Any:
     """The operands of a builder, on `device` or beside one another."""
+    require_valid(op, *operands)
     if device is not None:
         depth = max((stack_ndim(x) for x in operands if is_ragged(x)), default=0)
         placement.require_whole_rows(op, device, depth)

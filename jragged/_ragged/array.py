@@ -8,12 +8,14 @@ class. `_ops.methods` and `_display` give those methods their bodies, through `i
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
 import jax
 import jax.export
+import numpy as np
 from jax import Array
 from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike, DTypeLike
@@ -36,10 +38,12 @@ class Known(NamedTuple):
     Attributes:
         equal_offsets: Other offsets that this array's own have been checked against.
         difference: If the values are `source - centers[row]`: those values, `source` and the `PerRow` of centers.
+        is_valid: Whether the offsets, and all those inside, are known to describe the values. See `validity`.
     """
 
     equal_offsets: tuple[Array, ...] = ()
     difference: tuple[Array, Array, Any] | None = None
+    is_valid: bool = False
 
 
 class Updates(Protocol):
@@ -373,17 +377,21 @@ class Ragged:
     def __getitem__(self, key: Any) -> Any: ...
 
     def __len__(self) -> int:
-        return self._offsets.shape[0] if stack_ndim(self) else self.nrows
+        return self._offsets.shape[0] if stack_ndim(self) else max(self.nrows, 0)
 
-    def __iter__(self) -> Iterator[Any]:
-        return (self[i] for i in range(len(self)))
+    def __iter__(self) -> Iterator[Any]: ...
 
     def __repr__(self) -> str: ...
 
     def _repr_html_(self) -> str: ...
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return wrap, (self._values, self._offsets)
+    def __reduce__(self) -> tuple[Any, ...]: ...
+
+    def __copy__(self) -> Ragged:
+        return wrap(self._values, self._offsets)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Ragged:
+        return wrap(copy.deepcopy(self._values, memo), copy.deepcopy(self._offsets, memo))
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise AttributeError("jragged: a Ragged is immutable. Use x.with_values(...), which returns a new one.")
@@ -403,6 +411,7 @@ _set_values = Ragged.__dict__["_values"].__set__
 _set_offsets = Ragged.__dict__["_offsets"].__set__
 _set_known = Ragged.__dict__["_known"].__set__
 _NOTHING = Known()
+_VALID = Known(is_valid=True)
 
 
 def wrap(values: Values, offsets: Any, known: Known = _NOTHING) -> Ragged:
@@ -416,6 +425,11 @@ def wrap(values: Values, offsets: Any, known: Known = _NOTHING) -> Ragged:
 
 # Pickles name the function that rebuilds an array, so that name must not follow this file around.
 wrap.__module__ = "jragged._ragged"
+
+
+def set_valid(x: Ragged) -> None:
+    """Note on `x` itself that its offsets are valid."""
+    _set_known(x, _VALID if x._known is _NOTHING else x._known._replace(is_valid=True))
 
 
 def implement(name: str, function: Callable[..., Any]) -> None:
@@ -464,12 +478,41 @@ def levels(x: Ragged) -> list[Ragged]:
     return chain
 
 
+class _TangentOffsets(np.ndarray):
+    """The float0 offsets of a batch of tangents, which turn invalid if they become part of a Jacobian.
+
+    `jacfwd` and `jacrev` split each leaf of the batch, and cast the pieces to the primal's dtype. That would make int32
+    zeros, which pass for empty rows. Ones pass for nothing, so the Jacobian's `values` can be read and any other use
+    of it is refused. Everywhere else these offsets must stay float0, since `jvp` takes no other tangent for them.
+    """
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function is np.split:
+            return np.split(np.ones(self.shape, np.int32), *args[1:], **kwargs)
+        return super().__array_function__(function, types, args, kwargs)
+
+
+def _is_plain_batch(offsets: Any) -> bool:
+    """Whether float0 `offsets` have several axes, and a NumPy array can stand for them: it has no mesh or symbol."""
+    if isinstance(offsets, jax.core.Tracer):
+        is_plain = jax.typeof(offsets).sharding.mesh.empty and all(type(size) is int for size in offsets.shape)
+        return is_plain and offsets.ndim > 1
+    return isinstance(offsets, np.ndarray) and offsets.ndim > 1
+
+
+def _unflatten(_: None, children: Any) -> Ragged:
+    offsets, values = children
+    if getattr(offsets, "dtype", None) is jax.dtypes.float0 and _is_plain_batch(offsets):
+        offsets = np.zeros(offsets.shape, offsets.dtype).view(_TangentOffsets)
+    return wrap(values, offsets)
+
+
 _KEYS = GetAttrKey("offsets"), GetAttrKey("values")
 
 jax.tree_util.register_pytree_with_keys(
     Ragged,
     lambda x: (((_KEYS[0], x._offsets), (_KEYS[1], x._values)), None),
-    lambda _, children: wrap(children[1], children[0]),  # type: ignore[index]
+    _unflatten,
     lambda x: ((x._offsets, x._values), None),
 )
 

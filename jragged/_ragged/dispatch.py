@@ -12,6 +12,8 @@ import jax
 from jax.tree_util import PyTreeDef, tree_flatten
 
 from jragged._core import checks, placement
+from jragged._core.options import use_checks
+from jragged._ragged.validity import mark_valid, require_valid
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -101,7 +103,8 @@ def _run(program: Any, leaves: list[Any]) -> Any:
         if not pool[i].committed and pool[i].sharding != outputs[0].sharding:
             with placement.outside_traces():
                 pool[i] = jax.device_put(pool[i], outputs[0].sharding)
-    return recipe.structure.unflatten([pool[i] for i in recipe.sources])
+    result = recipe.structure.unflatten([pool[i] for i in recipe.sources])
+    return mark_valid(result) if use_checks() else result
 
 
 def _is_ready(leaves: list[Any]) -> bool:
@@ -130,6 +133,7 @@ def compiled(function: Callable[P, R], *, eagerly: Mapping[str, Any] | None = No
 
     @functools.wraps(function)
     def call(*operands: Any, **static: Any) -> Any:
+        require_valid(static.get("op", name), *operands)
         leaves, structure = tree_flatten(operands)
         if not _is_ready(leaves):
             given, leaves = leaves, placement.place(static.get("op", name), leaves)

@@ -19,6 +19,7 @@ from jragged._core.placement import Device
 from jragged._ragged.array import Ragged, Values, is_ragged, slot_count, stack_ndim, wrap
 from jragged._ragged.buffers import adopt
 from jragged._ragged.structure import map_fields
+from jragged._ragged.validity import mark_valid, require_valid_to_leave
 
 # From this many elements a row, copying each row as a slice beats building an index.
 _LONG_ROW = 256
@@ -54,6 +55,7 @@ def fetch(op: str, tree: Any, *, keys: bool = False) -> Any:
         dtypes.require_numeric(op, array.dtype)
         return array
 
+    require_valid_to_leave(op, tree)
     return jax.tree.map(one, tree)
 
 
@@ -242,7 +244,7 @@ def narrowed(op: str, tree: Any) -> Any:
 
 def put(op: str, tree: Any, device: Device | None) -> Any:
     """A host tree that nobody else holds, on `device`."""
-    return with_keys(jax.tree.map(lambda leaf: adopt(leaf, device), narrowed(op, tree)))
+    return mark_valid(with_keys(jax.tree.map(lambda leaf: adopt(leaf, device), narrowed(op, tree))))
 
 
 def elements_before(values: Values, bounds: np.ndarray) -> np.ndarray:

@@ -17,14 +17,17 @@ from jragged import _kernels as K
 from jragged._core import dtypes, placement
 from jragged._ragged.array import Ragged, Values, is_ragged, levels, stack_ndim, wrap
 from jragged._ragged.dispatch import compiled
+from jragged._ragged.validity import require_valid
 
 
 def require_ragged(op: str, x: Any, name: str = "x") -> Ragged:
-    """`x`, if it is a `Ragged` that no sharding cuts through."""
+    """`x`, if it is a valid `Ragged` that no sharding cuts through."""
     if not isinstance(x, Ragged):
         is_pair = isinstance(x, tuple) and any(map(is_ragged, x))
         fix = "Unpack it, as in stack, is_real_row = jragged.shard(...)." if is_pair else "Use jragged.asarray."
         raise TypeError(f"jragged.{op}: {name} must be a Ragged, but is {type(x).__name__}. {fix}")
+    if not x._known.is_valid:
+        require_valid(op, x)
     offsets = x._offsets
     if not isinstance(offsets, Tracer):
         if type(getattr(offsets, "sharding", None)) is NamedSharding:

@@ -15,11 +15,13 @@ from jragged._core import checks, dtypes, placement
 from jragged._core.placement import Device
 from jragged._ragged import Capacity, Ragged, Values, is_ragged, slot_count, stack_ndim, wrap
 from jragged._ragged.arguments import as_values, as_vector, checked_offsets, placed
+from jragged._ragged.array import Known
 from jragged._ragged.capacity import resize, with_capacity
 from jragged._ragged.dispatch import compiled
 from jragged._ragged.items import copy_items, gather_items
 from jragged._ragged.sizing import Room, sized
 from jragged._ragged.structure import equal_offsets, has_ragged, map_fields, map_stack, seal
+from jragged._ragged.validity import require_valid
 
 
 def _over(op: str, values: Values, offsets: Array, what: str) -> Ragged:
@@ -230,7 +232,9 @@ def from_equal_rows(flat: Values, *, nrows: int, length: int) -> Any:
 
 def with_values(x: Ragged, values: Values) -> Ragged:
     """`x` over other values."""
-    op, depth = "with_values", stack_ndim(x)
+    op = "with_values"
+    require_valid(op, x)
+    depth = stack_ndim(x)
     offsets, values = placement.place(op, (x.offsets, as_values(op, values, depth)))
     size, lead = slot_count(values, depth), jax.tree.leaves(values)[0].shape[:depth]
     if size != x.capacity or lead != offsets.shape[:depth]:
@@ -238,7 +242,11 @@ def with_values(x: Ragged, values: Values) -> Ragged:
             f"jragged.{op}: x has shape {x.shape} and capacity {x.capacity}, but values has leading sizes "
             f"{(*lead, size)}. Use jragged.from_offsets(values, x.offsets) for another capacity."
         )
-    return _sealed(wrap(values, offsets)) if has_ragged(values) else wrap(values, offsets)
+    return (
+        _sealed(wrap(values, offsets))
+        if has_ragged(values)
+        else wrap(values, offsets, Known(is_valid=x._known.is_valid))
+    )
 
 
 @compiled

@@ -16,6 +16,7 @@ from jragged._ragged import Fill, Ragged, Values, is_ragged, levels, stack_ndim
 from jragged._ragged.dispatch import compiled
 from jragged._ragged.max_length import MaxLength, max_lengths, require_length
 from jragged._ragged.structure import as_fills, map_filling, map_stack, require_ragged, rowwise, with_flat
+from jragged._ragged.validity import require_valid_to_leave
 
 Side = Literal["left", "right"]
 
@@ -110,13 +111,17 @@ def _items(values: Values, count: int) -> list[Any]:
     return values[:count].tolist()
 
 
+def _members(x: Ragged) -> list[Any]:
+    if stack_ndim(x):
+        return [_members(jax.tree.map(lambda leaf, i=i: leaf[i], x)) for i in range(len(x))]
+    return _items(x, x.nrows)
+
+
 def tolist(x: Ragged) -> list[Any]:
     """The rows as nested Python lists."""
     if placement.is_traced(x):
         raise checks.TracedSizeError(
             "jragged.tolist: x is being traced. Return it from the transformed function first."
         )
-    x = jax.device_get(x)
-    if stack_ndim(x):
-        return [tolist(jax.tree.map(lambda leaf, i=i: leaf[i], x)) for i in range(len(x))]
-    return _items(x, x.nrows)
+    require_valid_to_leave("tolist", x)
+    return _members(jax.device_get(x))

@@ -19,6 +19,7 @@ from jragged._ragged import Ragged, is_ragged, levels, stack_ndim, wrap
 from jragged._ragged.broadcast import align, broadcasts_to, pad_axes
 from jragged._ragged.dispatch import compiled
 from jragged._ragged.structure import map_stack, numbers, rowwise, with_flat
+from jragged._ragged.validity import require_valid
 
 
 @compiled
@@ -100,6 +101,7 @@ def _rows_as_items(x: Ragged, mask: Array, *, op: str) -> Ragged:
 
 def _update(x: Ragged, key: Any, value: Any, how: str) -> Ragged:
     op = f"at.{how}"
+    require_valid(op, x, value)
     if isinstance(key, str):
         return with_field(x, key, _update(get_field(x, key), ..., value, how))
     if x.fields:

@@ -180,6 +180,7 @@ def getitem(x: Ragged, key: Any) -> Any:
     if isinstance(key, str) or (isinstance(key, list) and key and all(isinstance(name, str) for name in key)):
         return get_field(x, key)
     if is_ragged(key):
+        require_ragged(_OP, key)
         if _is_mask(key):
             return filter(x, key)
         return take_along_axis(x, key, stack_ndim(x) + len(levels(key)))
