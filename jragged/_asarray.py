@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jragged._core import dtypes, placement
+from jragged._core import dtypes, optional, placement
 from jragged._core.placement import Device
 from jragged._interop import foreign, lists
 from jragged._ops.building.from_values import from_equal_rows
@@ -48,7 +48,7 @@ def _from_rows(rows: Sequence[Any], dtype: Any, copy: bool | None, rank: int | N
 
 
 def _from_dense(source: Any, dtype: Any, copy: bool | None, rank: int | None, device: Device | None) -> Ragged:
-    array = buffers.as_array(_OP, source)
+    array = buffers.as_array(_OP, source, copy)
     if array.dtype == object and array.ndim:
         return _from_rows(list(array), dtype, copy, rank, device)
     dtypes.require_numeric(_OP, array.dtype)
@@ -78,9 +78,9 @@ def asarray(
 
     Args:
         obj: Nested lists, in which dicts are records; a sequence of arrays, whose trailing axes stay dense; a dense
-            NumPy, JAX, DLPack or buffer-protocol array, as rows of equal length; an Arrow, Polars or pandas column of
-            lists; an Awkward array; a nested tensor; a SciPy sparse matrix, as records of `data` and `indices`; or a
-            `Ragged`.
+            NumPy, JAX, DLPack or buffer-protocol array, as rows of equal length; an Arrow, Polars, pandas or Hugging
+            Face column of lists; an Awkward array; a nested tensor; a SciPy sparse matrix, as records of `data` and
+            `indices`; or a `Ragged`.
         dtype: The dtype of the elements. Empty rows have no say in the default, and integers that do not fit raise.
         copy: True always copies. False shares the values, or raises and says why it cannot; a later write to shared
             memory then changes the result. None shares only what is immutable: JAX arrays and `bytes`.
@@ -104,15 +104,15 @@ def asarray(
     if isinstance(obj, Ragged):
         require_valid(_OP, obj)
         x = _from_ragged(_of_rank(obj, rank), dtype, copy, device)
+    elif (found := foreign.read(_OP, obj, dtype, copy, rank, device)) is not None:
+        x = _of_rank(found, rank)
     elif isinstance(obj, (str, Mapping)) or obj is None:
         hint = "For records of columns use jragged.zip." if isinstance(obj, Mapping) else "Pass rows of numbers."
         raise TypeError(
             f"jragged.{_OP}: cannot read {'strings' if isinstance(obj, str) else type(obj).__name__}. {hint}"
         )
-    elif isinstance(obj, (list, tuple, range, Iterator)):
+    elif isinstance(obj, (list, tuple, range, Iterator)) or optional.is_instance(obj, "datasets", "Column"):
         x = _from_rows(obj if isinstance(obj, list) else list(obj), dtype, copy, rank, device)
-    elif (found := foreign.read(_OP, obj, dtype, copy, rank, device)) is not None:
-        x = _of_rank(found, rank)
     else:
         x = _from_dense(obj, dtype, copy, rank, device)
     fitted = with_capacity(x, capacity, _OP)

@@ -7,6 +7,7 @@ key a row they do not depend on the other rows either. Results lie on the key's 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -39,8 +40,24 @@ from jragged._ragged.structure import (
 __all__ = ["bernoulli", "categorical", "choice", "dropout", "normal", "permutation", "randint", "uniform"]
 
 
+def _keyed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`keyed`, which takes keys of two or four words, for those of one word too: philox2x32's."""
+    call = keyed(function)
+
+    def widened(key: Array, *args: Any, **static: Any) -> Any:
+        words = jax.random.key_data(key) if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else key
+        return call(_twice(words) if words.shape[-1] == 1 else key, *args, **static)
+
+    return widened
+
+
+@compiled
+def _twice(words: Array) -> Array:
+    return jnp.concatenate([words, words], axis=-1)
+
+
 def _float(op: str, dtype: DTypeLike | None) -> np.dtype:
-    found = dtypes.canonical(float if dtype is None else dtype)
+    found = dtypes.requested(float if dtype is None else dtype)
     if not jnp.issubdtype(found, jnp.floating):
         raise TypeError(f"jragged.{op}: dtype must be a float, but is {found}.")
     return found
@@ -59,7 +76,7 @@ def _scaled(unit: Array, low: Any, high: Any) -> Array:
     return jnp.maximum(low, unit * (high - low) + low)
 
 
-@keyed
+@_keyed
 def _uniform(draws: Draws, like: Ragged, *, dtype: Any) -> Ragged:
     return _uniform_like(draws, like, dtype)
 
@@ -79,7 +96,7 @@ def uniform(
     return elementwise.apply(op, _scaled, _uniform(key, like, op=op, dtype=_float(op, dtype)), minval, maxval)
 
 
-@keyed
+@_keyed
 def _normal(draws: Draws, like: Ragged, *, dtype: Any) -> Ragged:
     wide = dtypes.accumulator(dtype)
     unit = _scaled(_uniform_like(draws, like, wide).flat_values, np.nextafter(wide.type(-1), wide.type(0)), 1)
@@ -98,7 +115,7 @@ def normal(key: Array, like: Ragged, /, *, dtype: DTypeLike | None = None) -> Ra
     return _normal(key, like, op=op, dtype=_float(op, dtype))
 
 
-@keyed
+@_keyed
 def _words(draws: Draws, like: Ragged) -> tuple[Ragged, ...]:
     return tuple(with_flat(like, word) for word in draws.words(levels(like), _shape(like)))
 
@@ -122,7 +139,7 @@ def randint(key: Array, like: Ragged, /, minval: Any, maxval: Any, *, dtype: DTy
         True
     """
     op = "random.randint"
-    static = (dtypes.canonical(int if dtype is None else dtype),)
+    static = (dtypes.requested(int if dtype is None else dtype),)
     return elementwise.apply(op, _integers, *_words(key, like, op=op), minval, maxval, static=static)
 
 
@@ -173,7 +190,7 @@ def _shuffled(draws: Draws, chain: list[Ragged]) -> Array:
     return K.keep_live(K.gather(order, starts + K.argsort(K.gather(high, order), offsets)), offsets[-1], -1)
 
 
-@keyed
+@_keyed
 def _permutation(draws: Draws, x: Ragged, *, depth: int) -> Ragged:
     chain = levels(x)[:depth]
     return rebuild(chain, gather_items(chain[-1].values, _shuffled(draws, chain), Room(draws.op), depth, within=True))
@@ -234,7 +251,7 @@ def _without_replacement(draws: Draws, chain: list[Ragged], weights: Array | Non
     return slot - K.expand(offsets[:-1], kept, capacity), kept
 
 
-@keyed
+@_keyed
 def _chosen_positions(draws: Draws, x: Ragged, p: Ragged | None, *, depth: int, k: int, replace: bool) -> Ragged:
     op, chain, weights = draws.op, levels(x)[:depth], None
     if p is not None:
@@ -282,7 +299,7 @@ def choice(
     return take_inside_rows(op, x, positions, depth, capacity)
 
 
-@keyed
+@_keyed
 def _drawn(draws: Draws, logits: Ragged, *, axis: int) -> Any:
     values, chain = numbers(draws.op, logits), levels(logits)
     # The kernel takes a key for each of its own rows, which are not the outermost if the rows are nested.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -117,8 +118,9 @@ def assert_allclose(
     """
     if placement.is_traced((actual, expected)):
         raise TypeError("jragged.testing.assert_allclose: the arrays are being traced. Under jit use jragged.allclose.")
-    require_valid_to_leave("testing.assert_allclose", (actual, expected))
-    actual, expected = jax.device_get((actual, expected))
+    op = "testing.assert_allclose"
+    require_valid_to_leave(op, (actual, expected))
+    actual, expected = jax.device_get(jax.tree.map(functools.partial(dtypes.as_operand, op), (actual, expected)))
     structure: Any
     leaves, structure = jax.tree.flatten_with_path(actual, is_leaf=is_ragged)
     try:
@@ -177,7 +179,7 @@ def ragged_arrays(
         raise ValueError(f"jragged.{op}: capacity={capacity} has no room for {nrows} rows of {least} or more items.")
     # The most slots that each level may use, if the levels inside it are to have room.
     limits = [min(n // least**i for i, n in enumerate(sizes[d:])) if least else sizes[d] for d in range(len(sizes))]
-    target = dtypes.canonical(dtype)
+    target = dtypes.requested(dtype)
     dtypes.require_numeric(op, target)
     inexact = dtypes.is_inexact(target)
     if elements is None and inexact:

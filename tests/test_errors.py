@@ -299,7 +299,7 @@ IN_THE_CALL = [
     (TypeError, "capacity=", jax.jit(lambda x: jrg.combinations(x, 2))),
     (TypeError, "capacity=", jax.jit(lambda x: jrg.arange(x.lengths))),
     (TypeError, "stays ragged", jax.jit(lambda x: x[0])),
-    (TypeError, "x.values", jax.jit(lambda x: jrg.flatten(x, 1))),
+    (TypeError, "Flatten outside jit", jax.jit(lambda x: jrg.flatten(x, 1))),
     (TypeError, "static_argnames", lambda x: jax.jit(jrg.top_k)(x, 2)),
 ]
 

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
+import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+
+from jragged._core import sources
+from jragged._core.optional import is_instance
 
 MAX_SLOTS = 2**31 - 1
 """Totals saturate at this value, so reaching it means that int32 offsets overflowed."""
@@ -22,9 +27,31 @@ def canonical(dtype: DTypeLike) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
+def _warn_caller(message: str) -> None:
+    """Warn at the line that called into jragged."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "jragged":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)
+
+
+def requested(dtype: DTypeLike) -> np.dtype:
+    """A `dtype=` argument in canonical, hashable form. As in `jnp`, a 64-bit one that must be narrowed warns."""
+    asked = np.dtype(dtype)
+    if not asked.isnative:
+        asked = asked.newbyteorder("=")
+    stored = canonical(asked)
+    if stored != asked and not any(dtype is kind for kind in (int, float, complex)):
+        _warn_caller(
+            f"jragged: the requested dtype {asked} is not available, and will be truncated to {stored}. "
+            f"Ask for {stored}, or call jax.config.update('jax_enable_x64', True) first."
+        )
+    return stored
+
+
 def optional(dtype: DTypeLike | None) -> np.dtype | None:
-    """A `dtype=` argument in canonical, hashable form."""
-    return None if dtype is None else canonical(dtype)
+    """`requested`, for an argument that may be None."""
+    return None if dtype is None else requested(dtype)
 
 
 def is_inexact(dtype: DTypeLike) -> bool:
@@ -109,10 +136,17 @@ def private_copy(op: str, array: np.ndarray, dtype: DTypeLike | None = None) -> 
 
 
 def as_operand(op: str, value: Any) -> Any:
-    """`value` as one pytree leaf: a list becomes a NumPy array, and all else stays."""
+    """`value` as one pytree leaf: a list or another library's array becomes a NumPy or JAX one, and all else stays."""
+    if sources.is_foreign(type(value)):
+        return sources.as_array(op, value)
+    if is_instance(value, "datasets", "Column"):
+        return as_operand(op, value[:])
     if not isinstance(value, (list, tuple, range)):
         return value
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+    kinds = set(map(type, jax.tree.leaves(value)))
+    if any(map(sources.is_foreign, kinds)):
+        value = jax.tree.map(functools.partial(as_operand, op), value)
+    if any(issubclass(kind, jax.core.Tracer) for kind in kinds):
         return jnp.asarray(value)
     try:
         return np.asarray(value)

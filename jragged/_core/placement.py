@@ -11,12 +11,13 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
-from jragged._core import dtypes
+from jragged._core import dtypes, sources
 
 Device: TypeAlias = jax.Device | Sharding
 T = TypeVar("T")
 
 SCALARS = (bool, int, float, complex)
+HOST_MEMORY = ("pinned_host", "unpinned_host")
 
 
 def is_traced(tree: Any) -> bool:
@@ -38,13 +39,27 @@ def _describe(sharding: Sharding) -> str:
     return ", ".join(str(device) for device in sorted(sharding.device_set, key=operator.attrgetter("id")))
 
 
+def _is_offloaded(leaf: Any) -> bool:
+    """Whether `leaf` belongs to a device but is kept in the host's memory, where JAX cannot mix it with new arrays."""
+    if isinstance(leaf, jax.core.Tracer):
+        return getattr(jax.typeof(leaf), "memory_space", None) == jax.memory.Space.Host
+    return isinstance(leaf, jax.Array) and leaf.sharding.memory_kind in HOST_MEMORY
+
+
+def _in_device_memory(leaf: Any) -> Any:
+    if isinstance(leaf, jax.core.Tracer):
+        return jax.device_put(leaf, jax.memory.Space.Device)
+    with outside_traces():
+        return jax.device_put(leaf, leaf.sharding.with_memory_kind("device"))
+
+
 def committed_sharding(op: str, leaves: Iterable[Any]) -> Sharding | None:
     """Where the committed arrays among `leaves` lie, or None if there are none."""
     found = None
     for leaf in leaves:
         if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
             if found is None:
-                found = leaf.sharding
+                found = leaf.sharding.with_memory_kind("device") if _is_offloaded(leaf) else leaf.sharding
             elif leaf.sharding.device_set != found.device_set:
                 raise ValueError(
                     f"jragged.{op}: one input is on {_describe(found)} and another on {_describe(leaf.sharding)}. "
@@ -69,6 +84,10 @@ def require_whole_rows(op: str, device: Device, stack_ndim: int) -> None:
 
 
 def _put(op: str, leaf: Any, target: Device | None) -> Any:
+    if sources.is_foreign(type(leaf)):
+        leaf = sources.as_array(op, leaf)
+    elif _is_offloaded(leaf) and not isinstance(target, Sharding):
+        leaf = _in_device_memory(leaf)
     if isinstance(leaf, (np.ndarray, np.generic)):
         leaf = dtypes.private_copy(op, np.asarray(leaf))
     elif not isinstance(leaf, (jax.Array, *SCALARS)):
@@ -82,7 +101,7 @@ def _put(op: str, leaf: Any, target: Device | None) -> Any:
 
 
 def place(op: str, tree: T, device: Device | None = None) -> T:
-    """`tree` with every leaf on `device`, or else beside its committed leaves.
+    """`tree` with every leaf on `device`, or else beside its committed leaves and in device memory.
 
     Host arrays are copied, so a later write to them changes nothing. Python scalars stay as they are unless there is
     a place to put them.
@@ -92,7 +111,7 @@ def place(op: str, tree: T, device: Device | None = None) -> T:
     if device is not None:
         require_device(op, device)
     elif (found := committed_sharding(op, leaves)) is not None and not is_traced(leaves):
-        placed = {id(leaf): leaf for leaf in leaves if getattr(leaf, "committed", False)}
+        placed = {id(leaf): _put(op, leaf, None) for leaf in leaves if getattr(leaf, "committed", False)}
         device = found
         if isinstance(found, NamedSharding):
             device = NamedSharding(found.mesh, PartitionSpec())

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jragged._core import dtypes, optional, placement
 from jragged._core.placement import Device
-from jragged._interop import transfer
+from jragged._interop import hugging_face, transfer
 from jragged._ragged import host, is_ragged, wrap
 
 
@@ -25,9 +25,8 @@ def _as_pyarrow(op: str, pa: Any, obj: Any) -> Any:
         return obj
     if optional.is_instance(obj, "pandas", "DataFrame"):
         return pa.Table.from_pandas(obj, preserve_index=False)
-    if optional.is_instance(obj, "datasets", "Dataset"):
-        # Unlike `obj.data`, this follows a `shuffle` or `select`.
-        return obj.with_format("arrow")[:]
+    if optional.is_instance(obj, "datasets", "Dataset", "Column"):
+        return hugging_face.as_arrow(op, obj)
     if not is_arrow(obj):
         raise TypeError(
             f"jragged.{op}: a {type(obj).__name__} is not Arrow data. Pass an Arrow array or table, or use "
@@ -58,16 +57,16 @@ class _Reader:
         """`array` as a host tree. `as_rows` makes a fixed-size list ragged, though it could be dense."""
         pa, types = self.pa, self.pa.types
         if isinstance(array, pa.Table):
+            self._require_no_extension(array.schema, path)
             return self._record(array.column_names, array.columns, path)
         if isinstance(array, pa.ChunkedArray):
             array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
         kind = array.type
-        if isinstance(kind, pa.FixedShapeTensorType) and not as_rows:
-            order = kind.permutation or range(len(kind.shape))
-            return self.read(array.storage, path).reshape(len(array), *kind.shape).transpose(0, *np.add(order, 1))
         if isinstance(kind, pa.BaseExtensionType):
-            return self.read(array.storage, path, as_rows=as_rows)
+            return self._extension(array, path, as_rows)
+        self._require_no_extension([kind.field(i) for i in range(kind.num_fields)], path)
         if types.is_dictionary(kind):
+            self.read(array.dictionary[:0], path)  # Refuses strings, which pyarrow cannot always decode.
             return self.read(array.dictionary_decode(), path, as_rows=as_rows)
         if types.is_run_end_encoded(kind):
             return self.read(optional.require(self.op, "pyarrow.compute").run_end_decode(array), path, as_rows=as_rows)
@@ -93,6 +92,36 @@ class _Reader:
             f"jragged.{self.op}: {transfer.name_of(path)} holds {kind}, but only numbers, booleans, lists and structs "
             "can be stored. Encode it as numbers, or leave it out, as with table.select([...])."
         )
+
+    def _extension(self, array: Any, path: tuple[str, ...], as_rows: bool) -> Any:
+        kind = array.type
+        if kind.extension_name == "arrow.bool8":
+            return self.read(array.storage.cast(self.pa.bool_()), path)
+        if kind.extension_name != "arrow.fixed_shape_tensor":
+            self._require_transparent(kind.extension_name, path)
+            return self.read(array.storage, path, as_rows=as_rows)
+        axes = [0, *(1 + axis for axis in kind.permutation or range(len(kind.shape)))]
+        if not as_rows or not kind.shape:
+            return self.read(array.storage, path).reshape(len(array), *kind.shape).transpose(axes)
+        flat, count = self.read(array.storage, path, as_rows=True).values, len(array) - array.null_count
+        tensors = flat.reshape(count, *kind.shape).transpose(axes)
+        lengths = array.storage.is_valid().to_numpy(zero_copy_only=False) * tensors.shape[1]
+        return wrap(tensors.reshape(count * tensors.shape[1], *tensors.shape[2:]), host.offsets_of(lengths))
+
+    def _require_transparent(self, extension: str, path: tuple[str, ...]) -> None:
+        """Refuse an extension type, unless it is one that gives its storage no other meaning."""
+        if extension != "awkward" and not extension.startswith("datasets.features."):
+            raise TypeError(
+                f"jragged.{self.op}: {transfer.name_of(path)} has the extension type {extension}, whose meaning would "
+                "be lost. Convert it to plain numbers, as by a cast to its storage type, or leave it out."
+            )
+
+    def _require_no_extension(self, fields: Any, path: tuple[str, ...]) -> None:
+        """An extension type that is not registered in this process shows only in the metadata of its field."""
+        for field in fields:
+            extension = (field.metadata or {}).get(b"ARROW:extension:name")
+            if extension and not isinstance(field.type, self.pa.BaseExtensionType):
+                self._require_transparent(extension.decode(), (*path, field.name))
 
     def _record(self, names: list[str], columns: list[Any], path: tuple[str, ...]) -> dict[str, Any]:
         if not names or len(set(names)) < len(names):
@@ -133,12 +162,19 @@ class _Reader:
 
 
 def read(
-    op: str, obj: Any, copy: bool | None, null_rows: str = "raise", fill_value: Any = None, dtype: Any = None
+    op: str,
+    obj: Any,
+    copy: bool | None,
+    null_rows: str = "raise",
+    fill_value: Any = None,
+    dtype: Any = None,
+    *,
+    as_rows: bool = True,
 ) -> Any:
-    """Arrow data as a host tree."""
+    """Arrow data as a host tree. `as_rows` makes an outermost fixed-size list ragged."""
     pa = optional.require(op, "pyarrow")
     data = _as_pyarrow(op, pa, obj)
-    tree = _Reader(op, pa, null_rows, fill_value, dtype).read(data, as_rows=True)
+    tree = _Reader(op, pa, null_rows, fill_value, dtype).read(data, as_rows=as_rows)
     if copy is False:
         transfer.require_views(op, tree, list(_buffers(pa, data)))
     return tree
@@ -156,11 +192,12 @@ def from_arrow(
 ) -> Any:
     """Read Arrow data: lists become a `Ragged`, numbers an array, and a table or structs a dict of these.
 
-    A fixed-size list of numbers becomes a dense axis, unless it is `obj` itself. Strings, maps and dates are refused.
+    A fixed-size list of numbers becomes a dense axis, unless it is `obj` itself. Strings, maps, dates and unknown
+    extension types are refused.
 
     Args:
         obj: A pyarrow array, chunked array or table; any object with the Arrow PyCapsule interface, such as a Polars
-            or pandas column or frame; or a Hugging Face `Dataset`.
+            or pandas column or frame; or a Hugging Face `Dataset` or one of its columns.
         null_rows: Whether a null list raises or becomes an empty row, at any depth.
         fill_value: The number that replaces a null item. Without it, one raises.
         dtype: The dtype of all elements, by default each column's own.
@@ -177,6 +214,7 @@ def from_arrow(
     op = "from_arrow"
     if null_rows not in ("raise", "empty"):
         raise ValueError(f"jragged.{op}: null_rows must be 'raise' or 'empty', but is {null_rows!r}.")
+    fill_value = dtypes.as_operand(op, fill_value)
     if fill_value is not None and (np.ndim(fill_value) or np.asarray(fill_value).dtype.kind in "OSU"):
         raise TypeError(f"jragged.{op}: fill_value must be one number, but is {fill_value!r}.")
     if device is not None:

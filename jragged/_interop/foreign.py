@@ -8,7 +8,7 @@ import numpy as np
 
 from jragged._core.optional import is_instance
 from jragged._core.placement import Device
-from jragged._interop import arrow, awkward, torch, transfer
+from jragged._interop import arrow, awkward, hugging_face, torch, transfer
 from jragged._ragged import Ragged, buffers, wrap
 
 
@@ -34,7 +34,7 @@ def read(op: str, obj: Any, dtype: Any, copy: bool | None, rank: int | None, dev
     elif is_instance(obj, "pandas", "Series") and isinstance(obj.dtype, np.dtype):
         # Python objects are read as lists are. On the way through Arrow, NaN would become null.
         return None
-    elif arrow.is_arrow(obj):
+    elif arrow.is_arrow(obj) or is_instance(obj, "datasets", "Dataset") or hugging_face.is_stored_column(obj):
         tree = arrow.read(op, obj, copy)
     else:
         return None

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jragged._core import dtypes, placement
+from jragged._core import dtypes, optional, placement, sources
+from jragged._interop import arrow, transfer
 from jragged._ragged import Ragged, Values, wrap
 from jragged._ragged.validity import require_valid
 
@@ -27,9 +28,18 @@ def _offsets(rows: Sequence[Any]) -> np.ndarray:
 
 
 def _is_array(kind: type) -> bool:
-    return issubclass(kind, (np.ndarray, jax.core.Tracer, jax.Array)) or (
-        hasattr(kind, "__array__") and not issubclass(kind, (np.generic, Ragged))
-    )
+    return issubclass(kind, (np.ndarray, jax.core.Tracer, jax.Array))
+
+
+def _from_foreign(item: Any, dtype: Any) -> Any:
+    """Another library's array as one of NumPy or JAX, or as a `Ragged` or a list of records if it holds those."""
+    is_nested_series = optional.is_instance(item, "polars", "Series") and item.dtype.is_nested()
+    if not is_nested_series and not optional.is_instance(item, "pyarrow", "Array", "ChunkedArray"):
+        return sources.as_array("asarray", item)
+    tree = arrow.read("asarray", item, None, as_rows=False)
+    if isinstance(tree, dict):
+        return item.to_list() if is_nested_series else item.to_pylist()
+    return transfer.place("asarray", tree, dtype, None, None) if isinstance(tree, Ragged) else tree
 
 
 def _refuse(kinds: set[type], depth: int) -> Exception:
@@ -73,9 +83,7 @@ def _join(rows: Sequence[Any], dtype: Any, depth: int) -> Any:
                 arrays = placement.place("asarray", [dtypes.as_operand("asarray", row) for row in filled])
                 _require_item_shape(arrays, depth)
                 return jnp.concatenate(arrays, dtype=dtype)
-        if any(isinstance(row, np.ma.MaskedArray) for row in filled):
-            raise TypeError("jragged.asarray: a masked row's mask would be lost. Pass row.compressed().")
-        filled = [np.asarray(row) for row in filled]
+        filled = [np.asarray(dtypes.as_operand("asarray", row)) for row in filled]
     found = {row.dtype for row in filled}
     for one in found:
         dtypes.require_numeric("asarray", one)
@@ -145,6 +153,9 @@ def _dense(items: Sequence[Any], dtype: Any, depth: int) -> Any:
 def _read(items: Sequence[Any], dtype: Any, rank: int | None, depth: int, seen: set[int]) -> Values:
     """`items`, all the entries of axis `depth`, as values with `rank` ragged axes, or as many as they have."""
     kinds = set(map(type, items))
+    if foreign := set(filter(sources.is_foreign, kinds)):
+        items = [_from_foreign(item, dtype) if type(item) in foreign else item for item in items]
+        kinds = set(map(type, items))
     if depth > _MAX_DEPTH:
         raise ValueError(f"jragged.asarray: the lists are nested more than {_MAX_DEPTH} deep. Flatten them first.")
     if not items and rank:

@@ -16,7 +16,7 @@ from jragged._ragged.structure import has_ragged, require_ragged
 
 
 def _view(op: str, tensor: Any) -> np.ndarray:
-    return np.asarray(buffers.as_array(op, tensor.detach().cpu().resolve_conj()))
+    return np.asarray(buffers.as_array(op, tensor.detach().cpu()))
 
 
 def _jagged(op: str, nested: Any) -> Ragged:
@@ -96,4 +96,5 @@ def to_torch(x: Ragged, /, *, layout: Any = None) -> Any:
         rows = [values[start:stop] for start, stop in itertools.pairwise(offsets.tolist())]
         return torch.nested.as_nested_tensor(rows, dtype=values.dtype, layout=layout)
 
-    return jax.tree.map(one, x.values)
+    with torch.device("cpu"):  # PyTorch puts what it makes for a nested tensor on its default device.
+        return jax.tree.map(one, x.values)

@@ -230,6 +230,18 @@ class Ragged:
         return tuple(flat) if isinstance(flat, dict) else ()
 
     @property
+    def keys(self) -> Callable[[], tuple[str, ...]]:
+        """`x.keys()` is `x.fields`, so that `dict(x)` and `**x` give a record's fields. Only records have it.
+
+        Examples:
+            >>> dict(jrg.asarray([[{"a": 1, "b": 2}], []]))["b"].tolist()
+            [[2], []]
+        """
+        if not self.fields:
+            raise AttributeError("jragged: only records have keys. Make some with jragged.zip.")
+        return lambda: self.fields
+
+    @property
     def at(self) -> Indexer:
         """Updates that return a new array: `x.at[index].set(value)`, and likewise `add`, `min` and `max`.
 
@@ -400,7 +412,10 @@ class Ragged:
         raise TypeError("jragged: a Ragged is immutable. Use x.at[index].set(value), which returns a new one.")
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError("jragged: a Ragged has no dense form. Use jragged.to_padded(x), x.tolist() or x.values.")
+        raise TypeError(
+            "jragged: a Ragged has no dense form. Use jragged.to_padded(x) or x.tolist(), or for the items "
+            "end to end, jragged.flatten(x, axis=None)."
+        )
 
     def __bool__(self) -> NoReturn:
         raise ValueError("jragged: the truth of a Ragged is ambiguous. Use jragged.any(x) or jragged.all(x).")

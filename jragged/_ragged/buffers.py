@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import make_single_device_sharding
 from jax.typing import DTypeLike
 
-from jragged._core import checks, dtypes, placement
+from jragged._core import checks, dtypes, placement, sources
 from jragged._core.placement import Device
 from jragged._ragged.dispatch import compiled
 
@@ -21,28 +21,21 @@ def cannot_share(op: str, reason: str) -> ValueError:
     return ValueError(f"jragged.{op}: copy=False cannot share the values, because {reason}. Pass copy=None.")
 
 
-def as_array(op: str, source: Any) -> np.ndarray | Array:
-    """A view of a NumPy, JAX, DLPack or buffer-protocol object."""
-    if isinstance(source, np.ma.MaskedArray):
-        raise TypeError(f"jragged.{op}: a masked array's mask would be lost. Use jragged.from_padded(data, mask=...).")
-    if isinstance(source, (np.ndarray, jax.Array)):
-        return source if isinstance(source, jax.Array) else np.asarray(source)
-    if hasattr(source, "__dlpack__"):
-        source = source.detach() if getattr(source, "requires_grad", False) else source
-        try:
-            return np.from_dlpack(source)
-        except (BufferError, RuntimeError, TypeError, ValueError):
-            # It is on an accelerator, or of a dtype that NumPy lacks.
-            array = jax.dlpack.from_dlpack(source.contiguous() if hasattr(source, "contiguous") else source)
-            return np.asarray(array) if all(one.platform == "cpu" for one in array.devices()) else array
-    try:
-        return np.asarray(memoryview(source))
-    except TypeError:
-        if hasattr(source, "__array__"):
-            return np.asarray(source)
-        raise TypeError(
-            f"jragged.{op}: cannot read a {type(source).__name__}. Pass lists, an array or a buffer."
-        ) from None
+def _address(array: np.ndarray | Array) -> int:
+    return array.ctypes.data if isinstance(array, np.ndarray) else array.unsafe_buffer_pointer()
+
+
+def as_array(op: str, source: Any, copy: bool | None = None) -> np.ndarray | Array:
+    """`source` as an array. With `copy=False` it must be a view, which is so if reading twice gives one address."""
+    array = sources.as_array(op, source)
+    if (
+        copy is False
+        and array is not source
+        and array.size
+        and _address(array) != _address(sources.as_array(op, source))
+    ):
+        raise cannot_share(op, f"this {type(source).__name__} gives only copies of them")
+    return array
 
 
 def copy_for(source: Any, array: np.ndarray | Array, copy: bool | None) -> bool | None:

@@ -108,7 +108,7 @@ def _run(program: Any, leaves: list[Any]) -> Any:
 
 
 def _is_ready(leaves: list[Any]) -> bool:
-    """Whether the leaves can go to a program as they are: concrete arrays in one place, and Python scalars."""
+    """Whether the leaves can go to a program as they are: concrete arrays in one device memory, and Python scalars."""
     place = None
     for leaf in leaves:
         if type(leaf) in placement.SCALARS:
@@ -119,7 +119,7 @@ def _is_ready(leaves: list[Any]) -> bool:
             place = leaf.sharding
         elif leaf.sharding is not place and leaf.sharding != place:
             return False
-    return True
+    return place is None or place.memory_kind not in placement.HOST_MEMORY
 
 
 def compiled(function: Callable[P, R], *, eagerly: Mapping[str, Any] | None = None) -> Callable[P, R]:

@@ -34,8 +34,11 @@ class _Keys:
     impl: Any = dataclasses.field(metadata={"static": True})
 
 
-def fetch(op: str, tree: Any, *, keys: bool = False) -> Any:
-    """`tree` as a host tree. Arrays on a CPU are not copied. With `keys`, PRNG keys are kept for `with_keys`."""
+def fetch(op: str, tree: Any, *, keys: bool = False, is_checked: bool = False) -> Any:
+    """`tree` as a host tree. Arrays on a CPU are not copied. With `keys`, PRNG keys are kept for `with_keys`.
+
+    All its offsets are read, and refused if damaged, unless the caller has seen to that and passes `is_checked`.
+    """
 
     def one(leaf: Any) -> Any:
         if isinstance(leaf, jax.core.Tracer):
@@ -49,13 +52,13 @@ def fetch(op: str, tree: Any, *, keys: bool = False) -> Any:
                 raise TypeError(f"jragged.{op}: found PRNG keys. Pass jax.random.key_data(keys).")
             if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
                 raise ValueError(f"jragged.{op}: part of the input is in other processes. Use jragged.unshard first.")
-        if isinstance(leaf, np.ma.MaskedArray):
-            raise TypeError(f"jragged.{op}: a masked array's mask would be lost. Pass array.filled(...).")
+        leaf = dtypes.as_operand(op, leaf)
         array = np.asarray(jax.device_get(leaf) if isinstance(leaf, jax.Array) else leaf)
         dtypes.require_numeric(op, array.dtype)
         return array
 
-    require_valid_to_leave(op, tree)
+    if not is_checked:
+        require_valid_to_leave(op, tree)
     return jax.tree.map(one, tree)
 
 

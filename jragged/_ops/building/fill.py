@@ -41,7 +41,7 @@ def arange(
     """
     op = "arange"
     [vector] = placed(op, device, as_vector(op, "lengths", lengths))
-    return _generate(None, vector, op=op, capacity=capacity, dtype=dtypes.optional(int if dtype is None else dtype))
+    return _generate(None, vector, op=op, capacity=capacity, dtype=dtypes.requested(int if dtype is None else dtype))
 
 
 def full(
@@ -59,9 +59,9 @@ def full(
         >>> jrg.full([2, 0, 1], 7).tolist()
         [[7, 7], [], [7]]
     """
-    op = "full"
+    op, dtype = "full", dtypes.optional(dtype)
     item, vector = placed(op, device, dtypes.as_fill(op, fill_value, dtype), as_vector(op, "lengths", lengths))
-    return _generate(item, vector, op=op, capacity=capacity, dtype=dtypes.optional(dtype))
+    return _generate(item, vector, op=op, capacity=capacity, dtype=dtype)
 
 
 @compiled
@@ -83,10 +83,11 @@ def _stretched(values: Array, item: Array, dtype: Any) -> Array:
 
 def _like(op: str, x: Ragged, item: Any, dtype: Any, capacity: Capacity, device: Device | None) -> Ragged:
     require_ragged(op, x)
-    x, item = placed(op, device, x, dtypes.as_fill(op, item, dtype or x.dtype))
+    dtype = dtypes.optional(dtype)
+    x, item = placed(op, device, x, dtypes.as_fill(op, item, x.dtype if dtype is None else dtype))
     if jnp.ndim(item) and not x.fields:
-        return with_capacity(apply(op, _stretched, x, item, static=(dtypes.optional(dtype),)), capacity, op)
-    return with_capacity(_fill(x, item, op=op, dtype=dtypes.optional(dtype)), capacity, op)
+        return with_capacity(apply(op, _stretched, x, item, static=(dtype,)), capacity, op)
+    return with_capacity(_fill(x, item, op=op, dtype=dtype), capacity, op)
 
 
 def full_like(

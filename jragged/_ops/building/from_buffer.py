@@ -55,19 +55,25 @@ def _strided(values: Array, lengths: Array, starts: Array | None, strides: Any, 
     return wrap(K.gather(values, K.keep_live(index, offsets[-1], -1)), offsets)
 
 
-def _as_items(op: str, buffer: Any, dtype: DTypeLike | None) -> np.ndarray | Array:
-    """`buffer` as an array. Raw bytes are read as `dtype`; an array of another dtype is left to be converted."""
-    array = as_array(op, buffer)
-    is_raw = not hasattr(buffer, "dtype") and array.dtype.itemsize == 1 and array.ndim == 1
+def _as_items(op: str, buffer: Any, dtype: DTypeLike | None, copy: bool | None) -> tuple[Any, np.dtype | None]:
+    """`buffer` as an array, and the dtype to convert it to. Raw bytes are read as `dtype`."""
+    array = as_array(op, buffer, copy)
+    is_raw = (
+        not hasattr(buffer, "dtype")
+        and not hasattr(buffer, "__array__")
+        and array.dtype.itemsize == 1
+        and array.ndim == 1
+    )
     if is_raw and dtype is not None:
         if array.nbytes % np.dtype(dtype).itemsize:
             raise ValueError(
                 f"jragged.{op}: the buffer has {array.nbytes} bytes, no whole number of {np.dtype(dtype)}."
             )
-        return array.view(dtype)
+        # Narrowing integers needs no warning, because those that do not fit raise.
+        return array.view(dtype), None if np.dtype(dtype).kind in "iu" else dtypes.requested(dtype)
     if array.ndim == 0:
         raise ValueError(f"jragged.{op}: the buffer must have at least one axis.")
-    return array
+    return array, dtypes.optional(dtype)
 
 
 def frombuffer(
@@ -102,7 +108,8 @@ def frombuffer(
         [[0, 2, 4], [1, 3]]
     """
     op = "frombuffer"
-    array, counts = _as_items(op, buffer, dtype), as_vector(op, "lengths", lengths)
+    array, dtype = _as_items(op, buffer, dtype, copy)
+    counts = as_vector(op, "lengths", lengths)
     copy = copy_for(buffer, array, copy)
     first = None if starts is None else as_vector(op, "starts", starts)
     steps = 1 if strides is None else dtypes.as_integers(op, "strides", strides)

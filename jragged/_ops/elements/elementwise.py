@@ -154,4 +154,4 @@ def clip(x: Operand, /, min: Operand | None = None, max: Operand | None = None) 
 
 def astype(x: Ragged, dtype: DTypeLike) -> Ragged:
     """`x` in another dtype."""
-    return apply("astype", jnp.astype, x, static=(dtypes.canonical(dtype),))
+    return apply("astype", jnp.astype, x, static=(dtypes.requested(float if dtype is None else dtype),))

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jragged import _kernels as K
 from jragged._core import checks, dtypes
-from jragged._ragged import Ragged, Values, is_ragged, slot_count, stack_ndim, wrap
+from jragged._ragged import Ragged, Values, is_ragged, levels, slot_count, stack_ndim, wrap
 from jragged._ragged.arguments import as_values, as_vector, checked_offsets
 from jragged._ragged.capacity import resize
 from jragged._ragged.dispatch import compiled
@@ -33,7 +33,8 @@ from jragged._ragged.structure import (
 
 @sized
 def _live_values(x: Ragged, *, room: Room) -> Values:
-    return resize(x.values, room.read(x.offsets[-1], "Use x.values, which includes the spare slots."))
+    fix = "Flatten outside jit. Inside it, use jragged.to_padded and jragged.padding_mask with max_length=."
+    return resize(x.values, room.read(x.offsets[-1], fix))
 
 
 @rowwise
@@ -41,20 +42,24 @@ def _merge(x: Ragged, *, op: str, depth: int) -> Ragged:
     return at_axis(x, depth - 1, lambda level, _: wrap(level.values.values, through([level, level.values])))
 
 
-def flatten(x: Ragged, /, axis: int) -> Any:
+def flatten(x: Ragged, /, axis: int | None) -> Any:
     """Remove a ragged axis by joining its rows.
 
     Args:
         x: The rows.
         axis: The ragged axis. Removing the outermost leaves the items of all rows end to end, and their number must
-            be concrete. Removing an inner one can be traced.
+            be concrete. Removing an inner one can be traced. None removes every ragged axis, and keeps the item axes.
 
     Examples:
         >>> x = jrg.asarray([[[1], [2, 3]], [[4]]])
         >>> jrg.flatten(x, axis=2).tolist(), jrg.flatten(x, axis=1).tolist()
         ([[1, 2, 3], [4]], [[1], [2, 3], [4]])
+        >>> jrg.flatten(x, axis=None).tolist()
+        [1, 2, 3, 4]
     """
     op = "flatten"
+    while axis is None and len(levels(require_ragged(op, x))) > 1:
+        x = _merge(x, op=op, depth=2)
     depth = ragged_member_axis(op, x, axis)
     if depth > 1:
         return _merge(x, op=op, depth=depth)

@@ -139,7 +139,7 @@ def row(x: Ragged, index: Any, op: str, check: bool = True) -> Values:
         # A program for each length met would make iteration take seconds.
         device = x.device if any(leaf.committed for leaf in jax.tree.leaves(x)) else None
         start = index % x.nrows
-        return placement.place(op, host.trimmed(host.fetch(op, x), start, start + 1).values, device)
+        return placement.place(op, host.trimmed(host.fetch(op, x, is_checked=True), start, start + 1).values, device)
     return _take_rows(x, index, op=op, check=check).values
 
 
