@@ -43,21 +43,32 @@ class Batches:
 
     def __init__(self, data: Any, batch_size: int, key: Any, capacity: Any, device: Any) -> None:
         self._device = device
+        self._files = [part for part in host.fields(data) if isinstance(part, memmap.MappedFile)]
         self._is_stack = isinstance(device, NamedSharding) and any(tuple(device.spec))
         shards = _sharding.shard_count(_OP, device) if self._is_stack else 1
         self._quotas = [batch_size // shards + (i < batch_size % shards) for i in range(shards)]
         self._packing = packing.plan(*_source(data), self._quotas[0], capacity)
         self._order = shuffle.order(_OP, key, self._packing.count)
 
+    def _parts(self) -> Iterator[list[np.ndarray]]:
+        """The rows of each batch. A file can be truncated at any time, so each step looks before it reads."""
+        parts = self._packing.parts(self._order, self._quotas)
+        while True:
+            for file in self._files:
+                memmap.require_whole(file)
+            if (rows := next(parts, None)) is None:
+                return
+            yield rows
+
     @functools.cached_property
     def _length(self) -> int:
-        return sum(1 for _ in self._packing.parts(self._order, self._quotas))
+        return sum(1 for _ in self._parts())
 
     def __len__(self) -> int:
         return self._length
 
     def __iter__(self) -> Iterator[tuple[Any, jax.Array]]:
-        placed = map(self._place, self._packing.parts(self._order, self._quotas))
+        placed = map(self._place, self._parts())
         # Transfers and steps are asynchronous, so the next batch travels while the caller's step runs on this one.
         for batch, _ in itertools.pairwise(itertools.chain(placed, [None])):
             assert batch is not None

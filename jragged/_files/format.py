@@ -146,6 +146,12 @@ def damaged(op: str, path: str, fault: str) -> ValueError:
     return ValueError(f"jragged.{op}: {path!r} is damaged: {fault}. Restore it, or save the data again.")
 
 
+def require_checksum(op: str, path: str, tensor: Tensor, found: Any) -> None:
+    """Refuse a tensor whose bytes, which the `hasher` `found` has been given, are not those that were written."""
+    if found.hexdigest() != tensor.checksum:
+        raise damaged(op, path, f"the checksum of {tensor.name!r} does not match")
+
+
 def _require(condition: bool, fault: str) -> None:
     if not condition:
         raise ValueError(fault)

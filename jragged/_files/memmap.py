@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from jragged._core import dtypes
 from jragged._files import format
 from jragged._files.whole import Path
 from jragged._ragged import host, is_ragged
@@ -37,8 +38,11 @@ def _choose(tree: Any, names: str | list[str]) -> Any:
 class MappedFile:
     """The rows of a file, or of some of its columns. `open_memmap` describes it."""
 
-    def __init__(self, path: str, checksum: str, layout: Any, tree: Any, chosen: tuple[Any, ...] = ()) -> None:
-        self._path, self._checksum, self._layout, self._tree, self._chosen = path, checksum, layout, tree, chosen
+    def __init__(
+        self, path: str, mapped: mmap.mmap, checksum: str, layout: Any, tree: Any, chosen: tuple[Any, ...] = ()
+    ) -> None:
+        self._path, self._mapped, self._checksum = path, mapped, checksum
+        self._layout, self._tree, self._chosen = layout, tree, chosen
 
     @functools.cached_property
     def _nrows(self) -> int:
@@ -53,7 +57,8 @@ class MappedFile:
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str) or (isinstance(index, list) and index and isinstance(index[0], str)):
             layout, tree = _choose(self._layout, index), _choose(self._tree, index)
-            return MappedFile(self._path, self._checksum, layout, tree, (*self._chosen, index[:]))
+            return MappedFile(self._path, self._mapped, self._checksum, layout, tree, (*self._chosen, index[:]))
+        require_whole(self)
         rows = self._rows(index)
         taken = host.take(_OP, self._tree, rows.reshape(-1))
         if rows.ndim:
@@ -66,7 +71,7 @@ class MappedFile:
             return np.arange(*index.indices(count))
         if type(index) is int and not -count <= index < count:
             raise IndexError(f"jragged.{_OP}: index {index} is out of range for {count} rows.")
-        rows = np.asarray(None if isinstance(index, tuple) else index)
+        rows = np.asarray(None if isinstance(index, tuple) else dtypes.as_operand(_OP, index))
         if rows.dtype == bool and rows.shape == (count,):
             return np.flatnonzero(rows)
         if rows.ndim > 1 or (rows.dtype.kind not in "iu" and rows.size):
@@ -87,10 +92,17 @@ class MappedFile:
         return f"jragged.open_memmap({self._path!r})" + "".join(f"[{names!r}]" for names in self._chosen)
 
 
+def require_whole(file: MappedFile) -> None:
+    """Refuse a file that has shrunk since it was mapped. Reading what is gone would give zeros, or kill the process."""
+    if (size := file._mapped.size()) < len(file._mapped):
+        raise format.damaged(_OP, file._path, f"it was truncated from {len(file._mapped)} bytes to {size} while open")
+
+
 def contents(file: MappedFile) -> tuple[Any, list[int]]:
     """The host tree over the mapped bytes, and what `host.longest` would find by reading all its offsets."""
     if any(getattr(leaf, "stack", ()) for leaf in format.leaves(file._layout)):
         raise ValueError(f"jragged.{_OP}: {file._path!r} holds a stack. Use jragged.load, or choose other columns.")
+    require_whole(file)
     return file._tree, list(_longest(file._layout))
 
 
@@ -101,7 +113,13 @@ def _reopen(path: str, checksum: str, chosen: tuple[Any, ...]) -> MappedFile:
     return functools.reduce(MappedFile.__getitem__, chosen, file)
 
 
-def open_memmap(path: Path, /) -> MappedFile:
+def _absolute(path: Path) -> str:
+    """The name of `path` from any working folder. It keeps symbolic links, unless a `..` follows one."""
+    plain, real = os.path.abspath(path), os.path.realpath(path)
+    return plain if os.path.realpath(plain) == real else real
+
+
+def open_memmap(path: Path, /, *, verify: bool = False) -> MappedFile:
     """Open a file that `save` wrote without reading its rows. It may be larger than memory.
 
     The result has a `len`, can be pickled, and can be passed to `batches` or to a loader such as Grain.
@@ -110,7 +128,11 @@ def open_memmap(path: Path, /) -> MappedFile:
     - `file[i]` reads one row into NumPy arrays, in the file's dtypes, so a worker process touches no device.
     - `file["name"]` and `file[["a", "b"]]` choose columns and read nothing.
 
-    The header, and the offsets of the rows that are read, are checked. Only `load` verifies the values' checksums.
+    The header, and the offsets of the rows that are read, are checked.
+
+    Args:
+        path: The file's name.
+        verify: Read the whole file once now, and raise `ValueError` if any array's checksum does not match.
 
     Examples:
         >>> jrg.save("train.safetensors", {"tokens": jrg.asarray([[5, 6], [], [7]]), "label": jnp.array([0, 1, 1])})
@@ -118,12 +140,15 @@ def open_memmap(path: Path, /) -> MappedFile:
         >>> len(file), file[0]["tokens"].tolist(), file["tokens"][[2, 0]].tolist()
         (3, [5, 6], [[7], [5, 6]])
     """
-    path = os.path.abspath(path)
+    path = _absolute(path)
     with open(path, "rb") as file:
         layout, checksum = format.read_layout(_OP, path, file)
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def view(tensor: format.Tensor) -> np.ndarray:
-        return np.frombuffer(mapped, tensor.dtype, math.prod(tensor.shape), tensor.start).reshape(tensor.shape)
+        array = np.frombuffer(mapped, tensor.dtype, math.prod(tensor.shape), tensor.start)
+        if verify:
+            format.require_checksum(_OP, path, tensor, format.hasher(_OP, format.as_bytes(array)))
+        return array.reshape(tensor.shape)
 
-    return MappedFile(path, checksum, layout, format.build(_OP, path, layout, view))
+    return MappedFile(path, mapped, checksum, layout, format.build(_OP, path, layout, view))

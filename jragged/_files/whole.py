@@ -109,8 +109,7 @@ def _read(op: str, path: str, file: Any, tensor: format.Tensor) -> np.ndarray:
             raise format.damaged(op, path, "it was truncated while being read")
         checksum.update(data[done : done + count])
         done += count
-    if checksum.hexdigest() != tensor.checksum:
-        raise format.damaged(op, path, f"the checksum of {tensor.name!r} does not match")
+    format.require_checksum(op, path, tensor, checksum)
     return array
 
 
