@@ -85,7 +85,7 @@ def test_wheel_from_the_sdist_and_its_library_damaged(clone, tmp_path, quick_com
     [wheel] = (tmp_path / "dist").glob("jragged-*-py3-none-*.whl")
     venv.install(wheel, "jax==0.10.2", "jaxlib==0.10.2")
     assert "jragged" not in venv.check("native")
-    [library] = (tmp_path / "venv").glob("lib/*/site-packages/jragged/_kernels/libjragged.so")
+    [library] = (tmp_path / "venv").glob("lib/*/site-packages/jragged/_kernels/native/libjragged.so")
     whole = library.read_bytes()
     for damaged in (whole[: len(whole) // 2], b"not a library" * 100):
         library.write_bytes(damaged)
