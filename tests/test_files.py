@@ -162,7 +162,7 @@ def test_load_places_every_leaf(path, table, cpus):
 @pytest.mark.parametrize(
     ("tree", "message"),
     [([[1], [2]], "is a list"), ({1: np.ones(1)}, "keys must be str"), ({"a": None}, "'a' is a NoneType"),
-     (np.array(["a"]), "strings"), (np.ma.array([1]), "mask")],
+     (np.array(["a"]), "strings"), (np.ma.array([1], mask=[True]), "mask")],
 )  # fmt: skip
 def test_save_refuses(path, tree, message):
     with pytest.raises(TypeError, match=message):
@@ -396,3 +396,35 @@ def test_a_file_larger_than_memory_and_than_int32(path):
                 read()
     finally:
         path.unlink()
+
+
+def test_open_memmap_verifies_every_array_on_request(path):
+    jrg.save(path, {"a": jrg.asarray([[1, 2], [3]]), "b": np.arange(2, dtype=np.int32), "c": np.zeros((2, 0))})
+    whole = Path(path).read_bytes()
+    assert jrg.open_memmap(path, verify=True)["a"][:].tolist() == [[1, 2], [3]]
+    for position in range(8 + int.from_bytes(whole[:8], "little"), len(whole)):
+        Path(path).write_bytes(whole[:position] + bytes([whole[position] ^ 1]) + whole[position + 1 :])
+        with pytest.raises(ValueError, match=r"^jragged.open_memmap: .* the checksum of '[ab].*' does not match"):
+            jrg.open_memmap(path, verify=True)
+
+
+@pytest.mark.parametrize("lost", [4, 2**16])
+def test_a_file_that_is_truncated_while_mapped_is_refused(path, lost):
+    jrg.save(path, {"x": jrg.arange([2**12] * 8)})
+    file = jrg.open_memmap(path)
+    batches = jrg.batches(file["x"], 2)
+    running = iter(batches)
+    next(running)
+    os.truncate(path, os.path.getsize(path) - lost)
+    for read in (lambda: file[-1], lambda: jrg.batches(file, 2), lambda: len(batches), lambda: next(running)):
+        with pytest.raises(ValueError, match=r"truncated from .* while open"):
+            read()
+
+
+def test_a_path_that_goes_up_from_a_symbolic_link(tmp_path):
+    (tmp_path / "real" / "inner").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(tmp_path / "real" / "inner")
+    jrg.save(tmp_path / "f", jrg.asarray([[0]]))
+    path = tmp_path / "link" / ".." / "f"
+    jrg.save(path, jrg.asarray([[1]]))
+    assert pickle.loads(pickle.dumps(jrg.open_memmap(path)))[:].tolist() == jrg.load(path).tolist() == [[1]]

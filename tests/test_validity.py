@@ -197,3 +197,10 @@ def test_offsets_on_the_host_are_read_again_since_they_can_change(x):
 
 def test_a_damaged_array_can_be_copied(x):
     assert copy.deepcopy(cast(x)).offsets.dtype == copy.copy(cast(x)).offsets.dtype == jnp.bfloat16
+
+
+def test_iteration_does_not_read_all_the_offsets_for_each_row(x, monkeypatch):
+    reads, read = [], validity._on_host
+    monkeypatch.setattr(validity, "_on_host", lambda offsets: reads.append(offsets) or read(offsets))
+    assert [row.tolist() for row in jax.tree.map(lambda leaf: leaf, x)] == ROWS
+    assert len(reads) == 1

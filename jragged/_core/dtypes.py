@@ -131,7 +131,8 @@ def private_copy(op: str, array: np.ndarray, dtype: DTypeLike | None = None) -> 
     target = canonical(array.dtype.newbyteorder("=") if dtype is None else dtype)
     require_fit(op, array, target)
     out = aligned_empty(array.shape, target)
-    np.copyto(out, array, casting="unsafe")
+    # NumPy takes any byte but 0 for True, and copies it as it is. XLA knows only 1.
+    np.copyto(out, array.view(np.uint8) if array.dtype == target == np.bool_ else array, casting="unsafe")
     return out
 
 
@@ -181,7 +182,10 @@ def as_fill(op: str, value: Any, dtype: Any) -> Any:
         for target in map(canonical, jax.tree.leaves(dtype)):
             if target.kind in "iu":
                 if np.asarray(value).dtype.kind == "f" and not np.isfinite(value).all():
-                    raise ValueError(f"jragged.{op}: {target} cannot hold the fill value {value}. Use x.astype(float).")
+                    raise ValueError(
+                        f"jragged.{op}: {target} cannot hold the fill value {value}. Choose a finite one, or use "
+                        "floats, as with x.astype(float) or dtype=float."
+                    )
                 require_fit(op, np.asarray(value), target)
         if type(value) is int and not -MAX_SLOTS <= value <= MAX_SLOTS and np.dtype(np.uint32) == dtype:
             return np.uint32(value)

@@ -42,7 +42,7 @@ def _from_arrow(op: str, array: Any) -> np.ndarray:
     name = getattr(array.type, "extension_name", None)
     if name not in (None, "arrow.bool8"):
         raise TypeError(f"jragged.{op}: found the Arrow extension type {name}. Read it with jragged.from_arrow first.")
-    return np.asarray(array) if name is None else np.asarray(array).astype(bool)
+    return np.asarray(array) if name is None else np.asarray(array.cast(array.type.storage_type)) != 0
 
 
 def _resolved(op: str, tensor: Any) -> Any:

@@ -69,6 +69,8 @@ def _as_items(op: str, buffer: Any, dtype: DTypeLike | None, copy: bool | None) 
             raise ValueError(
                 f"jragged.{op}: the buffer has {array.nbytes} bytes, no whole number of {np.dtype(dtype)}."
             )
+        if np.dtype(dtype) == np.bool_ and array.view(np.uint8).max(initial=0) > 1:
+            return array, np.dtype(bool)  # XLA's only true byte is 1, so these must be converted.
         # Narrowing integers needs no warning, because those that do not fit raise.
         return array.view(dtype), None if np.dtype(dtype).kind in "iu" else dtypes.requested(dtype)
     if array.ndim == 0:
