@@ -230,7 +230,8 @@ def _write(op: str, pa: Any, part: Any) -> Any:
     if is_ragged(part):
         return pa.ListArray.from_arrays(part.offsets, _write(op, pa, part.values))
     if part.dtype.kind not in "biuf" or part.dtype.name.startswith("float8"):
-        raise TypeError(f"jragged.{op}: Arrow has no {part.dtype}. Convert it first, as with x.astype(jnp.float32).")
+        fix = "Write jragged.real(x) and jragged.imag(x)" if part.dtype.kind == "c" else "Use x.astype(float)"
+        raise TypeError(f"jragged.{op}: Arrow has no {part.dtype}. {fix}.")
     if part.ndim == 1:
         return pa.array(part)
     items = _write(op, pa, part.reshape(part.shape[0] * part.shape[1], *part.shape[2:]))

@@ -83,7 +83,10 @@ def to_torch(x: Ragged, /, *, layout: Any = None) -> Any:
         raise ValueError(f"jragged.{op}: layout must be torch.jagged or torch.strided, but is {layout!r}.")
     x = transfer.columns(op, require_ragged(op, x))
     if has_ragged(x.values):
-        raise ValueError(f"jragged.{op}: a nested tensor has one ragged axis, but x has more. Use jragged.flatten.")
+        raise ValueError(
+            f"jragged.{op}: a nested tensor has one ragged axis, but x has more. Join the inner rows with "
+            "jragged.flatten(x, axis=2), for records one field at a time."
+        )
     # One tensor for all fields: PyTorch tells by its identity that they have the same rows.
     offsets, lengths = torch.from_numpy(x.offsets.astype(np.int64)), np.diff(x.offsets).tolist() or [0]
 

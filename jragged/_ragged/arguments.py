@@ -51,9 +51,16 @@ def as_vector(op: str, name: str, value: Any) -> Any:
     array = dtypes.as_integers(op, name, value)
     if array.ndim != 1:
         raise ValueError(f"jragged.{op}: {name} must have one axis, but has shape {array.shape}.")
-    if not isinstance(array, jax.Array):
+    if isinstance(array, jax.Array):
+        return array
+    try:
         return dtypes.private_copy(op, array, np.int32)
-    return array
+    except OverflowError:
+        extreme = max(int(array.min()), int(array.max()), key=abs)
+        raise OverflowError(
+            f"jragged.{op}: {name} holds {extreme}, which does not fit in int32, as it must even with x64 on. "
+            "Work in batches."
+        ) from None
 
 
 def checked_offsets(op: str, lengths: Array) -> Array:
@@ -89,7 +96,8 @@ def in_range(op: str, index: Array, size: Any, what: str, *, live: Any = None, c
     return position + checks.require(
         K.any_true(is_bad(*operands)),
         IndexError,
-        f"jragged.{op}: index {{1}} is out of range for {what}. Mend the index, or pass fill_value= to jragged.take.",
+        f"jragged.{op}: index {{1}} is out of range for {what}. Mend the index, or to read a default there, pass "
+        "fill_value= to jragged.take, or for positions that differ by row, to jragged.take_along_axis.",
         *operands,
         explain=lambda *operands: checks.at_first(is_bad(*operands), *operands[:2]),
     )

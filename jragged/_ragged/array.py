@@ -260,7 +260,7 @@ class Ragged:
         """
 
     def astype(self, dtype: DTypeLike) -> Ragged:
-        """The same rows in another dtype.
+        """The same rows in another dtype, which a record gives to every field.
 
         Examples:
             >>> jrg.asarray([[1, 2], [3]]).astype(float).tolist()

@@ -49,7 +49,10 @@ def fetch(op: str, tree: Any, *, keys: bool = False, is_checked: bool = False) -
             if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
                 if keys:
                     return _Keys(one(jax.random.key_data(leaf)), jax.random.key_impl(leaf))
-                raise TypeError(f"jragged.{op}: found PRNG keys. Pass jax.random.key_data(keys).")
+                raise TypeError(
+                    f"jragged.{op}: found PRNG keys. Pass jax.random.key_data(keys), or for rows of keys, "
+                    "x.with_values(jax.random.key_data(x.values))."
+                )
             if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
                 raise ValueError(f"jragged.{op}: part of the input is in other processes. Use jragged.unshard first.")
         leaf = dtypes.as_operand(op, leaf)

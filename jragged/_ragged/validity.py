@@ -21,8 +21,9 @@ from jragged._ragged.array import Ragged, Values, is_ragged, set_valid, slot_cou
 T = TypeVar("T")
 
 _FIX = (
-    "jax.tree.map, optimisers, derivatives and out_axes treat the offsets as data. Cast with x.astype(dtype); "
-    "otherwise transform x.values alone, and put the rows back with x.with_values(new_values)."
+    "jax.tree.map, optimisers, derivatives and out_axes treat the offsets as data. Cast with x.astype(dtype), and "
+    "map with jragged.map_elements(f, x). Differentiate or optimise only the array x.values, and put the rows back "
+    "with x.with_values(values), at each level if they are nested."
 )
 
 

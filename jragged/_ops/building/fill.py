@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
@@ -17,7 +18,7 @@ from jragged._ragged.capacity import with_capacity
 from jragged._ragged.dispatch import compiled
 from jragged._ragged.elementwise import apply
 from jragged._ragged.sizing import Room, sized
-from jragged._ragged.structure import map_fields, map_stack, require_ragged
+from jragged._ragged.structure import as_fills, map_filling, map_stack, require_ragged
 
 
 @sized
@@ -60,19 +61,21 @@ def full(
         [[7, 7], [], [7]]
     """
     op, dtype = "full", dtypes.optional(dtype)
+    if fill_value is None or is_ragged(fill_value):
+        raise TypeError(f"jragged.{op}: fill_value must be a number or an array, but is {type(fill_value).__name__}.")
     item, vector = placed(op, device, dtypes.as_fill(op, fill_value, dtype), as_vector(op, "lengths", lengths))
     return _generate(item, vector, op=op, capacity=capacity, dtype=dtype)
 
 
 @compiled
 def _fill(x: Ragged, item: Any, *, op: str, dtype: Any) -> Ragged:
-    def member(x: Ragged) -> Ragged:
-        def one(field: Any) -> Any:
+    def member(x: Ragged, item: Any = item) -> Ragged:
+        def one(field: Any, item: Any) -> Any:
             if is_ragged(field):
-                return member(field)
+                return member(field, item)
             return K.keep_live(jnp.full_like(field, item, dtype or field.dtype), x.offsets[-1])
 
-        return wrap(map_fields(one, x.values), x.offsets)
+        return wrap(map_filling(one, x.values, item), x.offsets)
 
     return map_stack(op, member, x)
 
@@ -84,8 +87,9 @@ def _stretched(values: Array, item: Array, dtype: Any) -> Array:
 def _like(op: str, x: Ragged, item: Any, dtype: Any, capacity: Capacity, device: Device | None) -> Ragged:
     require_ragged(op, x)
     dtype = dtypes.optional(dtype)
-    x, item = placed(op, device, x, dtypes.as_fill(op, item, x.dtype if dtype is None else dtype))
-    if jnp.ndim(item) and not x.fields:
+    target = jax.tree.map(lambda own: own if dtype is None else dtype, x.dtype)
+    x, item = placed(op, device, x, as_fills(op, item, target))
+    if not x.fields and jnp.ndim(item):
         return with_capacity(apply(op, _stretched, x, item, static=(dtype,)), capacity, op)
     return with_capacity(_fill(x, item, op=op, dtype=dtype), capacity, op)
 

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jragged._core import dtypes
+from jragged._ops.building.records import get_field, with_field
 from jragged._ragged import Ragged
 from jragged._ragged.elementwise import apply
+from jragged._ragged.structure import require_ragged
 
 Operand = Ragged | ArrayLike
 
@@ -153,5 +155,9 @@ def clip(x: Operand, /, min: Operand | None = None, max: Operand | None = None) 
 
 
 def astype(x: Ragged, dtype: DTypeLike) -> Ragged:
-    """`x` in another dtype."""
-    return apply("astype", jnp.astype, x, static=(dtypes.requested(float if dtype is None else dtype),))
+    """`x`, or every field of its records, in another dtype."""
+    dtype = dtypes.requested(float if dtype is None else dtype)
+    dtypes.require_numeric("astype", dtype)
+    for name in require_ragged("astype", x).fields:
+        x = with_field(x, name, astype(get_field(x, name), dtype))
+    return x if x.fields else apply("astype", jnp.astype, x, static=(dtype,))

@@ -147,7 +147,7 @@ def concatenate(xs: Sequence[Any], /, axis: int = 0, *, capacity: Capacity = Non
         [[101, 1, 2, 1, 2], [101], [101, 3, 3]]
     """
     op = "concatenate"
-    if not isinstance(xs, (list, tuple)) or not any(map(is_ragged, xs)):
+    if not isinstance(xs, (list, tuple)) or not any(map(is_ragged, xs)) or any(x is None for x in xs):
         raise TypeError(f"jragged.{op}: pass a list of arrays, at least one of them a Ragged.")
     axis = member_axis(op, next(filter(is_ragged, xs)), axis)
     return _concatenate(*(_operand(op, x) for x in xs), op=op, axis=axis, capacity=parse(op, capacity))

@@ -91,6 +91,8 @@ def unflatten(x: Values, lengths: ArrayLike, /) -> Ragged:
     op = "unflatten"
     depth = stack_ndim(x) if is_ragged(x) else 0
     counts = dtypes.as_integers(op, "lengths", lengths) if depth else as_vector(op, "lengths", lengths)
+    if counts.ndim != depth + 1:
+        raise ValueError(f"jragged.{op}: lengths must be a vector for each member of {x.shape}, not {counts.shape}.")
     return _unflatten(as_values(op, x, depth), counts, op=op)
 
 
@@ -182,7 +184,10 @@ def stack(xs: Sequence[Ragged], /) -> Ragged:
     if not isinstance(xs, (list, tuple)) or not xs:
         raise TypeError(f"jragged.{op}: pass a list of one or more Ragged.")
     if len({require_ragged(op, x, "each of xs").shape for x in xs}) > 1:
-        raise ValueError(f"jragged.{op}: the shapes must be equal, but are {[x.shape for x in xs]}. Add empty rows.")
+        raise ValueError(
+            f"jragged.{op}: the shapes must be equal, but are {[x.shape for x in xs]}. If only the numbers of rows "
+            "differ, add empty rows, as with jragged.take(x, jnp.arange(nrows), 0, fill_value=0)."
+        )
     return _stack(*xs, op=op)
 
 

@@ -32,7 +32,7 @@ def _filter_items(x: Ragged, mask: Ragged, *, op: str) -> Ragged:
 def _filter_rows(x: Ragged, mask: Array, *, room: Room) -> Ragged:
     count = room.read(
         mask.sum(dtype=jnp.int32),
-        "To empty the unwanted rows instead, use x[jragged.ones_like(x, dtype=bool) & mask[:, None]].",
+        "To empty the unwanted rows instead, use x[:, :jnp.where(mask, x.lengths, 0)].",
     )
     return take_rows(x, true_positions(mask)[:count], room, within=True)
 

@@ -36,7 +36,7 @@ def _spelled_out(x: Ragged, key: Any) -> list[Any]:
     parts = [dtypes.as_operand(_OP, part) for part in (key if isinstance(key, tuple) else (key,))]
     for part in parts:
         if isinstance(part, (bool, str, float)) or is_ragged(part):
-            fix = "Indices are integers." if isinstance(part, (bool, float)) else "Use it alone, as in x[i][key]."
+            fix = "Indices are integers." if isinstance(part, (bool, float)) else "Use it alone, in a step of its own."
             raise IndexError(f"jragged.{_OP}: cannot use a {type(part).__name__} in this index. {fix}")
     named = sum(part is not None and part is not Ellipsis for part in parts)
     dots = [i for i, part in enumerate(parts) if part is Ellipsis]

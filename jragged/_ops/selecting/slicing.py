@@ -36,7 +36,11 @@ def slice_rows(x: Ragged, key: slice) -> Ragged:
         raise checks.TracedSizeError(
             "jragged.getitem: the number of rows must be static, but the slice is traced. Use x[start + jnp.arange(n)]."
         )
-    rows = range(x.nrows)[key.start : key.stop : _step(key)]
+    step = _step(key)
+    try:
+        rows = range(x.nrows)[key.start : key.stop : step]
+    except TypeError:
+        raise TypeError(f"jragged.getitem: a slice of the rows needs ints or None as bounds, not {key}.") from None
     return _slice_rows(x, rows.start, op="getitem", count=len(rows), step=rows.step)
 
 
