@@ -11,6 +11,7 @@ from jax import Array
 
 from jragged._core.kernel_sets import Spec
 from jragged._kernels import slots
+from jragged._kernels.copy import copy_ranges
 from jragged._kernels.gather import gather_columns
 from jragged._kernels.kernel import Kernel
 from jragged._kernels.segments import expand
@@ -28,7 +29,7 @@ _top = Kernel("top", lambda values, offsets, kept: (values, Spec(values.shape, j
 
 
 def sort(values: Array, offsets: Array, *, descending: bool = False) -> Array:
-    """Each row in order, NaN counting as the largest, and zeros in spare slots."""
+    """Each row in order, NaN counting as the largest, and zeros in spare slots. Descending reverses ties too."""
     return _sort(values, offsets, descending=descending)
 
 
@@ -46,7 +47,9 @@ def top(values: Array, offsets: Array, kept: Array) -> tuple[Array, Array]:
 @_sort.defjvp
 def _sort_jvp(primals: Sequence[Array], tangents: Sequence[Array], *, descending: bool) -> Any:
     values, offsets = primals
-    order = argsort(values, offsets, descending=descending)
+    order = argsort(values, offsets)
+    if descending:
+        order = copy_ranges([order], offsets[1:] - 1, offsets, len(values), step=-1)
     return read_rows(values, order, offsets, offsets), read_rows(tangents[0], order, offsets, offsets)
 
 

@@ -163,6 +163,21 @@ void TopOfPieces(const Call& call, const Block& row, int64_t pieces, int32_t wan
   for (int64_t i = 0; i < size; ++i) order[i] = positions[order[i] * width + i % width];
 }
 
+// Copies the chosen elements from the operand, because a stable key does not say which zero it stands for.
+OUTLINE void CopyChosen(const Call& call, const Block& block, const int32_t* kept, const int32_t* order) {
+  const int64_t width = call.in[0].width;
+  auto copy = [&](auto type) {
+    using T = decltype(type);
+    for (int64_t r = 0; r < block.rows; ++r) {
+      const T* row = Elements<T>(call.in[0]) + block.offsets[r] * width;
+      for (int64_t i = kept[r] * width; i < kept[r + 1] * width; i += width) {
+        for (int64_t c = 0; c < width; ++c) Elements<T>(call.out[0])[i + c] = row[*order++ * width + c];
+      }
+    }
+  };
+  SizeOf(call.in[0].type) == 2 ? copy(int16_t{}) : copy(int32_t{});
+}
+
 void TopRows(const Call& call) {
   const int64_t width = call.in[0].width;
   Rows(call, call.in[1], call.in[0]).ForWhole([&](Task& task) {
@@ -176,13 +191,15 @@ void TopRows(const Call& call) {
       const int64_t limit = Least<int64_t>(kept[block.slot_limit - block.row], call.out[0].rows);
       int32_t *const order = writer.Open(begin, end, limit), *const best = chosen.Reserve((end - begin) * width + 1);
       const int64_t pieces = block.items() / Most(kTaskElements / 4 / width, 16 * (end - begin + 1));
-      if (block.rows == 1 && end > begin && pieces >= 8) {
+      const bool is_shared = block.rows == 1 && end > begin && pieces >= 8;
+      if (is_shared) {
         TopOfPieces(call, block, pieces, end - begin, best, order);
       } else {
         TopBlock(call, block, stage.Read(block), kept, scratch, best, order);
       }
       writer.Close();
       stage.Write(best, begin, end, limit);
+      if (is_shared ? IsFloat(call.in[0].type) : stage.has_odd_zeros()) CopyChosen(call, block, kept, order);
     }
   });
   ZeroAfterKept(call);
@@ -198,7 +215,9 @@ void SortWideValues(const Call& call, const Array* sorted, const Array* order, b
   };
   const Array& values = call.in[0];
   const int64_t width = values.width;
-  const Keys<int64_t> keys(values.type, is_top || Integer(call, "descending"), true);
+  // jnp's descending sort is the ascending one backwards, ties included.
+  const bool descending = is_top || Integer(call, "descending"), backwards = descending && !order;
+  const Keys<int64_t> keys(values.type, descending && !backwards, true);
   Rows rows(call, call.in[1], values);
   rows.ForWhole([&](Task& task) {
     Buffer<Entry> scratch;
@@ -210,6 +229,7 @@ void SortWideValues(const Call& call, const Array* sorted, const Array* order, b
         const int64_t* column = Elements<int64_t>(values) + block.offsets[r] * width + c;
         for (int64_t j = 0; j < length; ++j) entries[j] = {keys.Encode(column[j * width]), j};
         std::sort(entries, entries + length);
+        if (backwards) std::reverse(entries, entries + length);
         for (int64_t j = 0; j < kept[r + 1] - kept[r]; ++j) {
           if (sorted) Elements<int64_t>(*sorted)[(kept[r] + j) * width + c] = column[entries[j].position * width];
           if (order) Elements<int32_t>(*order)[(kept[r] + j) * width + c] = int32_t(entries[j].position);

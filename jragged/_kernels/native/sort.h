@@ -8,8 +8,13 @@ namespace jragged {
 namespace {
 
 // Maps the bits of values to signed keys and back. NaN is the greatest.
+//
+// XLA's comparisons on a CPU take -0 and the subnormals for 0, so all of these zeros tie in jnp. Stable keys make
+// them equal. The others keep them apart, so that they can be decoded.
 template <class B>
 struct Keys {
+  static constexpr B kLeastNormal = B{1} << (sizeof(B) == 4 ? 23 : 52);
+
   Keys(Type type, bool descending, bool stable)
       : is_float(IsFloat(type)),
         stable(stable),
@@ -25,7 +30,7 @@ struct Keys {
       const B infinity = BitCast<B>(kHighest<std::conditional_t<sizeof(B) == 4, float, double>>);
       const V size = bits & kHighest<B>;
       bits = size > infinity ? V{} + (infinity | infinity >> 1) : bits;
-      if (stable) bits = size == 0 ? size : bits;  // -0 ties with 0.
+      if (stable) bits = size < kLeastNormal ? V{} : bits;
     }
     return Mirror(bits) ^ flip;
   }
@@ -33,6 +38,7 @@ struct Keys {
   INLINE V Decode(V key) const {
     return Mirror(key ^ flip);
   }
+  static INLINE bool IsZero(B key) { return (key >= -kLeastNormal) & (key < kLeastNormal); }
 
   bool is_float, stable;
   B flip;
@@ -159,13 +165,21 @@ class KeyStage {
   }
   const int32_t* Read(const Block& block) {
     const int64_t count = block.items() * array_.width;
-    auto encode = [count, to = scratch_.Reserve(count + 1), keys = keys_](const auto* v) {
-      Each(count, to, [=](int64_t i) { return keys.Encode(Vec<int32_t>(Load(v + i))); });
+    auto encode = [this, count, to = scratch_.Reserve(count + 1), keys = keys_](const auto* v) {
+      Vec<int32_t> zeros = {};
+      Each(count, to, [&zeros, v, keys](int64_t i) {
+        const auto bits = Vec<int32_t>(Load(v + i));
+        zeros |= bits & ((bits & kHighest<int32_t>) < keys.kLeastNormal);
+        return keys.Encode(bits);
+      });
+      has_odd_zeros_ = keys.is_float && LaneBits(zeros != 0);
     };
     keys_.is_float ? floats_.With(block.begin(), block.end(), encode)
                    : encode(integers_.Read(block.begin(), block.end()));
     return scratch_;
   }
+  // Whether the last block that was read, or its slack, holds -0 or a subnormal.
+  bool has_odd_zeros() const { return has_odd_zeros_; }
   // Slots before `limit` may be overwritten.
   void Write(const int32_t* sorted, int64_t begin, int64_t end, int64_t limit) {
     auto through = [&](auto& writer) {
@@ -184,7 +198,25 @@ class KeyStage {
   Writer<float> float_results_;
   Writer<int32_t> integer_results_;
   Buffer<int32_t> scratch_;
+  bool has_odd_zeros_ = false;
 };
+
+// The network has ordered the zeros by their bits. This puts them back in the order that they came in, or as jnp does
+// for a descending sort, in the reverse of it.
+OUTLINE void RestoreZeros(const Block& block, int64_t width, bool descending, const int32_t* keys, int32_t* sorted) {
+  for (int64_t r = 0; r < block.rows; ++r) {
+    const int64_t start = (block.offsets[r] - block.begin()) * width;
+    const int64_t size = (block.offsets[r + 1] - block.offsets[r]) * width;
+    for (int64_t first = start; first < start + Least(width, size); ++first) {
+      int64_t to = first;
+      for (int64_t i = 0; i < size; i += width) to += keys[first + i] < -Keys<int32_t>::kLeastNormal ? width : 0;
+      for (int64_t i = 0; i < size; i += width) {
+        const int32_t key = keys[first + (descending ? size - width - i : i)];
+        if (Keys<int32_t>::IsZero(key)) sorted[to] = key, to += width;
+      }
+    }
+  }
+}
 
 template <class Form>
 void SortRows(const Call& call) {
@@ -209,6 +241,7 @@ void SortRows(const Call& call) {
         const int64_t at = (block.offsets[r] - begin) * width, length = block.offsets[r + 1] - block.offsets[r];
         SortColumns<Form>(call, keys + at, length, width, length, work, to + at, next_values, next_results);
       }
+      if (!kPositions && stage.has_odd_zeros()) RestoreZeros(block, width, descending, keys, to);
       kPositions ? writer.Close() : stage.Write(to, begin, block.end(), block.item_limit);
     }
   });

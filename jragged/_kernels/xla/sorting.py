@@ -14,8 +14,9 @@ def _sorted_by_row(offsets: Array, keys: Array, *payload: Array, descending: boo
     rows = segments.row_ids(offsets, len(keys))
     operands = [jnp.broadcast_to(slots.column(rows, keys), keys.shape), keys, *payload]
     if descending:
-        # Sorting the mirror image and mirroring back keeps ties in order and puts NaN first.
-        operands = [operand[::-1] for operand in (-operands[0], *operands[1:])]
+        # The result is mirrored, which puts NaN first. As in jnp, that reverses the ties of a sort, and argsort keeps
+        # them in order by sorting the mirror image.
+        operands = [operand[::-1] if payload else operand for operand in (-operands[0], *operands[1:])]
     result = lax.sort(operands, dimension=0, is_stable=True, num_keys=2)[-1]
     return slots.keep_live(result[::-1] if descending else result, offsets[-1])
 
