@@ -1,10 +1,13 @@
 """One test for each thing that `jragged._core.jax_internals` assumes. A failure here means that JAX has changed."""
 
+import sys
+import traceback
+
 import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from jax.extend.core import subjaxprs
+from jax.extend.core import InconclusiveDimensionOperation, subjaxprs
 
 from jragged._core import jax_internals as internals
 
@@ -47,7 +50,103 @@ def test_dimensions_print_as_python():
     assert internals.expression_of(jax.core.max_dim(n, m)) == ("max", "n", "m")
 
 
+def test_dimensions_have_bounds():
+    [n] = jax.export.symbolic_shape("n", constraints=["n <= 5"])
+    assert internals.bounds(2 * n - 1) == (1, 9)
+
+
+def test_operations_can_be_left_unsimplified():
+    [n] = jax.export.symbolic_shape("n")
+    assert internals.expression_of(internals.at_most_one(n)) == ("min", "n", 1)
+    assert internals.bounds(n - internals.at_most_one(n))[0] == 0
+    assert internals.expression_of(internals.power(2, n) + 1) == ("Add", ("power", 2, "n"), 1)
+
+
+def test_errors_about_dimensions_are_told_by_their_text():
+    [n], [other] = (jax.export.symbolic_shape("n") for _ in range(2))
+    with pytest.raises(InconclusiveDimensionOperation) as uneven:
+        jax.eval_shape(lambda r: r.reshape(-1, 2), jax.ShapeDtypeStruct((n,), jnp.float32))
+    with pytest.raises(ValueError, match="scope") as mixed:
+        n + other
+    assert [internals.is_uneven_reshape(caught.value) for caught in (uneven, mixed)] == [True, False]
+    assert [internals.mixes_scopes(caught.value) for caught in (uneven, mixed)] == [False, True]
+
+
+class Watched(internals.Dimension):
+    """Notes, for each comparison with another dimension, whether the result of the code that asks depends on it."""
+
+    __slots__ = ()
+    __hash__ = internals.Dimension.__hash__
+    askers = []  # noqa: RUF012
+
+    def __eq__(self, other):
+        if isinstance(other, internals.Dimension):
+            self.askers.append(internals.branches_on_sizes(sys._getframe(1)))
+        return super().__eq__(other)
+
+
+def watched_rows():
+    internals.admit_dimension_type(Watched)
+    Watched.askers.clear()
+    lengths = [internals.recast(size, Watched) for size in jax.export.symbolic_shape("n, m")]
+    return [jax.ShapeDtypeStruct((size,), jnp.float32) for size in lengths]
+
+
+def test_a_subclass_of_dimension_goes_where_an_int_can():
+    def f(r):
+        n = r.shape[0]
+        assert type(n) is Watched
+        return r[n], jnp.sqrt(n), r * n, jnp.einsum("i,i,i->i", r, r, r)
+
+    found = jax.eval_shape(f, watched_rows()[0])
+    assert [(x.ndim, x.dtype) for x in found] == [(0, jnp.float32)] * 2 + [(1, jnp.float32)] * 2
+
+
+@pytest.mark.parametrize(("function", "branches"), [(jnp.array_equal, True), (lambda a, b: lax.add(a, a), False)])
+def test_code_that_branches_on_sizes_is_told_from_shape_rules(function, branches):
+    jax.eval_shape(function, *watched_rows())
+    assert any(Watched.askers) == branches
+
+
+# JAX's source, as it shows in Python's stack.
+
+
+def test_whole_tracebacks_show_the_function_that_failed():
+    with internals.whole_tracebacks(), pytest.raises(ValueError, match="size") as caught:
+        jax.eval_shape(lambda r: jnp.squeeze(r, 0), ROW)
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(caught.tb)]
+    assert next(code.co_name for code in codes if internals.is_array_function(code)) == "squeeze"
+
+
+def test_equations_keep_their_stack():
+    def f(r):
+        return lax.sin(r)
+
+    [equation] = find(f, "sin")
+    assert (f.__code__, f.__code__.co_firstlineno + 1) in internals.stack_of(equation)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda r: r[r.argmax()], True),
+        (lambda r: r.at[r.argmax()].get(mode="clip"), False),
+        (lambda r: lax.dynamic_slice(r, [r.argmax()], [1]), False),
+    ],
+)
+def test_indexing_is_told_from_a_dynamic_slice(function, expected):
+    assert [internals.comes_from_indexing(e) for e in find(function, "dynamic_slice")] == [expected]
+
+
 # The parameters of primitives.
+
+
+def test_composites_have_a_name_and_an_expansion():
+    composites = find(lambda r: jnp.searchsorted(r, r), internals.COMPOSITE)
+    if not composites:
+        pytest.skip("this JAX has no composites")
+    assert internals.name_of(composites[0]) == "searchsorted"
+    assert not find(lambda r: internals.expansion(composites[0])(r, r), internals.COMPOSITE)
 
 
 @pytest.mark.parametrize(

@@ -9,26 +9,34 @@ from __future__ import annotations
 import ast
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from types import CodeType, FrameType
 from typing import Any, TypeAlias
 
 import jax
+from jax._src import config, core, dtypes
+from jax._src.export import shape_poly
+from jax._src.numpy import array_methods, einsum, indexing
 from jax.extend.core import JaxprEqn
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Symbolic dimensions
 # ---------------------------------------------------------------------------------------------------------------------
 
+Dimension: TypeAlias = shape_poly._DimExpr
+"""The class of a symbolic dimension. Only a subclass can see the comparisons that code makes with a size."""
+
 Expression: TypeAlias = "int | str | tuple[Any, ...]"
 """A number, the name of a symbol, or a tuple of an operation's name and its operands."""
 
 
 def expression_of(dimension: Any) -> Expression:
-    """A symbolic dimension as a tree, whose operations are `Add Sub Mult Pow USub min max floordiv mod`.
+    """A dimension as a tree, whose operations are `Add Sub Mult Pow USub min max floordiv mod power`.
 
     JAX has no public way to take a dimension apart. But it prints one as Python, save that `^` is the power.
     """
-    return _parse(str(dimension))
+    return _parse(str(dimension)) if isinstance(dimension, Dimension) else int(dimension)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -46,6 +54,124 @@ def _parse(text: str) -> Expression:
         return node.value
 
     return convert(ast.parse(text.replace("^", "**"), mode="eval").body)
+
+
+def recast(dimension: Any, kind: type) -> Any:
+    """`dimension` as a `kind`, which is `Dimension` or a subclass. JAX's arithmetic always gives the base class."""
+    return kind(dimension._sorted_terms, dimension.scope)
+
+
+def bounds(dimension: Any) -> tuple[float, float]:
+    """The least and the greatest value that JAX can prove for `dimension`. It is public only in newer JAX."""
+    return shape_poly._bounds_decision(dimension, shape_poly.BoundsPrecision.BEST)
+
+
+def power(base: Any, exponent: Any) -> Any:
+    """`base ** exponent`. For a symbolic exponent JAX would give an int32 array, in which `2 ** n` wraps.
+
+    Its algebra treats an operation that it does not know as one more symbol, and prints it as a call.
+    """
+    if not isinstance(exponent, Dimension):
+        return base ** max(exponent, 0)
+    return Dimension._from_operation("power", base, exponent, scope=exponent.scope)
+
+
+def at_most_one(symbol: Any) -> Any:
+    """`min(symbol, 1)`, left as it is. `jax.core.min_dim` would make it 1, which is wrong for an empty row."""
+    return Dimension._from_operation("min", symbol, 1, scope=symbol.scope)
+
+
+def is_uneven_reshape(error: Exception) -> bool:
+    """Whether `error` says that the size for a -1 in a shape cannot be shown to be whole. Only its text tells."""
+    return "Cannot divide evenly" in str(error)
+
+
+def mixes_scopes(error: Exception) -> bool:
+    """Whether `error` says that dimensions of two scopes have met. Only its text tells."""
+    return "Invalid mixing of symbolic scopes" in str(error)
+
+
+@functools.cache
+def admit_dimension_type(kind: type[Dimension]) -> None:
+    """Let a subclass of `Dimension` go wherever an int can. Nothing changes for values of any other class.
+
+    JAX looks the class of a scalar up in tables, by identity. And its indexing takes no dimension at all, with no
+    table to add one to, so `row[n - 1]` needs a wrapper that makes the index an array first.
+    """
+    core.pytype_aval_mappings[kind] = core.pytype_aval_mappings[Dimension]
+    dtypes.register_weak_scalar_type(kind)
+    dtypes.python_scalar_types.add(kind)
+    dtypes.python_scalar_types_to_dtypes[kind] = dtypes.python_scalar_types_to_dtypes[Dimension]
+    dtypes.register_canonicalize_value_handler(kind, None)
+    einsum._poly_einsum_handlers[kind] = einsum._poly_einsum_handlers[Dimension]
+    as_tuple = indexing.eliminate_deprecated_list_indexing
+
+    def with_arrays(index: Any) -> tuple[Any, ...]:
+        return tuple(jax.numpy.asarray(part) if type(part) is kind else part for part in as_tuple(index))
+
+    indexing.eliminate_deprecated_list_indexing = with_arrays  # type: ignore[assignment]
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# JAX's source, as it shows in Python's stack
+# ---------------------------------------------------------------------------------------------------------------------
+
+JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+
+# The array libraries, which are written on top of the primitives as a user's code is.
+_LIBRARIES = tuple(
+    os.path.join(JAX_FOLDER, "_src", name) for name in ("numpy", "scipy", "nn", "random", "image", "ops", "third_party")
+)
+
+# Functions in those libraries that compare a size only to take a shortcut to the same result, or to refuse an empty
+# array where `jragged.vmap` has an answer. One that is missing here costs a further trace, and never a wrong result.
+_SHORTCUTS = frozenset({"_reduction", "_argmax", "_argmin", "_take", "_roll_static"})
+
+
+def is_array_function(code: CodeType) -> bool:
+    """Whether this is a function of `jnp`, `lax` or their kin that users call by name, and no part of the machinery."""
+    is_public = not code.co_name.startswith(("_", "<")) and "." not in code.co_qualname
+    return is_public and code.co_filename.startswith((*_LIBRARIES, os.path.join(JAX_FOLDER, "_src", "lax")))
+
+
+def branches_on_sizes(frame: FrameType) -> bool:
+    """Whether the result of this code of JAX's may depend on how the comparison of sizes that it is making comes out.
+
+    That of `jnp.array_equal` or `jnp.cov` does. The primitives and the transformations are written for symbolic sizes:
+    where they cannot prove an equality they take the general path, or raise. `jnp.array_equiv` catches that error.
+    """
+    code = frame.f_code
+    if code.co_filename.startswith(_LIBRARIES) and code.co_qualname.partition(".")[0] not in _SHORTCUTS:
+        return True
+    caller: FrameType | None = frame
+    while "broadcast" in code.co_qualname and caller and caller.f_code.co_filename.startswith(JAX_FOLDER):
+        if caller.f_code.co_name == "array_equiv":
+            return True
+        caller = caller.f_back
+    return False
+
+
+def whole_tracebacks() -> AbstractContextManager[Any]:
+    """Keeps JAX's own frames in tracebacks, so that an error can name the function of JAX's that failed."""
+    return config.traceback_filtering("off")
+
+
+def stack_of(equation: JaxprEqn) -> list[tuple[CodeType, int]]:
+    """The code and line of each frame that was running when `equation` was made, the innermost first."""
+    stack = equation.source_info.traceback
+    if stack is None:
+        return []
+    return [(code, stack.code_addr2line(code, at)) for code, at in zip(*stack.raw_frames(), strict=True)]
+
+
+def comes_from_indexing(equation: JaxprEqn) -> bool:
+    """Whether a `dynamic_slice` was written as `row[i]`.
+
+    Nothing else tells it from a call of `lax.dynamic_slice`, or from `row.at[i].get(mode="clip")`.
+    """
+    codes = [code for code, _ in stack_of(equation)]
+    is_explicit = any(code is array_methods._IndexUpdateRef.get.__code__ for code in codes)
+    return not is_explicit and any(code.co_filename == indexing.__file__ for code in codes)
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -82,6 +208,28 @@ def applies_a_function(params: Mapping[str, Any]) -> bool:
     return params["update_jaxpr"] is not None and bool(params["update_jaxpr"].eqns)
 
 
+COMPOSITE = "call_hi_primitive"
+"""In newer JAX, the one primitive behind `jnp.searchsorted`, `jnp.nonzero` and others. A parameter says which."""
+
+
+def name_of(equation: JaxprEqn) -> str:
+    """The name by which a user would know the primitive of `equation`."""
+    name = equation.primitive.name
+    return type(equation.params["_prim"]).__name__.lower() if name == COMPOSITE else name
+
+
+def expansion(equation: JaxprEqn) -> Callable[..., Any] | None:
+    """For a composite of `jnp`'s, a function of its operands that computes it from plain primitives. Otherwise None.
+
+    A composite from elsewhere may have a derivative that is not that of its expansion.
+    """
+    if equation.primitive.name != COMPOSITE or not type(equation.params["_prim"]).__module__.startswith(
+        "jax._src.numpy"
+    ):
+        return None
+    return functools.partial(equation.primitive.to_lojax, **equation.params)
+
+
 def without_shardings(params: Mapping[str, Any]) -> dict[str, Any]:
     """`params` for operands of another rank. A sharding has an entry for each axis, and None lets JAX work it out."""
     return {name: None if name in ("sharding", "out_sharding") else value for name, value in params.items()}
@@ -91,12 +239,10 @@ def without_shardings(params: Mapping[str, Any]) -> dict[str, Any]:
 # Recognising JAX's own functions in a jaxpr, by the names and files that `debug_info` keeps for error messages
 # ---------------------------------------------------------------------------------------------------------------------
 
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
-
 
 def is_jax_code(function: Any) -> bool:
     """Whether a jaxpr, or a derivative rule in an equation, was written in JAX's own source."""
-    return _JAX_FOLDER in (open_jaxpr(function).debug_info.func_src_info or "")
+    return JAX_FOLDER in (open_jaxpr(function).debug_info.func_src_info or "")
 
 
 def _name(function: Any) -> str:

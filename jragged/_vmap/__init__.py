@@ -1,6 +1,13 @@
 """`jragged.vmap`: traces a function of one row with a symbolic length, and runs its jaxpr on all rows at once.
 
-`tracing` makes the jaxpr, `interpreter` walks it, and `rules` says what each primitive does to a `Value`.
+| part | job |
+|---|---|
+| `api` | The arguments, and the choice of how to run |
+| `tracing/` | Makes a jaxpr for each region of lengths in which the function does one thing |
+| `program`, `results` | Give each jaxpr its rows, and merge what they return |
+| `interpreter` | Walks a jaxpr. `batch`, `values`, `steps` and `sizes` are what it works with |
+| `patterns/` | Recognises softmax and attention, which have kernels |
+| `rules/` | Says what each primitive does to a `Value`, with the help of `lookup`, `pairs` and `recurrence` |
 """
 
 from jragged._vmap import rules  # noqa: F401

@@ -12,11 +12,16 @@ import numpy as np
 from jax import Array
 
 from jragged._core import checks, dtypes, placement
+from jragged._core.jax_internals import Expression, expression_of
 from jragged._ragged import Ragged, is_ragged, stack_ndim, wrap
 from jragged._ragged.dispatch import compiled
-from jragged._ragged.structure import has_ragged, require_ragged
-from jragged._vmap import program, sizes, tracing
+from jragged._ragged.structure import require_ragged
+from jragged._vmap import expressions, program, sizes
+from jragged._vmap.expressions import symbol
 from jragged._vmap.program import Plan
+from jragged._vmap.tracing import cases
+from jragged._vmap.tracing.refusals import RaggedField
+from jragged._vmap.tracing.search import Leaf
 
 _OP = "vmap"
 
@@ -53,14 +58,15 @@ class _Arguments:
         if not ragged:
             raise TypeError("jragged.vmap: no mapped argument is a Ragged. Use jragged.asarray, or jax.vmap.")
         self.rows = (*max(ragged, key=stack_ndim).offsets.shape[:-1], ragged[0].nrows)
-        self.leaves: list[tracing.Leaf] = []
+        self.leaves: list[Leaf] = []
         self.dense: list[Any] = []
         self._groups: list[tuple[Ragged, list[Array]]] = []
         for x in mapped:
             (self._add_ragged if is_ragged(x) else self._add_dense)(x)
 
     def _add_ragged(self, x: Ragged) -> None:
-        if has_ragged(x.values):
+        arrays = [field for field in jax.tree.leaves(x.values, is_leaf=is_ragged) if not is_ragged(field)]
+        if not arrays:
             raise TypeError(
                 f"jragged.vmap: rows must be arrays, but those of shape {x.shape} are ragged themselves. To map over "
                 "the innermost rows, use x.with_values(jragged.vmap(f)(x.values)); or flatten an axis first."
@@ -73,9 +79,9 @@ class _Arguments:
         shares = [first.offsets is x.offsets and first.capacity == x.capacity for first, _ in self._groups]
         if not any(shares):
             self._groups.append((x, []))
-        source, arrays = [*shares, True].index(True), jax.tree.leaves(x.values)
+        source = [*shares, True].index(True)
         self._groups[source][1].extend(arrays)
-        self.leaves += [tracing.Leaf(source, array.shape[stack_ndim(x) + 1 :], array.dtype) for array in arrays]
+        self.leaves += [Leaf(source, array.shape[stack_ndim(x) + 1 :], array.dtype) for array in arrays]
 
     def _add_dense(self, x: Any) -> None:
         if not isinstance(x, (Array, np.ndarray)) or x.shape[: len(self.rows)] != self.rows:
@@ -86,7 +92,7 @@ class _Arguments:
             )
         self.dense.append(x)
         dtype = x.dtype if isinstance(x, Array) else dtypes.canonical(x.dtype)
-        self.leaves.append(tracing.Leaf(None, x.shape[len(self.rows) :], dtype))
+        self.leaves.append(Leaf(None, x.shape[len(self.rows) :], dtype))
 
     @property
     def ragged(self) -> list[Ragged]:
@@ -97,45 +103,48 @@ class _Arguments:
     def call(self, f: Callable[..., Any], *arrays: Array) -> Any:
         """`f` on one row, whose mapped arrays are `arrays`."""
         supply = iter(arrays)
-        leaves = [
-            jax.tree.map(lambda _: next(supply), x.values if is_ragged(x) else x) if flag else x
-            for x, flag in zip(self._all, self._flags, strict=True)
-        ]
+
+        def row_of(x: Any) -> Any:
+            fields = x.values if is_ragged(x) else x
+            return jax.tree.map(
+                lambda field: RaggedField() if is_ragged(field) else next(supply), fields, is_leaf=is_ragged
+            )
+
+        leaves = [row_of(x) if flag else x for x, flag in zip(self._all, self._flags, strict=True)]
         args, kwargs = jax.tree.unflatten(self._tree, leaves)
         return f(*args, **kwargs)
 
 
-def _fills(row: tracing.RowFunction, fill_value: Any) -> list[Any]:
+def _fills(row: cases.RowFunction, fill_value: Any) -> list[Any]:
     """For each result, what a skipped row gets, or None if that is not needed."""
-    types = [out.aval for out in row.trace.jaxpr.outvars]
     if fill_value is None:
-        return [None] * len(types)
+        return [None] * len(row.forms)
     try:
-        fills = jax.tree.leaves(jax.tree.broadcast(fill_value, row.results.unflatten(range(len(types)))))
+        fills = jax.tree.leaves(jax.tree.broadcast(fill_value, row.results.unflatten(range(len(row.forms)))))
     except ValueError:
         raise ValueError(
             f"jragged.vmap: fill_value must be one value, or have the structure of the result, {row.results}."
         ) from None
     return [
-        None if sizes.length_axes(out.shape) else dtypes.as_fill(_OP, fill, out.dtype)
-        for fill, out in zip(fills, types, strict=True)
+        None if form.axes else dtypes.as_fill(_OP, fill, form.dtype)
+        for fill, form in zip(fills, row.forms, strict=True)
     ]
 
 
 @compiled
-def _pair_count(offsets: dict[str, Array], *, axis_sizes: tuple[Any, ...]) -> Array:
+def _pair_count(offsets: dict[str, Array], *, axis_sizes: tuple[Expression, ...]) -> Array:
     lengths = {name: jnp.diff(own) for name, own in offsets.items()}
-    a, b = (jnp.maximum(sizes.evaluate(size, lengths), 0) for size in axis_sizes)
+    a, b = (jnp.maximum(expressions.on_arrays(size, lengths), 0) for size in axis_sizes)
     a, b = jnp.broadcast_arrays(a, b)
     overflows = (a.astype(jnp.float32) * b.astype(jnp.float32)).sum(-1) > 0.99 * dtypes.MAX_SLOTS
     return jnp.where(overflows, dtypes.MAX_SLOTS, (a * b).sum(-1)).max(initial=0)
 
 
-def _pair_counts(plan: Plan, ragged: Sequence[Ragged]) -> tuple[int | None, ...]:
-    offsets = {name: x.offsets for name, x in zip(plan.row.symbols, ragged, strict=True)}
+def _pair_counts(plan: Plan, ragged: Sequence[Ragged]) -> tuple[tuple[int | None, ...], ...]:
+    offsets = {symbol(source): x.offsets for source, x in enumerate(ragged)}
 
     def count(shape: sizes.Shape) -> int | None:
-        lengths = tuple(filter(sizes.is_length, shape))
+        lengths = tuple(expression_of(size) for size in shape if sizes.is_length(size))
         if len(lengths) != 2 or plan.max_length is not None:
             return None
         if placement.is_traced(offsets):
@@ -145,18 +154,19 @@ def _pair_counts(plan: Plan, ragged: Sequence[Ragged]) -> tuple[int | None, ...]
             )
         return int(jax.device_get(_pair_count(offsets, axis_sizes=lengths)))
 
-    return tuple(count(out.aval.shape) for out in plan.row.trace.jaxpr.outvars)
+    return tuple(tuple(count(out.shape) for out in case.types) for case in plan.row.cases)
 
 
 def _with_given_offsets(plan: Plan, ragged: Sequence[Ragged], results: list[Any]) -> list[Any]:
     """`results`, with the arguments' own offsets where those are unchanged: they then need no check to meet again."""
-    if plan.min_length > plan.skips or plan.max_length is not None or (plan.skips and len(ragged) > 1):
+    has_checks = plan.row.refused or plan.max_length is not None or (plan.min_length and not plan.skips)
+    skips_items = plan.skips and (plan.min_length > 1 or len(ragged) > 1)
+    if has_checks or skips_items:
         return results
-    names = plan.row.symbols
-    given = {name: x.offsets for name, x in zip(names, ragged, strict=True) if names.count(name) == 1}
-    for i, out in enumerate(plan.row.trace.jaxpr.outvars):
-        if sizes.length_axes(out.aval.shape)[:1] == [0] and (own := given.get(str(out.aval.shape[0]))) is not None:
-            results[i] = wrap(results[i].values, own) if own.shape == results[i].offsets.shape else results[i]
+    given: dict[Any, Array] = {symbol(source): x.offsets for source, x in enumerate(ragged)}
+    for i, form in enumerate(plan.row.forms):
+        if form.size in given and given[form.size].shape == results[i].offsets.shape:
+            results[i] = wrap(results[i].values, given[form.size])
     return results
 
 
@@ -171,17 +181,18 @@ def vmap(
 ) -> Callable[..., Any]:
     """Map plain JAX code for one row over all rows, with no padding: `[f(row) for row in x]`.
 
-    `f` is traced with a symbolic length, so it must write `row.shape[0]` and not `len(row)`. Results that have a
-    length axis come back as `Ragged`, and the rest as arrays with an entry for each row. Empty rows reduce as they do
-    in `jragged.sum` and its kin, and indexing one raises. A primitive that has no rule raises `NotImplementedError`.
+    `f` is traced with a symbolic length, so it must write `row.shape[0]` and not `len(row)`. It may compare that
+    length and branch on it: it is traced again for each answer. Results whose size depends on the row come back as
+    `Ragged`, and the rest as arrays with an entry for each row. Empty rows reduce as they do in `jragged.sum` and its
+    kin, and indexing one raises. A primitive that has no rule raises `NotImplementedError`.
 
     Args:
         f: A function of one row of each mapped `Ragged`, and one entry of each mapped array. The row of a record is a
             dict. Arguments and results may be pytrees.
         in_axes: 0 to map an argument and None to share it, as in `jax.vmap`. Keyword arguments are mapped.
         min_length: The least length that `f` may assume. A shorter row raises, unless there is a `fill_value`.
-        max_length: The greatest length of any row; a longer one raises. Under `jit`, a result with two length axes
-            needs it.
+        max_length: The greatest length of any row; a longer one raises. `f` may assume it, as `table[:n]` does.
+            Under `jit`, a result with two length axes needs it.
         fill_value: Skip the rows shorter than `min_length`, by default the empty ones. They get this in dense results,
             are empty in ragged ones, and give no gradient. One value, or a pytree like the result.
 
@@ -201,11 +212,9 @@ def vmap(
     least = int(skips) if min_length is None else dtypes.static_int(_OP, "min_length", min_length)
     most = None if max_length is None else dtypes.static_int(_OP, "max_length", max_length, least)
 
-    @functools.wraps(f, updated=())
-    def mapped(*args: Any, **kwargs: Any) -> Any:
-        arguments = _Arguments(in_axes, args, kwargs)
+    def run(arguments: _Arguments) -> Any:
         ragged, leaves = arguments.ragged, tuple(arguments.leaves)
-        row, constants = tracing.trace(functools.partial(arguments.call, f), leaves, least)
+        row, constants = cases.trace(functools.partial(arguments.call, f), leaves, least, most)
         plan = Plan(row, tuple(leaf.source for leaf in leaves), least, most, skips)
         plan = plan._replace(pair_counts=_pair_counts(plan, ragged))
         operands = ragged, arguments.dense, constants, _fills(row, fill_value)
@@ -213,5 +222,11 @@ def vmap(
             return row.results.unflatten(program.run_eagerly(*operands, op=_OP, plan=plan))
         results = program.run_traced(*placement.place(_OP, operands), op=_OP, plan=plan)
         return row.results.unflatten(_with_given_offsets(plan, ragged, results))
+
+    @functools.wraps(f, updated=())
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        # `f` is traced in any case, and under `disable_jit` a scan would be a Python loop, which needs an int.
+        with jax.disable_jit(False):
+            return run(_Arguments(in_axes, args, kwargs))
 
     return mapped

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jragged import _kernels as K
 from jragged._core import checks, dtypes
-from jragged._vmap import sizes
+from jragged._core.jax_internals import Expression, expression_of
+from jragged._vmap import expressions, sizes
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.gate import gated
 from jragged._vmap.sizes import Size
@@ -66,7 +68,6 @@ class Batch:
         kept: The rows that are not skipped. The others have no items on any length axis.
         chosen: The rows that take the branch, or are still in the loop, that is being interpreted.
         capacities: For each symbol, the capacity of its arguments.
-        axis_sizes: The text of each size that some array of the function has.
         in_quantile: Whether reading from an empty row gives NaN instead of an error.
     """
 
@@ -77,7 +78,6 @@ class Batch:
     nrows: int = _static(0)
     capacities: tuple[tuple[str, int], ...] = _static(())
     max_length: int | None = _static(None)
-    axis_sizes: frozenset[str] = _static(frozenset())
     in_quantile: bool = _static(False)
 
     @property
@@ -89,9 +89,27 @@ class Batch:
         """This batch with no checks on, and no shared gradient from, any but the flagged `rows`."""
         return dataclasses.replace(self, chosen=rows if self.active is None else rows & self.active)
 
+    def value(self, expression: Expression, dtype: Any = jnp.int32) -> Array:
+        """`expression` in each row, as an integer or a float. It raises where it would wrap or lose its digits."""
+        is_float = dtypes.is_inexact(dtype)
+        work = dtypes.canonical(np.dtype(np.int64)) if is_float else np.dtype(dtype)
+        lengths = {name: own.astype(work) for name, own in self.lengths.items()}
+        longest = {name: max(capacity, 1) for name, capacity in self.capacities}
+        if not expressions.may_exceed(expression, longest, jnp.iinfo(work).max):
+            exact = jnp.asarray(expressions.on_arrays(expression, lengths))
+            return jnp.broadcast_to(exact, (self.nrows,)).astype(dtype)
+        found = expressions.estimate(expression, lengths)
+        value, bad = (found.number, found.is_rough) if is_float else (found.integer, found.overflows)
+        bad = bad if self.active is None else bad & self.active
+        message = (
+            f"jragged.vmap: arithmetic on the length of row {{0}} in f overflows {work}. Make the length a float "
+            "first, with jnp.asarray(row.shape[0], float)."
+        )
+        return (value + checks.require(bad.any(), OverflowError, message, bad, explain=checks.at_first)).astype(dtype)
+
     def size(self, size: Size) -> Array:
         """The value of `size` in each row."""
-        return jnp.broadcast_to(jnp.asarray(sizes.evaluate(size, self.lengths), jnp.int32), (self.nrows,))
+        return self.value(expression_of(size))
 
     def counts(self, size: Size) -> Array:
         """The number of items that each row has on an axis of `size`."""

@@ -10,10 +10,12 @@ from jax.extend import source_info_util
 from jax.extend.core import Literal
 
 from jragged._core import jax_internals
-from jragged._vmap import hints
+from jragged._vmap import frames, guards
 from jragged._vmap.batch import Batch
 from jragged._vmap.errors import NoRuleError
-from jragged._vmap.steps import Step, steps_of, uses_length
+from jragged._vmap.patterns import attention, softmax
+from jragged._vmap.sizes import unit
+from jragged._vmap.steps import Step, uses_length
 from jragged._vmap.values import Constant, Value, local
 
 Rule = TypeVar("Rule", bound=Callable[..., Value | Sequence[Value]])
@@ -27,7 +29,8 @@ _ALWAYS: set[str] = set()
 def rule(*names: str, always: bool = False) -> Callable[[Rule], Rule]:
     """Register `function(batch, step, *operands)`, which gives a `Value` or a list of them, for these primitives.
 
-    A step that involves no length is mapped by `jax.vmap`, and reaches its rule only if that is marked `always`.
+    A step that involves no length is mapped by `jax.vmap`, and reaches its rule only if that is marked `always`
+    and an operand differs among the rows or is empty.
     """
 
     def register(function: Rule) -> Rule:
@@ -38,16 +41,35 @@ def rule(*names: str, always: bool = False) -> Callable[[Rule], Rule]:
     return register
 
 
+def _by_rule(batch: Batch, step: Step, operands: Sequence[Value]) -> list[Value]:
+    is_wanted = step.name in _ALWAYS and any(x.mapped or 0 in unit(x.shape) for x in operands)
+    if not is_wanted and not uses_length(step.equation):
+        return local(batch, step.bind, operands, step.results)
+    if step.name not in RULES:
+        raise NoRuleError
+    found = RULES[step.name](batch, step, *operands)
+    return [found] if isinstance(found, Value) else list(found)
+
+
 def apply(batch: Batch, step: Step, operands: Sequence[Value]) -> list[Value]:
     """The results of one step."""
-    if not uses_length(step.equation) and not (step.name in _ALWAYS and any(x.mapped for x in operands)):
-        results = local(batch, step.bind, operands, step.results)
-    elif step.name in RULES:
-        found = RULES[step.name](batch, step, *operands)
-        results = [found] if isinstance(found, Value) else list(found)
-    else:
-        raise NoRuleError
-    return [hints.follow(step, operands, results[0])] if len(results) == 1 else results
+    results = _by_rule(batch, step, operands)
+    if len(results) != 1:
+        return results
+    result = attention.follow(step, operands, results[0])
+    return [guards.follow(batch, step, lambda others: _by_rule(batch, step, others)[0], operands, result)]
+
+
+def _steps_of(jaxpr: Any) -> list[Step]:
+    """The steps that the results and effects of `jaxpr` need, in order."""
+    matcher, steps = softmax.Matcher(jaxpr), []
+    needed = {out for out in jaxpr.outvars if not isinstance(out, Literal)}
+    for equation in reversed(jaxpr.eqns):
+        if equation.effects or needed.intersection(equation.outvars):
+            step = matcher.match(equation) or Step(equation.primitive.name, equation.params, equation.invars, equation)
+            needed.update(x for x in step.inputs if not isinstance(x, Literal))
+            steps.append(step)
+    return steps[::-1]
 
 
 def _literal(literal: Any) -> Value:
@@ -64,15 +86,15 @@ def interpret(batch: Batch, jaxpr: Any, operands: Sequence[Value]) -> list[Value
     def read(variables: Sequence[Any]) -> list[Value]:
         return [_literal(x) if isinstance(x, Literal) else known[x] for x in variables]
 
-    for step in steps_of(jaxpr):
+    for step in _steps_of(jaxpr):
         source = step.equation.source_info
         try:
             with source_info_util.user_context(source.traceback):
                 known.update(zip(step.equation.outvars, apply(batch, step, read(step.inputs)), strict=True))
         except NoRuleError as error:
-            error.primitive = error.primitive or step.name
+            error.primitive = error.primitive or jax_internals.name_of(step.equation)
             # JAX caches the traces of its own functions, with the line of whoever called them first.
             if not error.line and not jax_internals.is_jax_code(jaxpr):
-                error.line = source_info_util.summarize(source)
+                error.line = frames.users_line(jax_internals.stack_of(step.equation))
             raise
     return read(jaxpr.outvars)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -16,7 +17,7 @@ from jragged._vmap import pairs
 from jragged._vmap.batch import SHORT_ROWS, Batch, moved
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.sizes import Shape, Size, is_length, length_axes, unit, without
-from jragged._vmap.values import Value, compute, fully_stored, stored
+from jragged._vmap.values import Clamped, Recipe, Value, compute, fully_stored, stored
 
 Index = Mapping[int, Array]
 """Positions on some axes of a value, among them all its length axes."""
@@ -59,6 +60,12 @@ def filled(batch: Batch, items: Value, found: Value, number: Any) -> Value:
         return jnp.where(flag, item, jnp.asarray(number, item.dtype))
 
     return compute(batch, choose, [found, items], items.shape, items.dtype)
+
+
+def _misread(bad: Array, rows: Array, index: Array, length: Array) -> list[Array]:
+    """JAX has added the length to a negative position. The message gives the one that `f` wrote."""
+    slot, row, position, count = checks.at_first(bad, rows, index, length)
+    return [slot, row, jnp.where(position < 0, position - count, position), count]
 
 
 class Grid:
@@ -116,9 +123,13 @@ class Grid:
         message = (
             "jragged.vmap: f reads or writes position {2} of row {1}, where that axis has {3} items. " + SHORT_ROWS
         )
-        return index + checks.require(
-            bad.any(), IndexError, message, bad, self._rows, index, length, explain=checks.at_first
-        )
+        return index + checks.require(bad.any(), IndexError, message, bad, self._rows, index, length, explain=_misread)
+
+    def checked(self, x: Value, index: Index) -> Index:
+        """`index`, which raises when used unless it lies within the length axes of `x`."""
+        return {
+            axis: self.required(at, x.shape[axis]) if is_length(x.shape[axis]) else at for axis, at in index.items()
+        }
 
     def _valid(self, x: Value, index: Index, where: Any) -> Array:
         inside = [(at >= 0) & (at < self.size(x.shape[axis])) for axis, at in index.items()]
@@ -132,6 +143,20 @@ class Grid:
         flags = lax.expand_dims(valid, [1 + axis for axis in self._whole])
         flag_shape = tuple(1 if axis in self._whole else size for axis, size in enumerate(self._shape))
         return Value(data, self._shape, True, self._axes), Value(flags, flag_shape, True, self._axes)
+
+    def read_checked(self, x: Value, index: Index) -> Value:
+        """The items of `x` at `index`. One that does not exist raises, unless a guard discards it."""
+
+        def clamped(_: Any) -> Clamped:
+            within = {axis: jnp.clip(at, 0, self.size(x.shape[axis]) - 1) for axis, at in index.items()}
+            _, found = self.read(x, index)
+            # One flag for a whole row can be passed on through any step.
+            shape = () if all(size == 1 for size in found.shape) else found.shape
+            outside = ~found.data.reshape(len(found.data), *unit(shape))
+            return Clamped(self.read(x, within)[0], Value(outside, shape, True, found.axes))
+
+        items, _ = self.read(x, self.checked(x, index))
+        return dataclasses.replace(items, recipe=Recipe(clamped)) if length_axes(x.shape) else items
 
     def write(self, x: Value, index: Index, updates: Value, how: str, where: Any = True) -> Value:
         """`x.at[index].<how>(updates)`. Updates out of range, or not flagged `where`, are dropped."""

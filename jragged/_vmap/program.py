@@ -1,9 +1,13 @@
-"""The computation that a traced row function stands for, from `Ragged` arguments to results."""
+"""The computation that a traced row function stands for, from `Ragged` arguments to results.
+
+Each case runs on the whole batch, with the rows of the other cases skipped, and the results are then merged.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,18 +15,22 @@ import jax.numpy as jnp
 from jax import Array
 
 from jragged import _kernels as K
-from jragged._core import checks
+from jragged._core import checks, dtypes
 from jragged._ragged import Ragged, stack_ndim
-from jragged._ragged.broadcast import same_offsets
 from jragged._ragged.capacity import resize
 from jragged._ragged.dispatch import compiled
 from jragged._ragged.structure import map_stack
-from jragged._vmap import sizes
-from jragged._vmap.batch import Batch, moved
+from jragged._vmap import results
+from jragged._vmap.batch import SHORT_ROWS, Batch, moved
+from jragged._vmap.expressions import symbol
+from jragged._vmap.gate import gated
 from jragged._vmap.interpreter import interpret
-from jragged._vmap.results import finish
-from jragged._vmap.tracing import RowFunction
+from jragged._vmap.sizes import Shape, is_length
+from jragged._vmap.tracing.cases import Case, Refused, RowFunction
+from jragged._vmap.tracing.regions import Region
 from jragged._vmap.values import Value
+
+_LONG_ROWS = "If such rows are expected, cut them first, as in x[:, :k], or give f a branch for them."
 
 
 class Plan(NamedTuple):
@@ -31,7 +39,8 @@ class Plan(NamedTuple):
     Attributes:
         sources: For each mapped array, the source of its offsets, or None if it is dense.
         skips: Whether rows shorter than `min_length` are skipped rather than refused.
-        pair_counts: For each result with two length axes, its number of items, if the offsets are concrete.
+        pair_counts: For each case and each of its results with two length axes, the number of items, if the offsets
+            are concrete.
     """
 
     row: RowFunction
@@ -39,7 +48,25 @@ class Plan(NamedTuple):
     min_length: int
     max_length: int | None
     skips: bool
-    pair_counts: tuple[int | None, ...] = ()
+    pair_counts: tuple[tuple[int | None, ...], ...] = ()
+
+    def leaves_out_items(self, case: Case, source: int) -> bool:
+        """Whether a row that `case` skips can have items in this source, so that the others must be moved together."""
+        if self.skips and self.min_length:
+            # With one case and one length, which the checks hold all sources to, the skipped rows are the empty ones.
+            lengths = {length for other in self.row.cases for length in other.region.lengths}
+            if self.min_length > 1 or len(lengths) > 1 or any(not rows.unequal for rows in self.row.refused):
+                return True
+        return any(other.region.lengths[source] != 0 for other in self.row.cases if other is not case)
+
+
+def _rows_in(batch: Batch, region: Region) -> Array:
+    """Which of the active rows are in `region`."""
+    inside = jnp.ones(batch.nrows, bool) if batch.active is None else batch.active
+    for question, holds in region.facts:
+        # Only the sign matters, and a float has it even where an integer would overflow.
+        inside &= question.answer(batch.only(inside).value(question.expression, jnp.float32)) == holds
+    return inside
 
 
 def _require_length(lengths: Array, bad: Array, problem: str) -> Array | int:
@@ -47,57 +74,113 @@ def _require_length(lengths: Array, bad: Array, problem: str) -> Array | int:
     return checks.require(bad.any(), ValueError, message, bad, lengths, explain=checks.at_first)
 
 
-def _checked_offsets(plan: Plan, ragged: Sequence[Ragged]) -> dict[str, Array]:
-    offsets: dict[str, Array] = {}
-    for name, x in zip(plan.row.symbols, ragged, strict=True):
-        offsets[name] = same_offsets("vmap", offsets.get(name, x.offsets), x.offsets)
-    zeros = []
-    for lengths in map(jnp.diff, offsets.values()):
-        if plan.min_length and not plan.skips:
-            problem = f"min_length is {plan.min_length}. Pass fill_value= to skip such rows."
-            zeros.append(_require_length(lengths, lengths < plan.min_length, problem))
-        if plan.max_length is not None:
-            problem = f"max_length is {plan.max_length}. Pass max_length={{1}} or more."
-            zeros.append(_require_length(lengths, lengths > plan.max_length, problem))
-    return {name: functools.reduce(jnp.add, zeros, own) for name, own in offsets.items()}
+def _require_none(batch: Batch, rows: Refused) -> Array | int:
+    """A check that no row is among those that `f` fails on."""
+    if rows.unequal:
+        bad = _rows_in(dataclasses.replace(batch, kept=None), rows.region)
+        lengths = [batch.lengths[name] for name in sorted(rows.unequal)]
+        message = (
+            "jragged.vmap: f needs two arguments to have the same row lengths, but row {0} has {1} items in one and "
+            f"{{2}} in the other. Where they differ, {rows.reason}."
+        )
+    else:
+        bad, lengths = _rows_in(batch, rows.region), list(batch.lengths.values())[:9]
+        counts = " and ".join(f"{{{i + 1}}}" for i in range(len(lengths)))
+        advice = _LONG_ROWS if rows.region.has_longest_rows(batch.max_length) else SHORT_ROWS
+        # A digit in braces would be taken for one of the numbers.
+        reason = rows.reason.replace("{", "{ ")
+        message = f"jragged.vmap: f cannot run on row {{0}}, which has {counts} items: {reason}. {advice}"
+    return checks.require(bad.any(), ValueError, message, bad, *lengths, explain=checks.at_first)
 
 
-def _member(plan: Plan, ragged: Sequence[Ragged], dense: Sequence[Array], constants: Any, fills: Any) -> list[Any]:
-    jaxpr, given = plan.row.trace.jaxpr, _checked_offsets(plan, ragged)
-    lengths = {name: jnp.diff(own) for name, own in given.items()}
-    capacities = {name: x.capacity for name, x in reversed(list(zip(plan.row.symbols, ragged, strict=True)))}
-    kept, offsets = None, given
-    if plan.skips:
-        kept = functools.reduce(jnp.logical_and, [own >= plan.min_length for own in lengths.values()])
-        if plan.min_length > 1 or len(given) > 1:
-            offsets = {name: K.prefix(K.keep(kept, own)) for name, own in lengths.items()}
+def _whole_batch(plan: Plan, ragged: Sequence[Ragged]) -> Batch:
+    """All rows, with lengths and offsets that raise when used if there is one that `f` must not get."""
+    offsets = {symbol(source): x.offsets for source, x in enumerate(ragged)}
+    lengths = {name: jnp.diff(own) for name, own in offsets.items()}
+    long_enough = functools.reduce(jnp.logical_and, [own >= plan.min_length for own in lengths.values()])
     batch = Batch(
         lengths,
         offsets,
-        kept,
+        long_enough if plan.skips else None,
         nrows=ragged[0].nrows,
-        capacities=tuple(capacities.items()),
+        capacities=tuple((symbol(source), x.capacity) for source, x in enumerate(ragged)),
         max_length=plan.max_length,
-        axis_sizes=frozenset(map(str, sizes.axis_sizes(jaxpr))),
     )
+    zeros = [_require_none(batch, rows) for rows in plan.row.refused]
+    for own in lengths.values():
+        if plan.min_length and not plan.skips:
+            problem = f"min_length is {plan.min_length}. Pass fill_value= to skip such rows."
+            zeros.append(_require_length(own, own < plan.min_length, problem))
+        if plan.max_length is not None:
+            problem = f"max_length is {plan.max_length}. Pass max_length={{1}} or more."
+            zeros.append(_require_length(own, own > plan.max_length, problem))
+    if not zeros:
+        return batch
+    offsets = {name: own + sum(zeros) for name, own in offsets.items()}
+    return dataclasses.replace(batch, offsets=offsets, lengths={name: jnp.diff(own) for name, own in offsets.items()})
 
-    def operand(source: int | None, array: Array, shape: Any) -> Value:
-        slots = batch.slots(None if source is None else shape[0])
-        if source is not None:
-            name = plan.row.symbols[source]
-            if offsets is given:
-                array = moved(lambda a: resize(a, slots.capacity), array)
-            else:
-                array = moved(lambda a: K.copy_ranges([a], given[name][:-1], slots.offsets, slots.capacity), array)
-            array = array[:, None]
-        return Value(slots.gated(array), shape, True, () if source is None else (0,))
 
-    supplies: dict[int | None, Iterator[Array]] = {i: iter(x.values.values()) for i, x in enumerate(ragged)}
-    supplies[None] = iter(dense)
-    shapes = [variable.aval.shape for variable in jaxpr.invars[len(constants) :]]
-    operands = [operand(s, next(supplies[s]), shape) for s, shape in zip(plan.sources, shapes, strict=True)]
-    results = interpret(batch, jaxpr, [*(Value(array, array.shape) for array in constants), *operands])
-    return [finish(batch, *parts) for parts in zip(results, fills, plan.pair_counts, strict=True)]
+def _batch_of(plan: Plan, case: Case, whole: Batch) -> Batch:
+    """The batch in which only the rows of `case` have items."""
+    kept = whole.kept if len(plan.row.cases) == 1 else _rows_in(whole, case.region)
+    offsets, capacities = dict(whole.offsets), dict(whole.capacities)
+    for source, length in enumerate(case.region.lengths):
+        name = symbol(source)
+        if kept is not None and plan.leaves_out_items(case, source):
+            offsets[name] = K.prefix(K.keep(kept, whole.lengths[name]))
+        if length == 0:
+            capacities[name] = 0
+    return dataclasses.replace(whole, offsets=offsets, kept=kept, capacities=tuple(capacities.items()))
+
+
+def _rows(batch: Batch, array: Array, offsets: Array, shape: Shape, *, must_move: bool) -> Value:
+    """The value of a ragged argument, whose rows lie in `array` at `offsets` and have `shape` in this case."""
+    if shape[0] == 0:
+        # All rows are the same empty array, so what `f` makes of it is computed once.
+        return Value(array[:0], shape)
+    if not is_length(shape[0]):
+        index = offsets[:-1, None] + K.iota(shape[0])
+        index = index if batch.kept is None else K.keep(batch.kept, index, -1)
+        return Value(moved(lambda a: K.gather(a, index), array), shape, True)
+    slots = batch.slots(shape[0])
+    if must_move:
+        array = moved(lambda a: K.copy_ranges([a], offsets[:-1], slots.offsets, slots.capacity), array)
+    else:
+        array = moved(lambda a: resize(a, slots.capacity), array)
+    return Value(slots.gated(array[:, None]), shape, True, (0,))
+
+
+def _run_case(
+    plan: Plan, case: Case, whole: Batch, arrays: Sequence[Array], constants: Sequence[Array]
+) -> tuple[Batch, list[Value]]:
+    batch, jaxpr = _batch_of(plan, case, whole), case.trace.jaxpr
+    operands = []
+    for array in constants:
+        if len(plan.row.cases) > 1 and dtypes.is_inexact(array.dtype):
+            # The case of the empty rows may well compute NaN. If there are none, no gradient may come from it.
+            array = gated(array, jnp.any(batch.kept))  # type: ignore[arg-type]
+        operands.append(Value(array, array.shape))
+    for source, array, variable in zip(plan.sources, arrays, jaxpr.invars[len(constants) :], strict=True):
+        if source is None:
+            operands.append(Value(batch.slots().gated(array), variable.aval.shape, True))
+        else:
+            offsets, must_move = whole.offsets[symbol(source)], plan.leaves_out_items(case, source)
+            operands.append(_rows(batch, array, offsets, variable.aval.shape, must_move=must_move))
+    return batch, interpret(batch, jaxpr, operands)
+
+
+def _member(plan: Plan, ragged: Sequence[Ragged], dense: Sequence[Array], constants: Any, fills: Any) -> list[Any]:
+    supplies: Mapping[int | None, Iterator[Array]] = {
+        None: iter(dense),
+        **{source: iter(x.values.values()) for source, x in enumerate(ragged)},
+    }
+    arrays, whole = [next(supplies[source]) for source in plan.sources], _whole_batch(plan, ragged)
+    runs = [_run_case(plan, case, whole, arrays, own) for case, own in zip(plan.row.cases, constants, strict=True)]
+    merged = []
+    for i, (form, fill) in enumerate(zip(plan.row.forms, fills, strict=True)):
+        parts = [results.Part(runs[case][0], runs[case][1][i], plan.pair_counts[case][i]) for case in form.givers]
+        merged.append(results.merge(form, parts, fill, whole.kept))
+    return merged
 
 
 def run(ragged: Sequence[Ragged], dense: Sequence[Array], constants: Any, fills: Any, *, op: str, plan: Plan) -> Any:
@@ -106,7 +189,7 @@ def run(ragged: Sequence[Ragged], dense: Sequence[Array], constants: Any, fills:
     Args:
         ragged: For each source of offsets, a record whose fields are its mapped arrays in order.
         dense: The other mapped arrays.
-        constants: What the function closes over.
+        constants: For each case, what it closes over.
         fills: For each result, its fill value or None.
         op: The name for errors.
         plan: The rest.

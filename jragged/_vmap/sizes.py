@@ -1,4 +1,4 @@
-"""Symbolic sizes such as `min(n, 3)`: their value in each row, and a static bound on their total."""
+"""Symbolic sizes such as `min(n, 3)`: the shapes that hold them, and a static bound on their total over the rows."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
-from jax import Array
 from jax.extend.core import subjaxprs
 
 from jragged._core import jax_internals
@@ -19,19 +17,6 @@ Size: TypeAlias = Any
 Shape: TypeAlias = tuple[Size, ...]
 
 is_length = jax.export.is_symbolic_dim
-
-_OPERATIONS: dict[str, Any] = {
-    "Add": jnp.add,
-    "Sub": jnp.subtract,
-    "Mult": jnp.multiply,
-    "Pow": jnp.power,
-    "USub": jnp.negative,
-    "min": jnp.minimum,
-    "max": jnp.maximum,
-    # JAX assumes that lengths are positive, so it may divide by that of an empty row.
-    "floordiv": lambda a, b: a // jnp.where(b == 0, 1, b),
-    "mod": lambda a, b: a % jnp.where(b == 0, 1, b),
-}
 
 
 def length_axes(shape: Shape) -> list[int]:
@@ -55,22 +40,11 @@ def replaced(shape: Sequence[Size], axis: int, size: Size) -> Shape:
 
 
 def axis_sizes(jaxpr: Any) -> Iterator[Size]:
-    """The symbolic sizes of the arrays in `jaxpr`, at any depth."""
+    """The sizes of the arrays in `jaxpr`, at any depth."""
     for variable in [*jaxpr.invars, *(out for equation in jaxpr.eqns for out in equation.outvars)]:
-        yield from filter(is_length, getattr(variable.aval, "shape", ()))
+        yield from getattr(variable.aval, "shape", ())
     for inner in subjaxprs(jaxpr):
         yield from axis_sizes(inner)
-
-
-def evaluate(size: Size, lengths: Mapping[str, Array]) -> Any:
-    """`size` for each row, or an int. It may be negative for an empty row."""
-
-    def walk(node: Any) -> Any:
-        if isinstance(node, tuple):
-            return _OPERATIONS[node[0]](*map(walk, node[1:]))
-        return lengths[node] if isinstance(node, str) else node
-
-    return walk(jax_internals.expression_of(size)).astype(jnp.int32) if is_length(size) else int(size)
 
 
 def total_bound(size: Size, totals: Mapping[str, int], nrows: int) -> int:

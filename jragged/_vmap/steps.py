@@ -1,17 +1,25 @@
-"""A jaxpr as a list of steps, with each softmax made one step and dead code left out."""
+"""One step of a row function: an equation of its jaxpr, or a few that were recognised as one operation."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import jaxprs_in_params
 
 from jragged._core import jax_internals, lowering
-from jragged._vmap.sizes import Shape, is_length, length_axes
+from jragged._vmap.sizes import is_length, length_axes
+
+ELEMENTWISE = """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj
+    convert_element_type copy cos cosh digamma div eq eq_to erf erf_inv erfc exp exp2 expm1 floor ge gt igamma
+    igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 logistic lt lt_to max min mul mulhi
+    name ne neg nextafter not one_minus_square or polygamma population_count pow random_clone random_fold_in
+    random_gamma_grad real reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh threefry2x32 xor
+    zeta acospi asinpi atan2pi atanpi cospi exp2m1 fma fmuladd log2p1 polynomial sinpi tanpi
+""".split()  # noqa: SIM905
 
 
 class Step(NamedTuple):
@@ -57,91 +65,3 @@ def uses_length(equation: Any) -> bool:
         or any(map(is_length, equation.params.values()))
         or any(uses_length(inner) for jaxpr in jaxprs_in_params(equation.params) for inner in jaxpr.eqns)
     )
-
-
-class _View(NamedTuple):
-    """A variable, and for each axis of something made from it, the variable's axis that it follows, if any."""
-
-    variable: Any
-    axes: tuple[int | None, ...]
-
-    def of(self, variable: Any, to: Mapping[int, int]) -> _View:
-        return _View(variable, tuple(None if axis is None else to.get(axis) for axis in self.axes))
-
-
-def _whole(variable: Any) -> _View:
-    return _View(variable, tuple(range(variable.aval.ndim)))
-
-
-class _Matcher:
-    """Recognises `jax.nn.softmax` and `log_softmax` along a length axis, also as `jax.vmap` has rearranged them."""
-
-    def __init__(self, jaxpr: Any) -> None:
-        self._makers = {out: equation for equation in jaxpr.eqns for out in equation.outvars}
-
-    def _maker(self, variable: Any, *names: str) -> Any:
-        equation = None if isinstance(variable, Literal) else self._makers.get(variable)
-        return equation if equation is not None and equation.primitive.name in names else None
-
-    def _before(self, view: _View, *names: str) -> _View:
-        """`view` traced back through transposes and through any of these primitives."""
-        while equation := self._maker(view.variable, "transpose", *names):
-            name, first, source = equation.primitive.name, equation.invars[0], equation.invars[-1]
-            if name == "max" and not (isinstance(first, Literal) and np.all(first.val == -np.inf)):
-                break
-            to = dict(enumerate(equation.params.get("permutation", range(source.aval.ndim))))
-            if name == "broadcast_in_dim":
-                to = {int(new): old for old, new in enumerate(equation.params["broadcast_dimensions"])}
-            view = view.of(source, to)
-        return view
-
-    def _input(self, view: _View, name: str) -> _View | None:
-        """The operand of the elementwise `name` that gave `view`."""
-        equation = self._maker((view := self._before(view)).variable, name)
-        return equation and self._before(_View(equation.invars[0], view.axes))
-
-    def _reduction(self, view: _View, name: str, shape: Shape, *skipped: str) -> tuple[_View, int] | None:
-        """If `view` is a reduction over one axis of an array of `shape`, broadcast back: its operand, and that axis."""
-        view = self._before(view._replace(axes=view.axes or (None,) * len(shape)), "broadcast_in_dim", *skipped)
-        equation = self._maker(view.variable, name)
-        if equation is None or len(equation.params["axes"]) != 1 or view.axes.count(None) != 1:
-            return None
-        gone, axis = int(equation.params["axes"][0]), view.axes.index(None)
-        axes = tuple(gone if own is None else own + (own >= gone) for own in view.axes)
-        return self._before(_View(equation.invars[0], axes)), axis
-
-    def match(self, equation: Any) -> Step | None:
-        """The step that stands for `equation` and what leads up to it, if that is a softmax."""
-        if equation.primitive.name not in ("div", "sub"):
-            return None
-        log, out, (top, bottom) = equation.primitive.name == "sub", equation.outvars[0].aval, equation.invars
-        shifted = _whole(top) if log else self._input(_whole(top), "exp")
-        total = self._input(_whole(bottom), "log") if log else _whole(bottom)
-        if (
-            not shifted
-            or not total
-            or shifted != _whole(shifted.variable)
-            or not jnp.issubdtype(out.dtype, np.floating)
-        ):
-            return None
-        summed, difference = self._reduction(total, "reduce_sum", out.shape), self._maker(shifted.variable, "sub")
-        if not summed or not difference or self._input(summed[0], "exp") != shifted:
-            return None
-        (x, shift), axis = difference.invars, summed[1]
-        # Softmax does not depend on its shift, so neither does its gradient.
-        peak = self._reduction(_whole(shift), "reduce_max", out.shape, "stop_gradient", "max")
-        if x.aval.shape == out.shape and is_length(out.shape[axis]) and peak == (self._before(_whole(x)), axis):
-            return Step("softmax", {"axis": axis, "log": log}, [x], equation)
-        return None
-
-
-def steps_of(jaxpr: Any) -> list[Step]:
-    """The steps that the results and effects of `jaxpr` need, in order."""
-    matcher, steps = _Matcher(jaxpr), []
-    needed = {out for out in jaxpr.outvars if not isinstance(out, Literal)}
-    for equation in reversed(jaxpr.eqns):
-        if equation.effects or needed.intersection(equation.outvars):
-            step = matcher.match(equation) or Step(equation.primitive.name, equation.params, equation.invars, equation)
-            needed.update(x for x in step.inputs if not isinstance(x, Literal))
-            steps.append(step)
-    return steps[::-1]

@@ -42,6 +42,20 @@ class Type(NamedTuple):
     dtype: Any
 
 
+class Clamped(NamedTuple):
+    """A value whose reads were clamped to their rows, and flags for the elements that this may have changed."""
+
+    value: Value
+    outside: Value | None
+
+
+class Recipe(NamedTuple):
+    """How to compute a value again as a `Clamped`, `depth` steps after a read. See `guards`."""
+
+    follow: Callable[[dict[Value, Clamped]], Clamped]
+    depth: int = 0
+
+
 class Formula(NamedTuple):
     """How to compute one pair of items of a value that is too large to store."""
 
@@ -66,6 +80,7 @@ class Value:
     Attributes:
         axes: The length axes along which it varies. It is constant along any other, at no cost.
         hint: What else is known about it, for rules that have a faster way.
+        recipe: It has one if it comes from a read that raises when it falls outside the row.
     """
 
     data: Any
@@ -73,6 +88,7 @@ class Value:
     mapped: bool = False
     axes: tuple[int, ...] = ()
     hint: Any = None
+    recipe: Recipe | None = None
 
     @property
     def dtype(self) -> Any:

@@ -88,11 +88,10 @@ def test_rows_are_sealed():
     ("f", "error", "text"),
     [
         (lambda r: r[-1], IndexError, "position -1 of row 1, where that axis has 0 items"),
-        (lambda r: r[:1], IndexError, "row 1"),
         (lambda r: r[r.argmax()], IndexError, "row 1"),
         (lambda r: lax.cond(r.sum() > 0, lambda: r[1], lambda: 0.0), IndexError, "position 1 of row 3"),
-        (lambda r: jnp.concatenate([jnp.zeros(1), r[:-1]]), ValueError, "row 1 is too short"),
-        (lambda r: jnp.pad(r[1:], (1, 0)), ValueError, "row 1 is too short"),
+        (lambda r: jnp.where(r.sum() > 0, r[1], 0.0), IndexError, "outside row 3"),
+        (lambda r: jnp.zeros(r.shape[0] - 1), ValueError, "row 1, which has 0 items"),
     ],
 )
 def test_rows_shorter_than_f_assumes_raise(x, f, error, text):
@@ -154,9 +153,6 @@ def test_no_rule_names_the_primitive_the_line_and_the_way_out(x, f, text):
 @pytest.mark.parametrize(
     ("call", "error", "text"),
     [
-        (lambda x: jrg.vmap(lambda r: r.sum() / len(r))(x), TypeError, r"row.shape\[0\] instead of len\(row\)"),
-        (lambda x: jrg.vmap(lambda r: sum(r))(x), TypeError, "lax.scan"),
-        (lambda x: jrg.vmap(lambda r: r if r.shape[0] > 2 else -r)(x), TypeError, "min_length="),
         (lambda x: jrg.vmap(x), TypeError, "f must be a function"),
         (lambda x: jrg.vmap(jnp.sum, 1), ValueError, "only 0 and None"),
         (lambda x: jrg.vmap(jnp.sum, (0, 0))(x), ValueError, "does not match the 1 positional"),

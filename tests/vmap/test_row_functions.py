@@ -124,9 +124,9 @@ CASES = {
     "second diff": Case(lambda p, r: jnp.diff(r * p["s"], 2), "v", least=3),
     "positions": Case(lambda p, r: r * positions(r) * p["s"] / r.shape[0], "v"),
     "single items": Case(
-        lambda p, r: (r[-1] * p["b"], r[0, 1], r[r[:, 0].argmax()], r[:1], r[jnp.asarray(r.shape[0] // 2)]), least=1
+        lambda p, r: (r[-1] * p["b"], r[0, 1], r[r[:, 0].argmax()], r[:1], r[r.shape[0] // 2]), least=1
     ),
-    "slices": Case(lambda p, r: (r[:3] * p["b"], r[2:], r[-2:, 1:], r[::2], r[1:-1]), vanishes=True),
+    "slices": Case(lambda p, r: (r[:3] * p["b"], r[2:], r[-2:, 1:], r[::2], r[1:-1])),
     "index arrays": Case(lambda p, r, ids: (r[ids % r.shape[0]], r[jnp.array([0, -1])], r[positions(r), ids]), "mi", 1),
     "index modes": Case(lambda p, r, ids: (jnp.take(r, ids, fill_value=3), jnp.take(r, ids, mode="clip")), "vi", 1),
     "dynamic slice": Case(lambda p, r: lax.dynamic_slice(r, (r[:, 0].argmax() + 2, 1), (2, 2)), least=2),
@@ -135,8 +135,8 @@ CASES = {
     ),
     "histogram": Case(lambda p, r, ids: jax.ops.segment_sum(r * p["b"], ids, 3), "mi"),
     "concatenate": Case(lambda p, r, o, d: jnp.concatenate([p["b"][None], r, o, jnp.stack([d, -d])]), "mod"),
-    "shift": Case(lambda p, r: jnp.concatenate([p["b"][None], r[:-1]]) - r, least=1),
-    "pad": Case(lambda p, r: (jnp.pad(r, (2, 1)), lax.pad(r, p["s"], [(0, 1, 1)])), "v", least=1),
+    "shift": Case(lambda p, r: jnp.concatenate([p["b"][None], r[:-1]]) - r),
+    "pad": Case(lambda p, r: (jnp.pad(r, (2, 1)), lax.pad(r, p["s"], [(0, 1, 1)])), "v"),
     "pad to a fixed size": Case(lambda p, r: jnp.pad(r[:3], (0, 3 - r[:3].shape[0])), "v", least=1),
     "flatten and repeat": Case(lambda p, r: (r.ravel(), r.T.ravel(), jnp.repeat(r, 2, 0), jnp.tile(r, (2, 1)))),
     "convolution": Case(lambda p, r: convolve(p, r, "SAME"), least=1),
@@ -188,10 +188,10 @@ CASES = {
 }
 
 
-# An eager call compiles the same program once more, which for loops and tiles is slow.
-JIT_ONLY = set(list(CASES)[list(CASES).index("scan") :]) - {"pair distances", "cross-attention"}
+# An eager call compiles the same program once more, so only a case of each kind is run both ways.
+EAGER = {"pytree result", "custom_vjp", "sums", "slices", "concatenate", "dropout", "pair distances", "cross-attention"}
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_matches_a_loop(name):
-    check(CASES[name], eager=name not in JIT_ONLY)
+    check(CASES[name], eager=name in EAGER)

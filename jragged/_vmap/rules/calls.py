@@ -9,15 +9,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import InconclusiveDimensionOperation, jaxprs_in_params
 
 from jragged import _kernels as K
 from jragged._core import dtypes, jax_internals
 from jragged._vmap.batch import Batch
+from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter import interpret, rule
-from jragged._vmap.rules.elementwise import ELEMENTWISE
 from jragged._vmap.sizes import length_axes
-from jragged._vmap.steps import Step
+from jragged._vmap.steps import ELEMENTWISE, Step
+from jragged._vmap.tracing.lengths import Undecided
 from jragged._vmap.values import Value, fully_stored, local, slots_of, varying
 
 _CUSTOM = "custom_jvp_call", "custom_vjp_call"
@@ -33,6 +34,26 @@ def _call(batch: Batch, step: Step, *operands: Value) -> list[Value]:
     if jax_internals.is_quantile(body):
         batch = dataclasses.replace(batch, in_quantile=True)
     return interpret(batch, body, operands)
+
+
+def _traced(function: Callable[..., Any], types: Sequence[Any]) -> Any:
+    """The jaxpr of code that an equation holds for later. The search rehearsed first derivatives only."""
+    try:
+        return jax.make_jaxpr(function)(*types)
+    except Undecided:
+        raise NoRuleError("a higher derivative of it depends on the length in a way that the first does not") from None
+
+
+@rule(jax_internals.COMPOSITE)
+def _composite(batch: Batch, step: Step, *operands: Value) -> list[Value]:
+    expansion = jax_internals.expansion(step.equation)
+    if expansion is None:
+        raise NoRuleError
+    try:
+        jaxpr = _traced(expansion, [x.aval for x in step.inputs])
+    except (TypeError, ValueError, InconclusiveDimensionOperation) as error:
+        raise NoRuleError("JAX computes it only for arrays whose length is a Python int") from error
+    return interpret(batch, jaxpr, operands)
 
 
 @rule("remat2", "checkpoint", always=True)
@@ -75,7 +96,7 @@ class _Custom:
         self._smooth = _smooth(step.results)
 
     def _run(self, batch: Batch, function: Callable[..., Any], types: Sequence[Any], *operands: Value) -> list[Value]:
-        jaxpr = jax.make_jaxpr(function)(*self._inputs, *types)
+        jaxpr = _traced(function, [*self._inputs, *types])
         return [self._settle(batch, x) for x in interpret(batch, jaxpr, operands)]
 
     def _of_moving(self, primals: Sequence[Array]) -> Callable[..., Any]:

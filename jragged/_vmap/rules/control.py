@@ -17,7 +17,7 @@ from jragged._vmap.interpreter import interpret, rule
 from jragged._vmap.recurrence import scan_along_rows
 from jragged._vmap.sizes import is_length
 from jragged._vmap.steps import Step
-from jragged._vmap.values import Value, compute, fully_stored, slots_of, varying
+from jragged._vmap.values import Constant, Value, compute, fully_stored, slots_of, varying
 
 
 def _select(batch: Batch, index: Value, cases: Sequence[Value]) -> Value:
@@ -49,6 +49,8 @@ def _cond(batch: Batch, step: Step, index: Value, *operands: Value) -> list[Valu
     if platforms is not None:
         by_name = {name: function for function, names in zip(functions, platforms, strict=True) for name in names}
         return lax.platform_dependent(**by_name)
+    if isinstance(index.hint, Constant):
+        return interpret(batch, branches[int(index.hint.number)], operands)
     if not index.mapped:
         return lax.switch(index.data, functions)
     results = []
@@ -76,7 +78,8 @@ def _like(batch: Batch, values: Sequence[Value], carry: Sequence[Value]) -> list
 
 def _start(batch: Batch, carry: Sequence[Value], operands: Sequence[Value]) -> list[Value]:
     stored_operands = [x for x in operands if not x.is_pairwise]
-    return [varying(x, (batch, stored_operands)) if x.mapped else x for x in carry]
+    shared = [x for x in stored_operands if not x.mapped]
+    return [varying(x, (batch, stored_operands) if x.mapped else shared) for x in carry]
 
 
 @rule("while", always=True)

@@ -3,25 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 
-from jragged._core import lowering
+from jragged._core import dtypes, jax_internals, lowering
 from jragged._vmap.batch import Batch
 from jragged._vmap.interpreter import rule
-from jragged._vmap.steps import Step
+from jragged._vmap.steps import ELEMENTWISE, Step
 from jragged._vmap.values import Value, compute, local, positions
-
-ELEMENTWISE = """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj
-    convert_element_type copy cos cosh digamma div eq eq_to erf erf_inv erfc exp exp2 expm1 floor ge gt igamma
-    igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 logistic lt lt_to max min mul mulhi
-    name ne neg nextafter not one_minus_square or polygamma population_count pow random_clone random_fold_in
-    random_gamma_grad real reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left
-    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh threefry2x32 xor
-    zeta
-""".split()  # noqa: SIM905
 
 
 # The last four add or remove a trailing axis, which leaves the others where they are.
@@ -51,12 +42,24 @@ def _iota(batch: Batch, step: Step) -> Value:
     )
 
 
+class _Counted(NamedTuple):
+    """The hint of an integer that is an expression in the lengths."""
+
+    expression: jax_internals.Expression
+
+
 @rule("dim_as_value")
 def _size(batch: Batch, step: Step) -> Value:
-    size = batch.size(step.params["dim"])
-    # JAX takes n - 1 for the size of row[1:], which in an empty row is 0 and not -1.
-    size = jnp.maximum(size, 0) if str(step.params["dim"]) in batch.axis_sizes else size
-    return Value(size.astype(step.dtype), (), True)
+    expression = jax_internals.expression_of(step.params["dim"])
+    return Value(batch.value(expression, step.dtype), (), True, hint=_Counted(expression))
+
+
+@rule("convert_element_type", always=True)
+def _convert(batch: Batch, step: Step, x: Value) -> Value | list[Value]:
+    """JAX makes a size into an int32 on its way to a float. Here it skips the int32, in which it may not fit."""
+    if isinstance(x.hint, _Counted) and not x.shape and dtypes.is_inexact(step.dtype):
+        return Value(batch.value(x.hint.expression, step.dtype), (), True)
+    return local(batch, step.bind, [x], step.results)
 
 
 @rule("empty")

@@ -1,7 +1,7 @@
 """Gathers, scatters and dynamic slices.
 
-Where JAX promises or clamps an index on a length axis without being asked to, one out of range raises. An explicit
-`mode` of `"clip"`, `"fill"` or `"drop"` keeps its meaning.
+An index that is out of range on a length axis raises, unless a guard discards the item (see `guards`). An explicit
+`mode` of `"clip"`, `"fill"` or `"drop"` keeps its meaning, and `lax.dynamic_slice` moves its window inside, as in JAX.
 """
 
 from __future__ import annotations
@@ -18,7 +18,8 @@ from jragged._vmap.batch import Batch
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter import rule
 from jragged._vmap.lookup import Grid, filled
-from jragged._vmap.rules.slicing import changed_axes, grid_over, window
+from jragged._vmap.rules.shapes import reshaped
+from jragged._vmap.rules.slicing import changed_axes, corner, grid_over, is_corner, window
 from jragged._vmap.sizes import Shape, is_length, length_axes, replaced, unit
 from jragged._vmap.steps import Step
 from jragged._vmap.values import Value, local, stored
@@ -55,8 +56,6 @@ def _address(
         elif mode == Mode.CLIP or not is_length(x.shape[axis]):
             start = jnp.maximum(jnp.minimum(start, last), 0)
         index[axis] = start + grid.position(windows[axis]) if axis in windows else start
-        if mode != Mode.FILL_OR_DROP and is_length(x.shape[axis]):
-            index[axis] = grid.required(index[axis], x.shape[axis])
     return grid, index, where
 
 
@@ -77,48 +76,54 @@ def _gather(batch: Batch, step: Step, x: Value, indices: Value) -> Value | list[
     if not cut and not (x.mapped and not x.axes and indices.axes and not indices.is_pairwise):
         bind = step.with_params(slice_sizes=unit(sizes), indices_are_sorted=False, unique_indices=False).bind
         return local(batch, bind, [x, indices], step.results, [to, listed], linear=True)
+    if is_corner(x, sizes) and len(indices.shape) == 1 and not length_axes(indices.shape) and mode != Mode.FILL_OR_DROP:
+        starts = [Value(jnp.int32(0), ())] * len(x.shape)
+        for i, axis in enumerate(spec.start_index_map):
+            starts[axis] = Value(indices.data[..., i], (), indices.mapped)
+        return reshaped(batch, corner(batch, x, starts, tuple(sizes)), step.shape)
     if indices.shape == (1,) and mode == Mode.PROMISE_IN_BOUNDS and not spec.collapsed_slice_dims:
         [axis] = spec.start_index_map
         if is_length(x.shape[axis]) and replaced(x.shape, axis, sizes[axis]) == tuple(sizes):
             return window(batch, x, axis, _per_row(batch, indices), sizes[axis])
     numbers = spec.offset_dims, spec.collapsed_slice_dims, spec.start_index_map, x_heads, index_heads
     grid, index, where = _address(batch, x, indices, step.shape, numbers, mode)
-    items, found = grid.read(x, index, where)
     if mode != Mode.FILL_OR_DROP:
-        return items
-    return filled(batch, items, found, fill)
+        return grid.read_checked(x, index)
+    return filled(batch, *grid.read(x, index, where), fill)
 
 
 @rule(*_SCATTERS)
 def _scatter(batch: Batch, step: Step, x: Value, indices: Value, updates: Value) -> Value:
     if step.name == "scatter" and jax_internals.applies_a_function(step.params):
         raise NoRuleError("x.at[...].apply is not supported")
-    grid, index, where = _address(
-        batch, x, indices, updates.shape, step.params["dimension_numbers"], step.params["mode"]
-    )
+    mode = step.params["mode"]
+    grid, index, where = _address(batch, x, indices, updates.shape, step.params["dimension_numbers"], mode)
+    index = index if mode == Mode.FILL_OR_DROP else dict(grid.checked(x, index))
     return grid.write(x, index, updates, _SCATTERS[step.name], where)
 
 
-def _box(batch: Batch, x: Value, starts: Sequence[Value], shape: Shape) -> tuple[Grid, Mapping[int, Array]]:
+def _box(
+    batch: Batch, x: Value, starts: Sequence[Value], shape: Shape, *, clamps: bool
+) -> tuple[Grid, Mapping[int, Array]]:
     """The positions in `x` of a dynamic slice of `shape`."""
     axes = [axis for axis, size in enumerate(shape) if size != x.shape[axis]]
     grid, index = grid_over(batch, x, shape, axes)
     for axis in axes:
         start = grid.load(starts[axis])
-        # `row[i]` arrives as a slice of one item, and must not be clamped.
-        if shape[axis] != 1 or not is_length(x.shape[axis]):
+        if clamps or shape[axis] != 1 or not is_length(x.shape[axis]):
             start = jnp.maximum(jnp.minimum(start, grid.size(x.shape[axis] - shape[axis])), 0)
         index[axis] += start
-        if is_length(x.shape[axis]) or is_length(shape[axis]):
-            index[axis] = grid.required(index[axis], x.shape[axis])
     return grid, index
 
 
 @rule("dynamic_slice", always=True)
 def _dynamic_slice(batch: Batch, step: Step, x: Value, *starts: Value) -> Value | list[Value]:
+    if is_corner(x, step.shape):
+        return corner(batch, x, starts, step.shape)
     if changed_axes(x.shape, step.shape):
-        grid, index = _box(batch, x, starts, step.shape)
-        return grid.read(x, index)[0]
+        # `row[i]` arrives as a slice of one item too, and must not be clamped.
+        grid, index = _box(batch, x, starts, step.shape, clamps=not jax_internals.comes_from_indexing(step.equation))
+        return grid.read_checked(x, index)
     bind = step.with_params(slice_sizes=unit(step.shape)).bind
     return local(batch, bind, [x, *_without_lengths(x, starts)], step.results, linear=True)
 
@@ -126,8 +131,8 @@ def _dynamic_slice(batch: Batch, step: Step, x: Value, *starts: Value) -> Value 
 @rule("dynamic_update_slice")
 def _dynamic_update(batch: Batch, step: Step, x: Value, updates: Value, *starts: Value) -> Value | list[Value]:
     if changed_axes(x.shape, updates.shape):
-        grid, index = _box(batch, x, starts, updates.shape)
-        return grid.write(x, index, updates, "set")
+        grid, index = _box(batch, x, starts, updates.shape, clamps=True)
+        return grid.write(x, grid.checked(x, index), updates, "set")
     return local(batch, step.bind, [x, updates, *_without_lengths(x, starts)], step.results)
 
 

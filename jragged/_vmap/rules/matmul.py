@@ -14,8 +14,8 @@ from jragged._core import dtypes, lowering
 from jragged._vmap import pairs
 from jragged._vmap.batch import Batch
 from jragged._vmap.errors import NoRuleError
-from jragged._vmap.hints import Labels, Scores
 from jragged._vmap.interpreter import rule
+from jragged._vmap.patterns.attention import Labels, Scores
 from jragged._vmap.rules.reductions import reduced
 from jragged._vmap.sizes import is_length, unit
 from jragged._vmap.steps import Step

@@ -11,9 +11,9 @@ from jax import Array, lax
 from jragged import _kernels as K
 from jragged._vmap.batch import Batch
 from jragged._vmap.errors import NoRuleError
-from jragged._vmap.hints import Scores
 from jragged._vmap.interpreter import rule
 from jragged._vmap.pairs import Reducer
+from jragged._vmap.patterns.attention import Scores
 from jragged._vmap.rules.shapes import after_removing, reshaped
 from jragged._vmap.sizes import is_length, replaced, unit, without
 from jragged._vmap.steps import Step

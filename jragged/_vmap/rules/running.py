@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jragged import _kernels as K
+from jragged._core import dtypes
 from jragged._vmap.batch import Batch
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter import rule
@@ -21,12 +24,50 @@ def _running_logsumexp(values: Array, offsets: Array) -> Array:
     return K.scan_from_heads(jnp.logaddexp, K.keep_live(values, offsets[-1]), K.head_flags(offsets, len(values)))
 
 
+def _scan_as_a_tree(combine: Callable[[Array, Array], Array], values: Array, offsets: Array) -> Array:
+    """A scan that groups each row's items as `lax.associative_scan` does.
+
+    That combines blocks of 2, 4, 8 and more items into their last slots, and then the blocks into prefixes. Which
+    slots meet depends only on their positions, so all rows can take each step together.
+    """
+    counts = K.keep_live(K.positions(offsets, len(values)) + 1, offsets[-1], -1)
+    widths = [2**level for level in range(max(len(values) - 1, 0).bit_length())]
+    ends_a_block = [(width, counts % (2 * width) == 0) for width in widths]
+    follows_a_prefix = [(width, counts % (2 * width) == width) for width in reversed(widths)]
+    for width, flags in ends_a_block + follows_a_prefix:
+        meets = K.column(flags & (counts > width), values)
+        # The inner `where` keeps a NaN in one row out of the gradient of the row before it.
+        earlier = jnp.where(meets, jnp.roll(values, width, axis=0), 0)
+        values = jnp.where(meets, combine(earlier, values), values)
+    return values
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _running_extreme(values: Array, offsets: Array, op: str) -> Array:
+    return K.scan(values, offsets, op=op)
+
+
+@_running_extreme.defjvp
+def _share_among_ties(op: str, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """JAX halves the gradient at each tie in the tree of its scan, so only the same tree gives the same shares."""
+    values, offsets = primals
+
+    def scan(values: Array) -> Array:
+        return _scan_as_a_tree(getattr(lax, op), K.keep_live(values, offsets[-1]), offsets)
+
+    return _running_extreme(values, offsets, op), jax.jvp(scan, (values,), tangents[:1])[1]
+
+
 @rule("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
 def _cumulative(batch: Batch, step: Step, x: Value) -> Value | list[Value]:
     axis, op = step.params["axis"], step.name.removeprefix("cum")
     if not is_length(x.shape[axis]):
         return local(batch, step.bind, [x], step.results)
-    scan = _running_logsumexp if op == "logsumexp" else functools.partial(K.scan, op=op)
+    scan: Callable[[Array, Array], Array] = functools.partial(K.scan, op=op)
+    if op == "logsumexp":
+        scan = _running_logsumexp
+    elif op in ("max", "min") and dtypes.is_inexact(x.dtype):
+        scan = functools.partial(_running_extreme, op=op)
     arrays = stored(batch, x, axis).data, batch.slots(x.shape[axis]).offsets
     return Value(K.mirrored(scan, *arrays) if step.params["reverse"] else scan(*arrays), x.shape, True, (axis,))
 

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from jragged import _kernels as K
 from jragged._vmap.batch import Batch, moved
@@ -15,7 +16,7 @@ from jragged._vmap.interpreter import rule
 from jragged._vmap.lookup import Grid
 from jragged._vmap.sizes import Shape, is_length, length_axes, replaced, unit
 from jragged._vmap.steps import Step
-from jragged._vmap.values import Type, Value, compute, local, stored
+from jragged._vmap.values import Type, Value, compute, local, positions, stored
 
 
 def changed_axes(old: Shape, new: Shape) -> list[int]:
@@ -46,7 +47,35 @@ def window(batch: Batch, x: Value, axis: int, starts: Array, size: Any, stride: 
     return Value(data, shape, True, x.axes)
 
 
+def is_corner(x: Value, shape: Shape) -> bool:
+    """Whether a slice of `shape` has two length axes where `x` has none, as `table[:n, :n]` does."""
+    return not length_axes(x.shape) and len(length_axes(shape)) == 2
+
+
+def corner(batch: Batch, x: Value, starts: Sequence[Value], shape: Shape) -> Value:
+    """Such a slice from the scalars `starts`. It is never stored: each pair of positions looks its own item up."""
+    index = []
+    for axis, (start, size) in enumerate(zip(starts, shape, strict=True)):
+        last = (
+            Value(batch.size(x.shape[axis] - size), (), True)
+            if is_length(size)
+            else Value(x.shape[axis] - np.int32(size), ())
+        )
+        at = compute(batch, lambda start, last: jnp.clip(start, 0, last), [start, last], (), jnp.int32)
+        if is_length(size):
+            steps = positions(batch, shape, axis)
+            at = compute(batch, jnp.add, [at, steps], steps.shape, jnp.int32)
+        index.append(at)
+
+    def look_up(table: Array, *index: Array) -> list[Array]:
+        return [lax.dynamic_slice(table, [at.reshape(()) for at in index], unit(shape))]
+
+    return local(batch, look_up, [x, *index], [Type(shape, x.dtype)], linear=True)[0]
+
+
 def _sliced(batch: Batch, x: Value, starts: Sequence[Any], shape: Shape, strides: Sequence[int]) -> Value:
+    if is_corner(x, shape) and set(strides) == {1}:
+        return corner(batch, x, [Value(batch.size(start), (), True) for start in starts], shape)
     moving = {*changed_axes(x.shape, shape), *length_axes(tuple(starts))}
     cut = tuple(
         slice(None) if axis in moving or is_length(size) else slice(start, start + size * stride, stride)
@@ -83,24 +112,20 @@ def _reverse(batch: Batch, step: Step, x: Value) -> Value:
     return x
 
 
-def _require_sizes_add_up(batch: Batch, parts: Sequence[Any], what: str) -> Array | int:
-    """JAX took a size such as `n - 1` at its word, which fails where it is negative and the total is not."""
-    total = sum(batch.counts(part) for part in parts)
-    return batch.require_long_enough(batch.counts(sum(parts)) != total, what)
-
-
-@rule("pad")
+@rule("pad", always=True)
 def _pad(batch: Batch, step: Step, x: Value, filler: Value) -> Value | list[Value]:
+    if 0 in unit(x.shape):
+        # JAX cannot differentiate by the filler alone, and the case of the empty rows often has a constant here.
+        return compute(batch, lambda value: value, [filler], step.shape, step.dtype)
     config = step.params["padding_config"]
     axes = [axis for axis, widths in enumerate(config) if any(width != 0 for width in widths)]
     if not any(is_length(size) for axis in axes for size in (x.shape[axis], *config[axis])):
         return local(batch, step.bind, [x, filler], step.results)
     (grid, index), on_item = grid_over(batch, x, step.shape, axes), jnp.bool_(True)
     for axis in axes:
-        low, high, between = config[axis]
-        short = (batch.size(x.shape[axis]) < 0) & (batch.size(low + high) > 0)
+        low, _, between = config[axis]
         index[axis], gap = jnp.divmod(index[axis] - grid.size(low), between + 1)
-        on_item &= gap == batch.require_long_enough(short, "the padding of a slice")
+        on_item &= gap == 0
     items, found = grid.read(x, index, on_item)
     return compute(batch, jnp.where, [found, items, filler], step.shape, step.dtype)
 
@@ -124,12 +149,9 @@ def _concatenate(batch: Batch, step: Step, *xs: Value) -> Value | list[Value]:
     bases = itertools.accumulate(map(len, buffers), initial=0)
     firsts = jnp.stack([base + start for base, start in zip(bases, starts, strict=False)], axis=1)
     counts = jnp.stack([batch.counts(part) for part in parts], axis=1)
-    # A row that fails the check but takes another branch must not push the later rows along.
-    counts = K.keep(counts.sum(1) == batch.counts(total), counts)
     slots = batch.slots(total) if is_length(total) else None
     heads = K.iota(batch.nrows + 1) * total if slots is None else slots.offsets
     offsets = jnp.append(heads[:-1, None] + jnp.cumsum(counts, 1, jnp.int32) - counts, heads[-1])
-    firsts += _require_sizes_add_up(batch, parts, "the concatenation of a slice")
     capacity = batch.nrows * total if slots is None else slots.capacity
     data = K.copy_ranges(buffers, firsts.ravel(), offsets, capacity, counts=counts.ravel())
     if slots is not None:
