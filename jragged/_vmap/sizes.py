@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -50,7 +51,7 @@ def axis_sizes(jaxpr: Any) -> Iterator[Size]:
 def total_bound(size: Size, totals: Mapping[str, int], nrows: int) -> int:
     """A number that the sum of `max(size, 0)` over the rows cannot pass, given such `totals` for the lengths."""
 
-    def walk(node: Any) -> tuple[int, int]:
+    def walk(node: Any) -> tuple[float, float]:
         """Bounds on the sums of the positive and of the negative parts."""
         if not isinstance(node, tuple):
             return (totals[node], 0) if isinstance(node, str) else (node * nrows, 0)
@@ -71,11 +72,15 @@ def total_bound(size: Size, totals: Mapping[str, int], nrows: int) -> int:
             case ("Mult", ("USub", int(factor)), _):
                 return factor * other_low, factor * other_high
             case ("floordiv", _, int(divisor)):
-                return high // divisor, low
+                return high / divisor, low
             case ("floordiv", _, _):
                 return high + low, high + low
             case ("mod", _, _):
                 return other_high, other_low
-        raise NoRuleError(f"it needs an axis of size {size}, a product of lengths. Keep the two axes apart")
+        # A product or a power. It has no bound of its own, but a `min` or a `mod` around it may have one.
+        return math.inf, math.inf if low or other_low else 0
 
-    return walk(jax_internals.expression_of(size))[0]
+    bound = walk(jax_internals.expression_of(size))[0]
+    if bound == math.inf:
+        raise NoRuleError(f"it needs an axis of size {size}, a product of lengths. Keep the two axes apart")
+    return int(bound)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax import Array
 from jax.extend.core import jaxprs_in_params
 
 from jragged._core import jax_internals, lowering
-from jragged._vmap.sizes import is_length, length_axes
+from jragged._vmap.errors import NoRuleError
+from jragged._vmap.sizes import Size, is_length, length_axes
 
 ELEMENTWISE = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj
@@ -51,6 +53,8 @@ class Step(NamedTuple):
 
     def bind(self, *arrays: Any) -> list[Array]:
         """The primitive's results on plain arrays."""
+        if lengths_in(self.params):
+            raise NoRuleError("one of its parameters depends on the length")
         primitive = self.equation.primitive
         # Shardings were worked out for one row's shapes, not for the buffers.
         params = jax_internals.without_shardings(self.params)
@@ -58,10 +62,16 @@ class Step(NamedTuple):
         return list(results) if primitive.multiple_results else [results]
 
 
+def lengths_in(params: Mapping[str, Any]) -> list[Size]:
+    """The symbolic sizes among the parameters of a primitive, such as the start of a slice."""
+    tuples = [value for value in params.values() if isinstance(value, tuple)]
+    return [*filter(is_length, [*params.values(), *jax.tree.leaves(tuples)])]
+
+
 def uses_length(equation: Any) -> bool:
     """Whether a row's length appears anywhere in `equation`."""
     return (
         any(length_axes(getattr(x.aval, "shape", ())) for x in [*equation.invars, *equation.outvars])
-        or any(map(is_length, equation.params.values()))
+        or bool(lengths_in(equation.params))
         or any(uses_length(inner) for jaxpr in jaxprs_in_params(equation.params) for inner in jaxpr.eqns)
     )

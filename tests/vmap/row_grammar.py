@@ -48,6 +48,7 @@ RULES = {
         *("jnp.cumsum({V})", "lax.cummax({V})", "lax.scan(lambda c, x: (c * w + x, c), w, {V})[1]"),
         *("(v * jnp.arange(v.size))", "jnp.where(jnp.arange(v.size) == {N}, w, v)", "v.at[{k}].set(w)"),
         *("(v[:u.size] + u[:v.size])", "(v * u)", "(v * TABLE[:v.size])", "(v * jnp.linspace(0, 1, v.size))"),
+        *("(w * TABLE[:{N}])", "(w * TABLE[{N}:])", "(w * TABLE[-{N}:])"),
     ],
 }
 TABLE = np.linspace(0.5, 2, 5, dtype=np.float32)

@@ -139,6 +139,7 @@ def test_two_length_axes_in_a_result_need_max_length_under_jit(x):
     [
         (lambda r: jnp.fft.fft(r), "'fft'"),
         (lambda r: lax.reduce(r, 1.0, lambda a, b: a * b + 1, [0]), "'reduce'"),
+        (lambda r: lax.top_k(jnp.ones(9), r.shape[0]), "'top_k'.*depends on the length"),
         (lambda r: jnp.cumsum(r[:, None] * r, 1).sum(), "'cumsum'"),
         (lambda r: (r[:, None, None] * r[:, None] * r).sum(), "'mul'.*three length axes"),
         (lambda r: lax.scan(lambda c, a: (c + (a * r).sum(), None), 0.0, r), "'scan'.*whole row"),

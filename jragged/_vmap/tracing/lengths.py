@@ -161,6 +161,15 @@ def _is_not_negative(scope: Scope, value: Dimension) -> bool:
     raise InconclusiveDimensionOperation(f"It is not known whether {value} >= 0.")
 
 
+def _is_at_least(scope: Scope, a: Dimension, b: Dimension) -> bool:
+    """`a >= b`. Even a shape rule needs the true sign of a number, since a negative position counts from the end."""
+    if isinstance(b, int) and b == 0:
+        a = scope.true_value(a)
+        if scope.believes(a, ">=") is not None and scope.knows(a, ">=") is None and not _wants_the_truth(_asker()):
+            raise Undecided(scope, at_least(scope.may_be_zero(a)[0], 1), is_asked=False)
+    return _is_not_negative(scope, a - b)
+
+
 def _extreme(scope: Scope, choose: Operator, a: Dimension, b: Dimension) -> Dimension:
     """`min` or `max`. JAX makes `max(n - 1, 0)`, the size of `row[:-1]`, into `n - 1`, which is wrong for an empty row.
 
@@ -278,8 +287,8 @@ class Length(jax_internals.Dimension):
     __and__, __rand__ = _methods(operator.and_, _and)
     __or__, __ror__ = _methods(operator.or_, _bitwise(operator.or_))
     __xor__, __rxor__ = _methods(operator.xor, _bitwise(operator.xor))
-    __ge__, __le__ = _comparisons(operator.ge, lambda scope, a, b: _is_not_negative(scope, a - b))
-    __gt__, __lt__ = _comparisons(operator.gt, lambda scope, a, b: not _is_not_negative(scope, b - a))
+    __ge__, __le__ = _comparisons(operator.ge, _is_at_least)
+    __gt__, __lt__ = _comparisons(operator.gt, lambda scope, a, b: not _is_at_least(scope, b, a))
     _equals = _comparisons(operator.eq, _equal)[0]
 
     # `jax.core.min_dim` and `max_dim` call these.

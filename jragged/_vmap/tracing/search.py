@@ -14,6 +14,7 @@ from jragged._core import jax_internals
 from jragged._core.jax_internals import expression_of
 from jragged._vmap import expressions, frames, sizes
 from jragged._vmap.expressions import symbol
+from jragged._vmap.steps import lengths_in
 from jragged._vmap.tracing import refusals, regions
 from jragged._vmap.tracing.lengths import Doubt, Undecided, as_dimension, as_length, taking_notes
 from jragged._vmap.tracing.regions import Question, Region, at_least, scope_of
@@ -114,7 +115,7 @@ def _require_own_lengths(jaxpr: Any, scope: regions.Scope) -> None:
     """The interpreter knows a symbol by its name alone, and would take another scope's `n` for this one's."""
     for equation in _equations(jaxpr):
         shapes = [getattr(x.aval, "shape", ()) for x in (*equation.invars, *equation.outvars)]
-        for size in itertools.chain(equation.params.values(), *shapes):
+        for size in itertools.chain(lengths_in(equation.params), *shapes):
             if isinstance(size, jax_internals.Dimension) and size.scope is not scope:
                 raise refusals.foreign_size(frames.users_line(jax_internals.stack_of(equation)))
 
