@@ -25,6 +25,7 @@ TITLES = {
     "_files": "Files and batches",
     "_interop": "Other libraries",
     "_sharding.py": "Sharding",
+    "_checked.py": "Checks",
     "_core": "Settings",
     "testing.py": "Testing",
     "_ops/elements": "Elementwise",
@@ -34,7 +35,7 @@ TITLES = {
 def _source(value: Any) -> Path:
     """The file that defines `value`, inside the package. `__module__` is "jragged" for public names, and no help."""
     if inspect.isclass(value):
-        value = value.__init__
+        value = next(member for name, member in vars(value).items() if inspect.isfunction(member) and name[0] != "_")
     file = inspect.getfile(inspect.unwrap(value))
     return Path(file).relative_to(Path(jragged.__file__).parent)
 

@@ -61,6 +61,7 @@ def loss(params: Params, batch: dict[str, Any], is_real_row: Array) -> Array:
 
 
 @jax.jit
+@jrg.checked
 def step(params: Params, batch: dict[str, Any], is_real_row: Array) -> tuple[Params, Array]:
     """One step of gradient descent. JAX sums the shards' gradients, since the weights are replicated."""
     value, slopes = jax.value_and_grad(loss)(params, batch, is_real_row)
@@ -76,7 +77,8 @@ def train(epochs: int, sentences: int = 1000, batch_size: int = 64) -> list[list
     for epoch in range(epochs):
         losses = []
         for batch, is_real_row in jrg.batches(data, batch_size, key=jax.random.key(epoch), device=by_rows):
-            params, value = step(params, batch, is_real_row)
+            error, (params, value) = step(params, batch, is_real_row)
+            error.throw()
             losses.append(float(value))
         history.append(losses)
     return history

@@ -116,6 +116,7 @@ def loss_on(split: str, logits: Array, graph: Graph) -> Array:
 
 
 @jax.jit
+@jrg.checked
 def step(params: Params, state: Any, graph: Graph, key: Array) -> tuple[Any, ...]:
     """One epoch, then the validation loss and each split's accuracy."""
     key, noise = jax.random.split(key)
@@ -134,7 +135,8 @@ def train(graph: Graph, seed: int, *, epochs: int, patience: int) -> tuple[int, 
     least, best, result = np.inf, 0, {}
     with trange(1, epochs + 1, desc=f"seed {seed}", unit="epoch", leave=False, disable=None) as progress:
         for epoch in progress:
-            params, state, key, loss, accuracy = step(params, state, graph, key)
+            error, (params, state, key, loss, accuracy) = step(params, state, graph, key)
+            error.throw()
             if float(loss) < least:
                 least, best, result = float(loss), epoch, {name: float(share) for name, share in accuracy.items()}
                 progress.set_postfix(validation=f"{result['val']:.1%}", refresh=False)

@@ -5,6 +5,7 @@ import typing as _typing
 
 from jragged import _display, _pickles, nn as nn, random as random, testing as testing  # noqa: F401
 from jragged._asarray import asarray as asarray
+from jragged._checked import CheckResult as CheckResult, checked as checked
 from jragged._core.options import kernels as kernels, options as options
 from jragged._files.batches import batches as batches
 from jragged._files.memmap import open_memmap as open_memmap

@@ -103,12 +103,6 @@ def shard(tree: Any, sharding: NamedSharding, /) -> tuple[Any, jax.Array]:
     return assemble(op, members, sharding)
 
 
-def _gathered(leaf: Any) -> Any:
-    if not isinstance(leaf, jax.Array) or placement.is_traced(leaf) or leaf.is_fully_addressable:
-        return leaf
-    return jax.device_put(leaf, leaf.sharding.update(spec=PartitionSpec()))  # type: ignore[attr-defined]
-
-
 def unshard(stack: Any, is_real_row: Any = None, /, *, device: Device | None = None) -> Any:
     """The real rows of a stack from `shard` or `batches`, or of results computed from it row by row, in order.
 
@@ -136,7 +130,7 @@ def unshard(stack: Any, is_real_row: Any = None, /, *, device: Device | None = N
     if device is not None:
         placement.require_device(op, device)
         placement.require_whole_rows(op, device, 0)
-    stack, mask = host.fetch(op, jax.tree.map(_gathered, (stack, is_real_row)), keys=True)
+    stack, mask = host.fetch(op, jax.tree.map(placement.gathered, (stack, is_real_row)), keys=True)
     for field in host.fields(stack):
         if field.shape[:2] != mask.shape or (is_ragged(field) and stack_ndim(field) != 1) or not len(mask):
             raise ValueError(

@@ -14,6 +14,7 @@ from jragged import _kernels as K
 from jragged._core import checks, dtypes
 from jragged._ragged import Ragged, levels
 from jragged._ragged.broadcast import nest, share_rows
+from jragged._ragged.capacity import require_room
 from jragged._ragged.dispatch import compiled
 from jragged._ragged.structure import map_stack, numbers, require_ragged, rowwise
 
@@ -26,7 +27,9 @@ def _require_real(op: str, *arrays: Array) -> None:
 
 
 @rowwise
-def _attention(q: Ragged, k: Ragged, v: Ragged, factor: Any, *, op: str, scale: float | None, band: Any) -> Ragged:
+def _attention(
+    q: Ragged, k: Ragged, v: Ragged, factor: Any, *, op: str, scale: float | None, band: Any, max_length: int | None
+) -> Ragged:
     rank = len(levels(q))
     shapes = [numbers(op, x).shape[1:] for x in (q, k, v)]
     if (
@@ -50,9 +53,12 @@ def _attention(q: Ragged, k: Ragged, v: Ragged, factor: Any, *, op: str, scale: 
         queries = K.keep_live(queries, q.offsets[-1]) * factor.astype(dtype)
     scale = shapes[0][1] ** -0.5 if scale is None else scale
     arrays = queries, keys.astype(dtype), values.astype(dtype)
-    return nest(
-        [*outer, q.offsets], K.attention(*arrays, q.offsets, key_offsets, scale=scale, before=band[0], after=band[1])
-    )
+    query_offsets = q.offsets
+    if max_length is not None:
+        longest = jnp.maximum(K.longest(query_offsets), K.longest(key_offsets))
+        query_offsets += require_room(op, longest, max_length, "the longest row has", "max_length")
+    options = {"scale": scale, "before": band[0], "after": band[1], "max_length": max_length}
+    return nest([*outer, q.offsets], K.attention(*arrays, query_offsets, key_offsets, **options))
 
 
 def attention(
@@ -64,8 +70,9 @@ def attention(
     is_causal: bool = False,
     scale: ArrayLike | None = None,
     local_window_size: int | tuple[int, int] | None = None,
+    max_length: int | None = None,
 ) -> Ragged:
-    """`jax.nn.dot_product_attention` on each row, with no padding and no bound on length.
+    """`jax.nn.dot_product_attention` on each row, with no padding.
 
     Memory is linear in the tokens, forward and backward, and time follows the sum of the squared lengths. A query that
     sees no key gives zeros.
@@ -77,6 +84,8 @@ def attention(
         is_causal: The query at position `i` sees the keys up to position `i`.
         scale: The factor on the logits, by default `dim ** -0.5`.
         local_window_size: How many positions before and after its own a query sees: one number, or one for each.
+        max_length: A bound on the rows of `q` and `k`; a longer one raises. On a GPU or TPU it makes every loop static,
+            so the device never waits for the host, and time follows the tokens times this bound.
 
     Examples:
         >>> x = jrg.asarray([jnp.ones((3, 2, 8)), jnp.ones((5, 2, 8))])
@@ -94,7 +103,8 @@ def attention(
     factor = scale if isinstance(scale, Array) else None
     static = None if scale is None else 1.0 if factor is not None else float(scale)  # type: ignore[arg-type]
     q, k, v = (require_ragged(op, x, name) for x, name in zip((q, k, v), "qkv", strict=True))
-    return _attention(q, k, v, factor, op=op, scale=static, band=(before, 0 if is_causal else after))
+    most = None if max_length is None else dtypes.static_int(op, "max_length", max_length)
+    return _attention(q, k, v, factor, op=op, scale=static, band=(before, 0 if is_causal else after), max_length=most)
 
 
 def _checked_offsets(op: str, ids: Array, offsets: Array, size: int) -> Array:

@@ -70,4 +70,4 @@ def test_eager_and_traced_results_are_alike_down_to_spare_slots_and_weak_types(f
 
 def test_a_chain_on_two_arrays_compares_their_rows_once():
     x = jrg.asarray([[1.0, 2.0], [3.0]])
-    assert str(jax.make_jaxpr(lambda a, b: jrg.cumsum(a + b, 1) * b - a)(x, x + 1)).count("jragged_check") == 1
+    assert str(jax.make_jaxpr(lambda a, b: jrg.cumsum(a + b, 1) * b - a)(x, x + 1)).count("role=check_early") == 1

@@ -6,13 +6,15 @@ import jax
 import pytest
 
 import jragged as jrg
-from jragged._core import kernel_sets
+from jragged._core import checks, kernel_sets
 from jragged._kernels.in_jax import in_jax
 from jragged._kernels.kernel import Kernel
 
+ROLES = checks.EARLY, checks.LATE, checks.RECORD
+
 
 def test_every_kernel_has_a_definition_and_every_entry_a_kernel():
-    kernels = {kernel.name for kernel in gc.get_objects() if type(kernel) is Kernel} | {"raise"}
+    kernels = {kernel.name for kernel in gc.get_objects() if type(kernel) is Kernel} | {"poison", *ROLES}
     assert set(kernel_sets.SETS["xla"].table) == kernels
     assert all(set(own.table) <= kernels for own in kernel_sets.SETS.values())
 

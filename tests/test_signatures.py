@@ -1,6 +1,7 @@
 """Pins every released name and signature. Run this file as a script to record the additions of a release."""
 
 import inspect
+import re
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -35,8 +36,15 @@ def current():
     return sorted(set(lines) - {"Ragged.__annotate_func__"})
 
 
-def test_released_signatures_are_unchanged():
-    assert set(PINNED.read_text().splitlines()) - set(current()) == set()
+def is_kept(released, now):
+    """Whether the line `now` is `released`, but for new optional arguments at its end."""
+    return now == released or re.fullmatch(re.escape(released[:-1]) + r"(, \*|, \w+=[^,]+)+\)", now) is not None
+
+
+def test_released_signatures_are_kept():
+    lines = current()
+    assert [line for line in PINNED.read_text().splitlines() if not any(is_kept(line, now) for now in lines)] == []
+    assert not is_kept("f(x)", "f(x, y)")
 
 
 if __name__ == "__main__":

@@ -1,63 +1,116 @@
-"""Run-time checks that raise from compiled code.
+"""Run-time checks.
 
 A check returns an int32 zero. The caller adds it to the offsets or indices that the op consumes, so the check runs
 whenever the result is used, under `grad` too, and goes away with dead code.
+
+What a failure does depends on where the program runs, which is not known while it is traced. So each check is traced
+twice: `EARLY`, where it stands, and `LATE`, together with the other checks of its op, when the op ends.
+
+| where | `EARLY` | `LATE` |
+|---|---|---|
+| CPU | raises, before any kernel meets the bad input | nothing |
+| GPU | nothing | raises. The device waits for the host once for all the op's checks |
+| TPU, Metal, `jax.export` | nothing | gives the record of the failure, which poisons the op's results |
+
+`collecting` takes the checks out of a traced function instead. That serves eager calls and `jragged.checked`.
 """
 
 from __future__ import annotations
 
-import builtins
-import dataclasses
+import contextlib
 import functools
-import re
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, get_opaque_trace_state
 from jax.interpreters import batching, mlir
 
-from jragged._core import kernel_sets, lowering
-from jragged._core.options import chosen_kernels, use_checks
+from jragged._core import failures, kernel_sets, lowering
+from jragged._core.failures import Failure, Message, original_error as original_error
+from jragged._core.kernel_sets import Settings
+from jragged._core.options import current, use_checks
 
-_FAILURE = re.compile(r"(ValueError|IndexError|OverflowError): (jragged\.[^\n]*)")
+R = TypeVar("R")
+
+EARLY, LATE, RECORD = "check_early", "check_late", "check_record"
+"""The roles of a check, which are its names in the kernel sets' tables. `RECORD` gives the record and never raises."""
 
 
 class TracedSizeError(TypeError, ValueError):
     """A result's shape depends on data that is being traced."""
 
 
-class _Count(threading.local):
-    traced = 0
+class Scope:
+    """The checks of one op, in order.
+
+    Attributes:
+        arrays: The flag and operands of each of `failures` in turn.
+        zeros: The results of the early checks. The late one takes them, so that neither is dead without the other.
+    """
+
+    def __init__(self) -> None:
+        self.trace = get_opaque_trace_state()
+        self.failures: list[Failure] = []
+        self.arrays: list[Array] = []
+        self.zeros: list[Array] = []
+
+    def verdict(self) -> Array:
+        """The late check: a record where a failure cannot raise, and otherwise zeros."""
+        return bind(LATE, self.failures, [*self.arrays, *self.zeros])
 
 
-count = _Count()
-"""How many checks this thread has traced, which tells an eager call whether it must wait for one."""
+class _Open(threading.local):
+    scope: Scope | None = None
 
 
-@dataclasses.dataclass(frozen=True)
-class _Failure:
-    error: type[Exception]
-    message: str
-    explain: Callable[..., Sequence[Array]] | None = dataclasses.field(repr=False)
+_open = _Open()
 
-    def numbers(self, bad: Array, *operands: Array) -> Array:
-        """The numbers for the message, from the first batch member that failed."""
-        explain = self.explain or (lambda *scalars: scalars)
 
-        def one(_: Array, *operands: Array) -> Array:
-            return jnp.stack([jnp.int32(0), *(jnp.asarray(n).astype(jnp.int32) for n in explain(*operands))])
+def open_scope() -> Scope | None:
+    """The scope of the op that is being traced, unless a transformation has begun inside it."""
+    scope = _open.scope
+    return scope if scope is not None and scope.trace == get_opaque_trace_state() else None
 
-        table = lowering.vmap_leading(one, bad.ndim)(bad, *operands)
-        return table.reshape(bad.size, -1)[jnp.argmax(bad.ravel())]
 
-    def exception(self, numbers: Any) -> Exception:
-        found = np.asarray(numbers)[1:]
-        return self.error(re.sub(r"\{(\d)\}", lambda match: str(found[int(match[1])]), self.message))
+@contextlib.contextmanager
+def new_scope() -> Iterator[Scope]:
+    """Gather the checks that are traced inside the `with` block."""
+    outer, _open.scope = _open.scope, Scope()
+    try:
+        yield _open.scope
+    finally:
+        _open.scope = outer
+
+
+def across(transform: Callable[[Any], Any], function: Callable[..., R]) -> Callable[..., R]:
+    """`transform(function)` for a transformation such as `jax.vmap`, with the checks handed out to the open scope."""
+    outer = open_scope()
+    if outer is None:
+        return transform(function)
+
+    def inside(*operands: Any) -> tuple[R, list[Array], list[Array]]:
+        with new_scope() as scope:
+            result = function(*operands)
+        outer.failures += scope.failures
+        return result, scope.arrays, scope.zeros
+
+    def outside(*operands: Any) -> R:
+        result, arrays, zeros = transform(inside)(*operands)
+        outer.arrays += arrays
+        outer.zeros += zeros
+        return result
+
+    return outside
+
+
+def bind(role: str, checks: Sequence[Failure], arrays: Sequence[Array]) -> Array:
+    """The primitive, which gives a record."""
+    return check_p.bind(*lowering.vary_together(*arrays), role=role, checks=tuple(checks), settings=current())
 
 
 def require(
@@ -67,20 +120,42 @@ def require(
     *operands: Any,
     explain: Callable[..., Sequence[Array]] | None = None,
 ) -> Array | int:
-    """Zero, or raise `error` when the program runs if the scalar `bad` is true.
+    """Zero, or fail with `error` when the program runs if the scalar `bad` is true.
 
     Args:
         bad: Whether the input is wrong.
         error: ValueError, IndexError or OverflowError.
-        message: One line that starts with `jragged.`. `{0}`, `{1}` and so on stand for integers.
+        message: One line that starts with `jragged.`. `{0}` to `{3}` stand for integers.
         operands: Those integers, or the integer arrays that `explain` takes.
-        explain: Finds the integers. It runs only on failure, and must not close over arrays.
+        explain: Finds the integers. It must not close over arrays.
     """
     if not use_checks():
         return 0
-    count.traced += 1
-    arrays = lowering.vary_together(bad, *map(jnp.asarray, operands))
-    return _check_p.bind(*arrays, failure=_Failure(error, message, explain), kernels=chosen_kernels())
+    text = Message(error.__name__, message)
+    failures.MESSAGES[text.code] = text
+    failure, arrays = Failure(text, 1 + len(operands), explain), [bad, *map(jnp.asarray, operands)]
+    zero = bind(EARLY, [failure], arrays)[0]
+    if not isinstance(zero, jax.core.Tracer):  # It has run, and passed.
+        return zero
+    if (scope := open_scope()) is None:
+        return bind(LATE, [failure], [*arrays, zero])[0] + zero
+    scope.failures.append(failure)
+    scope.arrays += arrays
+    scope.zeros.append(zero)
+    return zero
+
+
+def pass_on(record: Array) -> None:
+    """Add to the open scope the record of checks that have had their early turn."""
+    scope = open_scope()
+    assert scope is not None
+    scope.failures.append(Failure(None, 2))
+    scope.arrays += [record[0] != 0, record]
+
+
+def first_of(records: Array) -> Array:
+    """The first failure among records that have leading axes, however those are sharded."""
+    return bind(RECORD, [Failure(None, 2)], [records[..., 0] != 0, records])
 
 
 def guard(offsets: Array, zero: Array | int) -> Array:
@@ -96,51 +171,51 @@ def at_first(flags: Array, *arrays: Array) -> list[Array]:
     return [position, *(jnp.broadcast_to(array, flags.shape).ravel()[position] for array in arrays)]
 
 
-def original_error(error: Exception) -> Exception | None:
-    """The exception that a failed check inside compiled code stands for, if `error` is one."""
-    found = _FAILURE.findall(str(error))
-    return getattr(builtins, found[-1][0])(found[-1][1]) if found else None
+def _each(checks: Sequence[Failure], arrays: Sequence[Array]) -> Iterator[tuple[Failure, list[Array]]]:
+    supply = iter(arrays)
+    return ((check, [next(supply) for _ in range(check.arity)]) for check in checks)
 
 
-def _check_now(bad: Array, *operands: Array, failure: _Failure, kernels: str) -> Array:
-    if jax.device_get(bad).any():
-        raise failure.exception(failure.numbers(*map(jnp.asarray, jax.device_get((bad, *operands)))))
-    return jnp.any(bad).astype(jnp.int32)
+def any_failed(*arrays: Array, checks: Sequence[Failure]) -> Array:
+    """Whether one of `checks` has failed."""
+    return functools.reduce(jnp.logical_or, [own[0].any() for _, own in _each(checks, arrays)])
 
 
-def _check_batched(axis_data: Any, operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
+def first_record(*arrays: Array, checks: Sequence[Failure]) -> Array:
+    """The record of the first of `checks` that has failed."""
+    return functools.reduce(failures.earlier, [check.record(*own) for check, own in _each(checks, arrays)])
+
+
+def _run_now(*arrays: Array, role: str, checks: Sequence[Failure], settings: Settings) -> Array:
+    if not any(jax.device_get(own[0]).any() for _, own in _each(checks, arrays)):
+        return jnp.broadcast_to(jnp.any(arrays[0]).astype(jnp.int32), [failures.RECORD])  # Zeros, on that device.
+    record = first_record(*map(jnp.asarray, jax.device_get(arrays)), checks=checks)
+    if role == RECORD:
+        return record
+    raise failures.exception(record)
+
+
+def _record_type(like: Any, *_: Any, **__: Any) -> Any:
+    """Outside `shard_map` a record belongs to no mesh, so those from regions of Auto and of Explicit axes can meet."""
+    if like.sharding.mesh.manual_axes:
+        return lowering.result_aval(like, 0, (failures.RECORD,), np.dtype(np.int32))
+    return jax.core.ShapedArray((failures.RECORD,), np.dtype(np.int32))
+
+
+def _batch(axis_data: Any, operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
+    """All members share one record, so a check stays one check however it is mapped."""
     if any(axis is not None for axis in axes):
         operands = lowering.batch_at_front(axis_data, operands, axes)
-    return _check_p.bind(*operands, **params), None
+    return check_p.bind(*operands, **params), None
 
 
-def _lower_check(ctx: mlir.LoweringRuleContext, *operands: Any, failure: _Failure, kernels: str) -> Any:
-    def fail(*operands: Array) -> Array:
-        return _raise_p.bind(failure.numbers(*operands), failure=failure, kernels=kernels)
-
-    def check(bad: Array, *operands: Array) -> list[Array]:
-        if bad.size == 0:
-            return [jnp.int32(0)]
-        return [lax.cond(bad.any(), fail, lambda *_: jnp.int32(0), bad, *operands)]
-
-    return lowering.lower_untyped(ctx, check, *operands)
+def _lower(ctx: Any, *operands: Any, role: str, checks: Any, settings: Settings, platform: str | None) -> Any:
+    return kernel_sets.lower(ctx, operands, role, settings, platform, 0, {"checks": checks})
 
 
-def _lower_raise(ctx: Any, numbers: Any, *, failure: _Failure, kernels: str, platform: str | None) -> Any:
-    return kernel_sets.lower(ctx, [numbers], "raise", kernels, platform, 0, {"failure": failure})
-
-
-def _zero_aval(like: Any, *_: Any, **__: Any) -> Any:
-    return lowering.result_aval(like, 0, (), np.dtype(np.int32))
-
-
-_check_p = Primitive("jragged_check")
-_check_p.def_impl(_check_now)
-_check_p.def_abstract_eval(_zero_aval)
-batching.fancy_primitive_batchers[_check_p] = _check_batched
-mlir.register_lowering(_check_p, _lower_check, cacheable=False)
-
-_raise_p = Primitive("jragged_raise")
-_raise_p.def_abstract_eval(_zero_aval)
-for _platform in kernel_sets.PLATFORMS:
-    mlir.register_lowering(_raise_p, functools.partial(_lower_raise, platform=_platform), _platform, cacheable=False)
+check_p = Primitive("jragged_check")
+check_p.def_impl(_run_now)
+check_p.def_abstract_eval(_record_type)
+batching.fancy_primitive_batchers[check_p] = _batch
+for _target, _platform in kernel_sets.PLATFORMS.items():
+    mlir.register_lowering(check_p, functools.partial(_lower, platform=_platform), _target)

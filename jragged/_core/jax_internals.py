@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import CodeType, FrameType
 from typing import Any, TypeAlias
@@ -19,6 +19,7 @@ from jax._src import config, core, dtypes
 from jax._src.export import shape_poly
 from jax._src.numpy import array_methods, einsum, indexing
 from jax.extend.core import JaxprEqn
+from jax.interpreters import partial_eval
 
 # ---------------------------------------------------------------------------------------------------------------------
 # Symbolic dimensions
@@ -268,3 +269,37 @@ def has_users_derivative(equation: JaxprEqn) -> bool:
     if _name(rule) == "jvp" and not _name(body).startswith("relu"):
         return True
     return not (is_jax_code(body) and is_jax_code(rule))
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# What checks need: to know the program that is being lowered, and to take a jaxpr apart
+# ---------------------------------------------------------------------------------------------------------------------
+
+
+def is_exporting(ctx: Any) -> bool:
+    """Whether a lowering rule is working for `jax.export`, which refuses callbacks. JAX offers no other sign of it."""
+    return ctx.module_context.lowering_parameters.for_export
+
+
+def is_on_one_device(ctx: Any) -> bool:
+    """Whether the program that is being lowered is not partitioned. XLA cannot partition a call with a side effect."""
+    return getattr(ctx.module_context.axis_context, "num_devices", None) == 1
+
+
+def without_dead_code(jaxpr: Any) -> Any:
+    """The open `jaxpr` with the same inputs, and only the work that its results need, as `jit` would lower it."""
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+
+
+def bind_again(equation: JaxprEqn, operands: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
+    """The results of `equation` on other operands, under the mesh and settings of its trace, as in `eval_jaxpr`."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def shard_map_options(params: Mapping[str, Any]) -> dict[str, Any]:
+    """The keyword arguments of `jax.shard_map` that made an equation."""
+    names = {"mesh": "mesh", "in_specs": "in_specs", "out_specs": "out_specs", "check_vma": "check_vma"}
+    return {name: params[key] for name, key in (names | {"axis_names": "newly_manual_axes"}).items()}

@@ -16,13 +16,27 @@ Spec = jax.ShapeDtypeStruct
 DEFINITIONS = "xla"
 
 
+class Settings(NamedTuple):
+    """The options that were in force when a kernel was traced. Its rules run later, perhaps under others.
+
+    Attributes:
+        kernels: The name of the kernel set.
+        checks: Whether checks are on, so that a kernel which meets damaged offsets should raise.
+        precision: JAX's default precision of matrix products.
+    """
+
+    kernels: str
+    checks: bool
+    precision: str | None
+
+
 class Call(NamedTuple):
     """One use of a kernel, as it is being lowered.
 
     Attributes:
         kernel: The kernel's name.
-        kernels: The name of the set that was in use when it was traced.
-        platform: `"cpu"`, `"tpu"`, or None for any other.
+        settings: The options under which it was traced.
+        platform: `"cpu"`, `"gpu"`, `"tpu"`, or None for any other.
         batch: The sizes of the leading axes that all operands and results share.
         operands: The operands' types, without those axes.
         results: Likewise for the results.
@@ -30,7 +44,7 @@ class Call(NamedTuple):
     """
 
     kernel: str
-    kernels: str
+    settings: Settings
     platform: str | None
     batch: tuple[int, ...]
     operands: Sequence[Spec]
@@ -38,8 +52,8 @@ class Call(NamedTuple):
     params: Mapping[str, Any]
 
 
-PLATFORMS = ("cpu", "tpu", None)
-"""The values of `Call.platform`."""
+PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu", "tpu": "tpu", None: None}
+"""For each platform that JAX lowers for, its `Call.platform`."""
 
 
 class Implementation(NamedTuple):
@@ -95,16 +109,17 @@ def definition(kernel: str) -> Callable[..., Any]:
 
 
 def lower(
-    ctx: Any, operands: Sequence[Any], kernel: str, kernels: str, platform: str | None, batch: int, params: Any
+    ctx: Any, operands: Sequence[Any], kernel: str, settings: Settings, platform: str | None, batch: int, params: Any
 ) -> Any:
-    """Lower `kernel` by the set `kernels` if that can, and otherwise by its definition. `batch` counts leading axes."""
+    """Lower `kernel` by the chosen set if that can, and otherwise by its definition. `batch` counts leading axes."""
 
     def members(avals: Sequence[Any]) -> list[Spec]:
         return [Spec(aval.shape[batch:], aval.dtype) for aval in avals]
 
     sizes = ctx.avals_in[0].shape[:batch]
-    call = Call(kernel, kernels, platform, sizes, members(ctx.avals_in), members(ctx.avals_out), params)
-    chosen = SETS[kernels].table.get(kernel) if SETS[kernels].applies_to(platform) else None
+    call = Call(kernel, settings, platform, sizes, members(ctx.avals_in), members(ctx.avals_out), params)
+    own = SETS[settings.kernels]
+    chosen = own.table.get(kernel) if own.applies_to(platform) else None
     if chosen is None or not chosen.supports(call):
         chosen = SETS[DEFINITIONS].table[kernel]
     return chosen.lower(ctx, call, operands)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import jax
 
-from jragged._core.kernel_sets import DEFINITIONS, SETS
+from jragged._core.kernel_sets import DEFINITIONS, SETS, Settings
 
 _checks = jax.make_user_context(os.environ.get("JRAGGED_CHECKS", "1").lower() not in ("0", "false", "off", "no"))
 _kernels = jax.make_user_context(os.environ.get("JRAGGED_KERNELS") or None)
@@ -32,6 +32,18 @@ def chosen_kernels() -> str:
 def use_checks() -> bool:
     """Whether code traced now should check its input when it runs."""
     return _checks.value
+
+
+def current() -> Settings:
+    """The settings for code that is traced now."""
+    return Settings(chosen_kernels(), use_checks(), jax.config.jax_default_matmul_precision)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def restored(settings: Settings) -> Iterator[None]:
+    """Trace under the settings of an earlier moment."""
+    with _kernels(settings.kernels), _checks(settings.checks), jax.default_matmul_precision(settings.precision):
+        yield
 
 
 @contextlib.contextmanager

@@ -124,3 +124,10 @@ def place(op: str, tree: T, device: Device | None = None) -> T:
     if all(placed[id(leaf)] is leaf for leaf in leaves):
         return tree  # Rebuilding a `Ragged` would lose what is known about it.
     return jax.tree.unflatten(structure, [placed[id(leaf)] for leaf in leaves])
+
+
+def gathered(leaf: Any) -> Any:
+    """`leaf`, whole in every process. In a job of several, each must call this."""
+    if not isinstance(leaf, jax.Array) or is_traced(leaf) or leaf.is_fully_addressable:
+        return leaf
+    return jax.device_put(leaf, leaf.sharding.update(spec=PartitionSpec()))  # type: ignore[attr-defined]

@@ -8,7 +8,12 @@ from jragged._kernels import native as native, xla as xla
 from jragged._kernels.arithmetic import ARITHMETIC as ARITHMETIC, with_row as with_row
 from jragged._kernels.attention import attention as attention
 from jragged._kernels.bag import bag_max as bag_max, bag_sum as bag_sum
-from jragged._kernels.copy import compress as compress, copy_ranges as copy_ranges, zero_spares as zero_spares
+from jragged._kernels.copy import (
+    compress as compress,
+    copy_ranges as copy_ranges,
+    pad as pad,
+    zero_spares as zero_spares,
+)
 from jragged._kernels.draws import (
     as_uniform as as_uniform,
     draw as draw,
@@ -23,6 +28,7 @@ from jragged._kernels.gather import (
 )
 from jragged._kernels.matmul import row_matmul as row_matmul, row_outer as row_outer
 from jragged._kernels.pairs import Tile as Tile, reduce_pairs as reduce_pairs
+from jragged._kernels.poison import failure_in as failure_in, poison as poison
 from jragged._kernels.rows import (
     any_true as any_true,
     choose_rows as choose_rows,
@@ -46,4 +52,4 @@ from jragged._kernels.slots import column as column, iota as iota, keep as keep,
 from jragged._kernels.softmax import centered_sum as centered_sum, softmax as softmax
 from jragged._kernels.sort import argsort as argsort, sort as sort, top as top
 from jragged._kernels.threefry import threefry as threefry
-from jragged._kernels.xla.tiles import head_flags as head_flags, scan_from_heads as scan_from_heads
+from jragged._kernels.xla.scans import head_flags as head_flags, scan_from_heads as scan_from_heads

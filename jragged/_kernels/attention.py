@@ -23,15 +23,27 @@ _backward = Kernel("attention_backward", lambda *operands, **_: operands[2:5])
 
 
 def attention(
-    q: Array, k: Array, v: Array, q_offsets: Array, k_offsets: Array, *, scale: float, before: int, after: int
+    q: Array,
+    k: Array,
+    v: Array,
+    q_offsets: Array,
+    k_offsets: Array,
+    *,
+    scale: float,
+    before: int | None,
+    after: int | None,
+    max_length: int | None = None,
 ) -> Array:
     """Softmax attention on `[capacity, heads, dim]` arrays of one float dtype; `k` and `v` may have fewer heads.
 
-    The query at position `p` sees the keys from `p - before` to `p + after` of its row, and gives zeros if there are
-    none.
+    The query at position `p` sees the keys from `p - before` to `p + after` of its row, where None is no limit, and
+    gives zeros if there are none. `max_length` is a bound on the rows of both, which the caller has checked.
     """
-    before, after = min(before, len(q)), min(after, len(k))
-    return _attention.bind(q, k, v, q_offsets, k_offsets, scale=scale, before=before, after=after)[0]
+    # A limit that no row can reach is none.
+    before = None if before is None or before >= len(q) else before
+    after = None if after is None or after >= len(k) else after
+    params = {"scale": scale, "before": before, "after": after, "max_length": max_length}
+    return _attention.bind(q, k, v, q_offsets, k_offsets, **params)[0]
 
 
 @_attention.defjvp

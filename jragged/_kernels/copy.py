@@ -28,6 +28,9 @@ _ranges = Kernel(
 _add_ranges = Kernel(
     "add_ranges", lambda starts, counts, offsets, values, size, step: Spec((size, *values.shape[1:]), values.dtype)
 )
+_pad = Kernel(
+    "pad", lambda values, offsets, width, left: Spec(((len(offsets) - 1) * width, *values.shape[1:]), values.dtype)
+)
 _zero_spares = Kernel("zero_spares", lambda values, count: values)
 _compress = Kernel("compress", lambda values, mask: values)
 
@@ -51,6 +54,11 @@ def copy_ranges(
     return _ranges(starts, counts, offsets, *sources, capacity=capacity, step=step)
 
 
+def pad(values: Array, offsets: Array, width: int, *, left: bool = False) -> Array:
+    """Each row's first `width` items and zeros after them, or with `left` before them: `[nrows * width, *item]`."""
+    return _pad(values, offsets, width=width, left=left)
+
+
 def zero_spares(values: Array, count: Array) -> Array:
     """`keep_live` as a kernel, for the end of a stretch of elementwise work, where a CPU has faster ways."""
     if jax.typeof(values).weak_type:  # A kernel's results are never weakly typed.
@@ -61,6 +69,16 @@ def zero_spares(values: Array, count: Array) -> Array:
 def compress(values: Array, mask: Array) -> Array:
     """The items where `mask` is true, moved to the front of a buffer of the same capacity, and then zeros."""
     return _compress(values, mask)
+
+
+_pad.deflinear(0)
+
+
+@_pad.deftranspose
+def _pad_transpose(cotangents: Any, values: Spec, offsets: Array, *, width: int, left: bool) -> Any:
+    counts = jnp.minimum(jnp.diff(offsets), width)
+    starts = slots.iota(len(counts)) * width + (width - counts if left else 0)
+    return {0: copy_ranges(cotangents, starts, offsets, values.shape[0], counts=counts)}
 
 
 @_ranges.defjvp

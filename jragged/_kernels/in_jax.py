@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 
 from jragged._core import lowering
 from jragged._core.kernel_sets import Call, Implementation
-from jragged._core.options import options
+from jragged._core.options import restored
 from jragged._kernels.kernel import Rule, as_list
 
 
@@ -38,7 +38,7 @@ def in_jax(
         function: The implementation.
         supports: Whether to use it for a call.
         loops: Whether it loops a number of times that depends on the data.
-        by_platform: Another form of `function` for `cpu` or `tpu`, where that needs one.
+        by_platform: Another form of `function` for `cpu`, `gpu` or `tpu`, where that needs one.
     """
 
     def lower(ctx: Any, call: Call, operands: Sequence[Any]) -> Any:
@@ -49,7 +49,7 @@ def in_jax(
             if loops and call.batch:
                 run = _on_each_device(run, call.batch[0])
             with (
-                options(kernels=call.kernels),
+                restored(call.settings),
                 jax.numpy_dtype_promotion("standard"),
                 jax.numpy_rank_promotion("allow"),
             ):

@@ -13,8 +13,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jragged._core import dtypes, kernel_sets, lowering
-from jragged._core.kernel_sets import Spec
-from jragged._core.options import chosen_kernels, options
+from jragged._core.kernel_sets import Settings, Spec
+from jragged._core.options import current, restored
 
 Rule = Callable[..., Any]
 
@@ -45,8 +45,7 @@ class Kernel:
     The functions given here see one batch member. The primitive itself has `batch` leading axes on every operand and
     result, which is how it is mapped and sharded.
 
-    What it computes is defined in the table of the kernel set `"xla"`. The primitive records the set that was in use
-    when it was traced, because its rules run long after that, perhaps under other options.
+    What it computes is defined in the table of the kernel set `"xla"`.
 
     Args:
         name: The kernel's name, by which the sets' tables know it.
@@ -64,15 +63,15 @@ class Kernel:
         ad.primitive_jvps[primitive] = self._apply_jvp
         ad.primitive_transposes[primitive] = self._apply_transpose
         batching.fancy_primitive_batchers[primitive] = self._batch
-        for platform in kernel_sets.PLATFORMS:
-            mlir.register_lowering(primitive, functools.partial(self._lower, platform=platform), platform)
+        for target, platform in kernel_sets.PLATFORMS.items():
+            mlir.register_lowering(primitive, functools.partial(self._lower, platform=platform), target)
         self._jitted = functools.lru_cache(maxsize=256)(
             lambda params: jax.jit(functools.partial(primitive.bind, **dict(params)), keep_unused=True)
         )
 
     def bind(self, *operands: Any, **params: Any) -> list[Array]:
         """All the results, for one batch member."""
-        return self._primitive.bind(*lowering.vary_together(*operands), batch=0, kernels=chosen_kernels(), **params)
+        return self._primitive.bind(*lowering.vary_together(*operands), batch=0, settings=current(), **params)
 
     def __call__(self, *operands: Any, **params: Any) -> Array:
         """The only result, for one batch member."""
@@ -110,7 +109,7 @@ class Kernel:
         with jax.disable_jit(False):
             return self._jitted(tuple(params.items()))(*operands)
 
-    def _abstract(self, *avals: Any, batch: int, kernels: str, **params: Any) -> list[Any]:
+    def _abstract(self, *avals: Any, batch: int, settings: Settings, **params: Any) -> list[Any]:
         results = as_list(self._shapes(*(_member(aval, batch) for aval in avals), **params))
         # The results' batch axes are sharded like those of the operand that says most about them.
         like = max(avals, key=lambda aval: (any(tuple(aval.sharding.spec)[:batch]), not aval.sharding.mesh.empty))
@@ -123,7 +122,7 @@ class Kernel:
         results = self._primitive.bind(*operands, batch=batch + mapped, **params)
         return results, [0 if mapped else None] * len(results)
 
-    def _apply_jvp(self, primals: Any, tangents: Any, *, batch: int, kernels: str, **params: Any) -> Any:
+    def _apply_jvp(self, primals: Any, tangents: Any, *, batch: int, settings: Settings, **params: Any) -> Any:
         def member(primals: Any, tangents: Any) -> Any:
             results, slopes = map(as_list, self._jvp(primals, tangents, **params))
             return results, [t if dtypes.is_inexact(x.dtype) else None for x, t in zip(results, slopes, strict=True)]
@@ -132,19 +131,19 @@ class Kernel:
             None if type(t) is ad.Zero or not dtypes.is_inexact(jax.typeof(x).dtype) else t
             for x, t in zip(primals, tangents, strict=True)
         ]
-        avals = self._abstract(*map(jax.typeof, primals), batch=batch, kernels=kernels, **params)
+        avals = self._abstract(*map(jax.typeof, primals), batch=batch, settings=settings, **params)
         if all(t is None for t in moving) or not any(dtypes.is_inexact(aval.dtype) for aval in avals):
             results, slopes = (
-                self._primitive.bind(*primals, batch=batch, kernels=kernels, **params),
+                self._primitive.bind(*primals, batch=batch, settings=settings, **params),
                 [None] * len(avals),
             )
         else:
-            with options(kernels=kernels):
+            with restored(settings):
                 results, slopes = lowering.vmap_leading(member, batch)(list(primals), moving)
         zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
         return results, [zero if slope is None else slope for zero, slope in zip(zeros, slopes, strict=True)]
 
-    def _apply_transpose(self, cotangents: Any, *operands: Any, batch: int, kernels: str, **params: Any) -> Any:
+    def _apply_transpose(self, cotangents: Any, *operands: Any, batch: int, settings: Settings, **params: Any) -> Any:
         specs = [_member(x.aval, batch) if ad.is_undefined_primal(x) else None for x in operands]
 
         def member(cotangents: Any, known: Any) -> Any:
@@ -153,9 +152,11 @@ class Kernel:
             return self._transpose(cotangents, *merged, **params)
 
         known = [x if spec is None else None for x, spec in zip(operands, specs, strict=True)]
-        with options(kernels=kernels):
+        with restored(settings):
             found = lowering.vmap_leading(member, batch)([*map(ad.instantiate_zeros, cotangents)], known)
         return [None if spec is None else found.get(i) for i, spec in enumerate(specs)]
 
-    def _lower(self, ctx: Any, *operands: Any, platform: str | None, batch: int, kernels: str, **params: Any) -> Any:
-        return kernel_sets.lower(ctx, operands, self.name, kernels, platform, batch, params)
+    def _lower(
+        self, ctx: Any, *operands: Any, platform: str | None, batch: int, settings: Settings, **params: Any
+    ) -> Any:
+        return kernel_sets.lower(ctx, operands, self.name, settings, platform, batch, params)

@@ -38,10 +38,9 @@ class Job:
     function: Callable[..., Sequence[Array]]
     operands: tuple[int, ...]  # LEFT, RIGHT or SHARED, for each.
     results: tuple[tuple[int, Spec], ...]
-    tiles: tuple[int, int]
-    band: Band
     op: str
-    lanes: int
+    band: Band
+    max_length: int | None
 
 
 _pairs = Kernel("pairs", lambda *_, job: [spec for _, spec in job.results])
@@ -56,15 +55,16 @@ def reduce_pairs(
     shared: Sequence[Array] = (),
     *,
     op: str = "sum",
-    tiles: tuple[int, int] = (32, 32),
     band: Band = (None, None),
-    lanes: int = 32,
+    max_length: int | None = None,
+    **_: Any,
 ) -> list[Array]:
     """For each left item, combine a function of it and each right item of the same row.
 
     Args:
-        function: `function(left_tile, right_tile, *shared)` returns a list of `[tiles[0], ...]` arrays, already
-            reduced over the right tile. It must leave out every pair in which either slot is not `live`, by `where`,
+        function: `function(left_tile, right_tile, *shared)` returns a list of arrays with an item for each left slot,
+            already reduced over the right tile. Tiles may have any size.
+            It must leave out every pair in which either slot is not `live`, by `where`,
             and must close over no traced array.
         left: One or more arrays of one capacity, with rows `left_offsets`. Results have this capacity.
         left_offsets: The rows of `left`.
@@ -72,9 +72,8 @@ def reduce_pairs(
         right_offsets: The rows of `right`, as many as of `left`.
         shared: Arrays that every tile sees whole.
         op: `"sum"`, or `"max"` or `"min"`, which carry no gradient. Items with no partner get its identity.
-        tiles: The number of slots in a left and a right tile.
         band: How far before and after its own position a left item looks. Tiles beyond that are skipped.
-        lanes: How many tile pairs are computed side by side.
+        max_length: A bound on the rows of both sides, which the caller has checked.
     """
     operands = [*left, *right, *shared]
     a, b = len(left), len(left) + len(right)
@@ -83,13 +82,14 @@ def reduce_pairs(
         return function(frame[0]._replace(arrays=xs[:a]), frame[1]._replace(arrays=xs[a:b]), *xs[b:])
 
     kinds = (LEFT,) * len(left) + (RIGHT,) * len(right) + (SHARED,) * len(shared)
-    frame = tuple(Tile((), Spec((n,), jnp.int32), Spec((n,), bool)) for n in tiles)  # type: ignore[arg-type]
-    shapes = [x.shape if k == SHARED else (tiles[k], *x.shape[1:]) for x, k in zip(operands, kinds, strict=True)]
+    # Tiles of one slot show the types of the results.
+    frame = (Tile((), Spec((1,), jnp.int32), Spec((1,), bool)),) * 2  # type: ignore[arg-type]
+    shapes = [x.shape if k == SHARED else (1, *x.shape[1:]) for x, k in zip(operands, kinds, strict=True)]
     shares = jax.eval_shape(flat, frame, *(Spec(shape, x.dtype) for shape, x in zip(shapes, operands, strict=True)))
     results = tuple((LEFT, Spec((len(left[0]), *share.shape[1:]), share.dtype)) for share in shares)
     if op != "sum":
         operands = jax.lax.stop_gradient(operands)
-    return _pairs.bind(left_offsets, right_offsets, *operands, job=Job(flat, kinds, results, tiles, band, op, lanes))
+    return _pairs.bind(left_offsets, right_offsets, *operands, job=Job(flat, kinds, results, op, band, max_length))
 
 
 @_pairs.defjvp
@@ -120,7 +120,7 @@ def _pairs_transpose(cotangents: Any, left_offsets: Array, right_offsets: Array,
             return list(job.function(frame, *(given[i] for i in range(len(given)))))
 
         def zeros(kind: int, spec: Spec) -> Array:
-            return jnp.zeros(spec.shape if kind == SHARED else (job.tiles[kind], *spec.shape[1:]), spec.dtype)
+            return jnp.zeros(spec.shape if kind == SHARED else (len(frame[kind].live), *spec.shape[1:]), spec.dtype)
 
         def live_part(kind: int, cotangent: Array) -> Array:
             # Slots past a row's end repeat a real cotangent, which must count once.

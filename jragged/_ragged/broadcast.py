@@ -42,12 +42,16 @@ def _is_checked_against(x: Ragged, other: Ragged) -> bool:
     return any(offsets is other.offsets for offsets in (x.offsets, *x._known.equal_offsets))
 
 
+def _have_one_origin(x: Ragged, other: Ragged) -> bool:
+    return any(a is b for a in x._known.equal_offsets for b in other._known.equal_offsets)
+
+
 def _with_same_rows(op: str, x: Ragged, other: Ragged) -> Ragged:
     """`x`, with offsets that raise when used unless `other` has the same.
 
     The result remembers what it was compared with, so that a chain such as `(a + b) * b - a` is checked once.
     """
-    if _is_checked_against(x, other):
+    if _is_checked_against(x, other) or _have_one_origin(x, other):
         return x
     if _is_checked_against(other, x):
         return wrap(x.values, other.offsets, other._known)

@@ -12,8 +12,9 @@ from jax import Array, lax
 from jax.extend.core import Literal, subjaxprs
 
 from jragged import _kernels as K
-from jragged._core import checks, dtypes, lowering, placement
+from jragged._core import dtypes, lowering, placement
 from jragged._ragged.dispatch import aliases, compiled
+from jragged._ragged.guarding import guarded
 
 R = TypeVar("R")
 
@@ -26,7 +27,7 @@ def run_once(op: str, function: Callable[..., R], *operands: Any) -> R:
     """
     operands = placement.place(op, operands)
     if placement.is_traced(operands):
-        return function(*operands)
+        return guarded(function, *operands)
     structure: Any
     leaves, structure = jax.tree.flatten(operands)
     firsts = aliases(leaves)
@@ -48,7 +49,6 @@ class Trace:
     def __init__(self, jaxpr: Any) -> None:
         self.jaxpr = jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
         self._key = (str(jaxpr), tuple(_hidden_parts(jaxpr)))
-        self.has_checks = "jragged_check" in self._key[0]
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -71,7 +71,6 @@ def _hidden_parts(jaxpr: Any) -> Iterator[Any]:
 
 @compiled
 def _replay(constants: list[Any], leaves: list[Any], *, op: str, trace: Trace) -> list[Any]:
-    checks.count.traced += trace.has_checks
     return jax.core.eval_jaxpr(trace.jaxpr, [], *constants, *leaves)
 
 

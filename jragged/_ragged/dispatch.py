@@ -9,10 +9,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar, cast
 
 import jax
-from jax.tree_util import PyTreeDef, tree_flatten
+from jax.tree_util import tree_flatten
 
-from jragged._core import checks, placement
+from jragged._core import checks, failures, placement
+from jragged._core.collecting import collect
 from jragged._core.options import use_checks
+from jragged._ragged.guarding import guarded
 from jragged._ragged.validity import mark_valid, require_valid
 
 P = ParamSpec("P")
@@ -27,10 +29,10 @@ class _Recipe:
         structure: The structure of the result.
         sources: For each of its leaves, a position in the program's inputs followed by its outputs.
         forwarded: Those positions that are inputs.
-        has_checks: Whether the program can fail.
+        has_checks: Whether the program's last output is the record of a failure.
     """
 
-    structure: PyTreeDef
+    structure: Any
     sources: tuple[int, ...]
     forwarded: tuple[int, ...]
     has_checks: bool
@@ -49,13 +51,17 @@ def aliases(leaves: list[Any]) -> tuple[int, ...]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _program(function: Callable[..., Any], structure: PyTreeDef, firsts: tuple[int, ...], static: Any) -> Any:
+def _program(function: Callable[..., Any], structure: Any, firsts: tuple[int, ...], static: Any) -> Any:
     """`function` under `jit`, from flat inputs to `{recipe: outputs}`."""
 
+    def op(*inputs: Any) -> Any:
+        with checks.new_scope():
+            return function(*structure.unflatten(inputs[i] for i in firsts), **dict(static))
+
     def program(*inputs: Any) -> dict[_Recipe, list[Any]]:
-        checks_before = checks.count.traced
-        operands = structure.unflatten(inputs[i] for i in firsts)
-        results, result_structure = tree_flatten(function(*operands, **dict(static)))
+        # The host reads the record, so an eager call raises on every platform.
+        result, record, _ = collect(op, *inputs)
+        results, result_structure = tree_flatten(result)
         # `jit` would copy an input that passes through, and give a result that appears twice as two arrays.
         positions = {id(leaf): i for i, leaf in enumerate(inputs) if getattr(leaf, "ndim", 0)}
         outputs = list({id(leaf): leaf for leaf in results if id(leaf) not in positions}.values())
@@ -63,7 +69,8 @@ def _program(function: Callable[..., Any], structure: PyTreeDef, firsts: tuple[i
         sources = tuple(positions[id(leaf)] for leaf in results)
         forwarded = tuple(i for i in sources if i < len(inputs))
         # The recipe is the dict's key, the one static part of a result that `jit` hands back without calling Python.
-        return {_Recipe(result_structure, sources, forwarded, checks.count.traced != checks_before): outputs}
+        recipe = _Recipe(result_structure, sources, forwarded, has_checks=record is not None)
+        return {recipe: [*outputs, record] if recipe.has_checks else outputs}
 
     program.__name__ = function.__name__.lstrip("_")
     # Without keep_unused, jit would put the results of empty input on the default device.
@@ -78,14 +85,15 @@ def _call(program: Any, leaves: list[Any]) -> tuple[_Recipe, list[Any]]:
             # Concrete inputs give concrete results even inside a trace, so that sizes can still be read.
             with placement.outside_traces():
                 [(recipe, outputs)] = program(*leaves).items()
-        if recipe.has_checks:
-            for leaf in outputs:
-                leaf.block_until_ready()
+        record = jax.device_get(outputs[-1]) if recipe.has_checks else None
     except (jax.errors.JaxRuntimeError, ValueError) as error:
+        # The computation that was to give an operand may have failed a check.
         original = checks.original_error(error)
         if original is None:
             raise
         raise original from None
+    if record is not None and record[0]:
+        raise failures.exception(record)
     return recipe, outputs
 
 
@@ -141,7 +149,7 @@ def compiled(function: Callable[P, R], *, eagerly: Mapping[str, Any] | None = No
                 # Rebuilding a `Ragged` would lose what is `Known` about it.
                 if not all(map(operator.is_, given, leaves)):
                     operands = structure.unflatten(leaves)
-                return cast(Any, function)(*operands, **static)
+                return guarded(functools.partial(function, **static), *operands)
         return _run(_program(function, structure, aliases(leaves), (*static.items(), *extra)), leaves)
 
     return cast(Callable[P, R], call)

@@ -15,6 +15,7 @@ from jax import Array
 from jragged import _kernels as K
 from jragged._ragged.array import Ragged
 from jragged._ragged.dispatch import compiled
+from jragged._ragged.guarding import one_op
 from jragged._ragged.structure import map_stack, require_ragged, through
 
 P = ParamSpec("P")
@@ -52,12 +53,13 @@ def _require_key(op: str, key: Any) -> None:
 def takes_key(function: Callable[P, R]) -> Callable[P, R]:
     """Decorate a public function, so that a call without its key says so rather than counting arguments."""
 
+    @one_op
     @functools.wraps(function)
-    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+    def with_key(*args: P.args, **kwargs: P.kwargs) -> R:
         _require_key(f"random.{function.__name__}", args[0] if args else None)
         return function(*args, **kwargs)
 
-    return checked
+    return with_key
 
 
 def _member_words(op: str, key: Array, x: Ragged) -> Array:

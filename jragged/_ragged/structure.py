@@ -14,7 +14,7 @@ from jax.core import Tracer
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jragged import _kernels as K
-from jragged._core import dtypes, placement
+from jragged._core import checks, dtypes, placement
 from jragged._ragged.array import Ragged, Values, is_ragged, levels, stack_ndim, wrap
 from jragged._ragged.dispatch import compiled
 from jragged._ragged.validity import require_valid
@@ -184,10 +184,10 @@ def map_stack(op: str, function: Callable[..., Any], *operands: Any) -> Any:
         # On an Explicit mesh each gather and scatter would need its sharding spelled out.
         mesh = jax.typeof(deepest.offsets).sharding.mesh
         with jax.sharding.use_abstract_mesh(mesh):
-            automatic = jax.sharding.auto_axes(
-                functools.partial(map_stack, op, function), axes=mesh.explicit_axes, out_sharding=PartitionSpec(*spec)
+            automatic = functools.partial(
+                jax.sharding.auto_axes, axes=mesh.explicit_axes, out_sharding=PartitionSpec(*spec)
             )
-            return automatic(*operands)
+            return checks.across(automatic, functools.partial(map_stack, op, function))(*operands)
     size = len(deepest)
     axes: list[int | None] = []
     for i, leaf in enumerate(leaves):
@@ -200,7 +200,11 @@ def map_stack(op: str, function: Callable[..., Any], *operands: Any) -> Any:
                 "Give it the same leading axes."
             )
         axes.append(0 if mapped else None)
-    return jax.vmap(lambda *xs: map_stack(op, function, *jax.tree.unflatten(tree, xs)), axes)(*leaves)
+
+    def member(*leaves: Any) -> Any:
+        return map_stack(op, function, *jax.tree.unflatten(tree, leaves))
+
+    return checks.across(functools.partial(jax.vmap, in_axes=axes), member)(*leaves)
 
 
 def rowwise(function: Callable[..., Any]) -> Callable[..., Any]:

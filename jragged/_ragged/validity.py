@@ -14,21 +14,17 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jragged._core import checks, dtypes, placement
+from jragged._core import checks, dtypes, failures, placement
 from jragged._core.options import use_checks
 from jragged._ragged.array import Ragged, Values, is_ragged, set_valid, slot_count, stack_ndim
 
 T = TypeVar("T")
 
-_FIX = (
-    "jax.tree.map, optimisers, derivatives and out_axes treat the offsets as data. Cast with x.astype(dtype), and "
-    "map with jragged.map_elements(f, x). Differentiate or optimise only the array x.values, and put the rows back "
-    "with x.with_values(values), at each level if they are nested."
-)
-
 
 def contents_error(op: str, offsets: np.ndarray, capacity: int) -> Exception:
     """The exception for the host offsets of one member, which do not rise from 0 to at most `capacity`."""
+    if offsets[0] <= failures.GREATEST_CODE:
+        return failures.exception(failures.in_offsets(offsets, capacity, np))
     falls = np.flatnonzero(offsets[1:] < offsets[:-1])
     if offsets[0] != 0:
         fault = f"they start at {offsets[0]}, not at 0"
@@ -36,7 +32,7 @@ def contents_error(op: str, offsets: np.ndarray, capacity: int) -> Exception:
         fault = f"they fall from {offsets[falls[0]]} to {offsets[falls[0] + 1]} in row {falls[0]}"
     else:
         fault = f"they end at {offsets[-1]}, but the capacity is {capacity}"
-    return ValueError(f"jragged.{op}: the offsets are damaged: {fault}. {_FIX}")
+    return ValueError(f"jragged.{op}: the offsets are damaged: {fault}. {failures.DAMAGE_FIX}")
 
 
 def _fields(values: Values) -> list[Any]:
@@ -90,7 +86,7 @@ def _inspect(op: str, x: Ragged, *, reads: bool, trusts: bool) -> None:
     for field in filter(is_ragged, _fields(x._values)):
         _inspect(op, field, reads=reads, trusts=trusts)
     if fault := _type_fault(x):
-        raise TypeError(f"jragged.{op}: the offsets are damaged: {fault}. {_FIX}")
+        raise TypeError(f"jragged.{op}: the offsets are damaged: {fault}. {failures.DAMAGE_FIX}")
     if not reads:
         return
     capacity = x.capacity

@@ -37,8 +37,8 @@ int64_t Integer(const Call& call, const char* name);
 double Real(const Call& call, const char* name);
 const char* Text(const Call& call, const char* name);
 
-// Thrown on meeting offsets that are out of order or out of bounds, which only options(checks=False) lets through.
-// The results are then filled with zeros.
+// Thrown on meeting offsets that are out of order or out of bounds. The call then fails with its attribute
+// "damage", or if that is empty, fills the results with zeros.
 struct Garbage {};
 
 // Runs task(context, i) for each i below count, on XLA's threads and this one, and waits. Calls may nest.

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jax.interpreters import mlir
 
+from jragged._core import failures
+from jragged._core.failures import Message
 from jragged._core.kernel_sets import Call
 from jragged._kernels.native import library
 
@@ -43,10 +45,12 @@ def _sharding_rule(ctx: Any, batch: int) -> Any:
     return mlir.ir.Attribute.parse(f"#sdy.op_sharding_rule<{rule}>")
 
 
-def lower(ctx: mlir.LoweringRuleContext, call: Call, operands: Sequence[Any]) -> Any:
+def lower(ctx: mlir.LoweringRuleContext, call: Call, operands: Sequence[Any], *, has_side_effect: bool = False) -> Any:
     """The FFI call. Parameters that are numbers or strings become its attributes; shapes and dtypes need none."""
     batch = len(call.batch)
     attributes: dict[str, Any] = {"kernel": call.kernel, "batch": np.int64(batch)}
+    # What the library raises on meeting offsets that are out of order or bounds. Given nothing, it writes zeros.
+    attributes["damage"] = ": ".join(failures.DAMAGED) if call.settings.checks else ""
     for key, value in call.params.items():
         if isinstance(value, (str, int, float)):
             attributes[key] = np.int64(value) if isinstance(value, int) else value
@@ -55,11 +59,13 @@ def lower(ctx: mlir.LoweringRuleContext, call: Call, operands: Sequence[Any]) ->
         # Without both of these XLA would gather a sharded stack onto every device.
         extra["mhlo.frontend_attributes"] = mlir.ir_attribute({"num_batch_dims": str(batch)})
         extra["sdy.sharding_rule"] = _sharding_rule(ctx, batch)
-    return jax.ffi.ffi_lowering(library.KERNEL_TARGET, extra_attributes=extra)(ctx, *operands, **attributes)
+    return jax.ffi.ffi_lowering(library.KERNEL_TARGET, extra_attributes=extra, has_side_effect=has_side_effect)(
+        ctx, *operands, **attributes
+    )
 
 
-def lower_raise(ctx: mlir.LoweringRuleContext, call: Call, operands: Sequence[Any]) -> Any:
+def lower_raise(ctx: Any, record: Any, *, messages: Sequence[Message], has_side_effect: bool) -> Any:
     """A failed check. Unlike a callback, this leaves the program fit for JAX's persistent cache."""
-    failure = call.params["failure"]
-    text = f"{failure.error.__name__}: {failure.message}"
-    return jax.ffi.ffi_lowering(library.RAISE_TARGET)(ctx, *operands, message=text)
+    [message] = messages
+    rule = jax.ffi.ffi_lowering(library.RAISE_TARGET, has_side_effect=has_side_effect)
+    return rule(ctx, record, message=": ".join(message))

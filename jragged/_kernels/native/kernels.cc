@@ -49,6 +49,7 @@ bool jragged::JRAGGED_ENTRY(const Call& call) {
       {"pair_members", Pairs},
       {"choose_rows", ChooseRows},
       {"longest", Longest},
+      {"failure", RequireEnds},
       {"group", Group},
       {"sort", Sort},
       {"argsort", ArgSort},

@@ -76,5 +76,13 @@ void Group(const Call& call) {
   for (int32_t i = count - 1; i >= 0; --i) order[--offsets[Least(ids[i], rows)]] = i;
 }
 
+// Refuses offsets that do not start at 0, or that end outside the capacity.
+void RequireEnds(const Call& call) {
+  const int32_t* offsets = Elements<int32_t>(call.in[0]);
+  const int64_t end = offsets[call.in[0].rows - 1];
+  if (offsets[0] != 0 || end < 0 || end > Integer(call, "capacity")) throw Garbage{};
+  std::memset(call.out[0].data, 0, call.out[0].rows * sizeof(int32_t));
+}
+
 }  // namespace
 }  // namespace jragged

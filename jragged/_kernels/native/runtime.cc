@@ -191,6 +191,7 @@ struct Batch {
     try {
       if (!run(one)) throw std::invalid_argument("unknown kernel");
     } catch (const Garbage&) {
+      if (const char* damage = Text(call, "damage"); *damage) throw std::invalid_argument(damage);
       for (size_t i = call.operands; i < arrays.size(); ++i) {
         std::memset(arrays[i].data, 0, buffers[i].size_bytes() / members);
       }
@@ -238,8 +239,7 @@ ffi::Error Kernel(ffi::ThreadPool threads, ffi::RemainingArgs args, ffi::Remaini
 }
 
 // A failed check. `{0}`, `{1}` and so on in the message stand for numbers[1], numbers[2] and so on.
-ffi::Error Raise(ffi::BufferR1<ffi::S32> numbers, ffi::ResultBufferR0<ffi::S32> zero, std::string_view message) {
-  *zero->typed_data() = 0;
+ffi::Error Raise(ffi::BufferR1<ffi::S32> numbers, ffi::ResultBufferR1<ffi::S32>, std::string_view message) {
   std::string text(message);
   for (size_t i = 1; i < numbers.element_count(); ++i) {
     std::string mark = "{" + std::to_string(i - 1) + "}";
@@ -259,7 +259,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jragged_kernel, jragged::Kernel,
                               ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jragged_raise, jragged::Raise,
-    ffi::Ffi::Bind().Arg<ffi::BufferR1<ffi::S32>>().Ret<ffi::BufferR0<ffi::S32>>().Attr<std::string_view>("message"));
+    ffi::Ffi::Bind().Arg<ffi::BufferR1<ffi::S32>>().Ret<ffi::BufferR1<ffi::S32>>().Attr<std::string_view>("message"));
 
 // Chooses the named instruction set, or the best for "". Returns its name, or null if this processor lacks it.
 extern "C" const char* jragged_select_isa(const char* wanted) {

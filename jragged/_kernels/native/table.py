@@ -10,11 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jragged._core import checks, failures, jax_internals, kernel_sets
+from jragged._core.dtypes import MAX_SLOTS
 from jragged._core.kernel_sets import Call, Implementation, Spec
 from jragged._kernels import slots
 from jragged._kernels.copy import copy_ranges
 from jragged._kernels.in_jax import in_jax
 from jragged._kernels.native import ffi
+from jragged._kernels.raising import raising_by
 from jragged._kernels.segments import expand
 
 _HALF = ("bfloat16", "float16")
@@ -101,8 +104,37 @@ def _zero_spares_in_parts(mask: Array, count: Array) -> Array:
     return copy_ranges(parts, bounds[:2], jnp.minimum(bounds, count), size)
 
 
+def _lower_attention(ctx: Any, call: Call, operands: Any) -> Any:
+    """The library takes a window that no row can fill in place of none."""
+    window = {side: MAX_SLOTS for side in ("before", "after") if call.params[side] is None}
+    return ffi.lower(ctx, call._replace(params={**call.params, **window}), operands)
+
+
+def _pad_by_copying(values: Array, offsets: Array, *, width: int, left: bool) -> Array:
+    counts, capacity = jnp.minimum(jnp.diff(offsets), width), (len(offsets) - 1) * width
+    starts = slots.iota(len(counts)) * width + (width - counts if left else 0)
+    return copy_ranges([values], offsets[:-1], jnp.append(starts, np.int32(capacity)), capacity, counts=counts)
+
+
+def _lower_failure(ctx: Any, call: Call, operands: Any) -> Any:
+    """Nothing reads the result, so the call needs a side effect. Where it can have none, the kernels are the check."""
+    if ffi.can_call(call) and jax_internals.is_on_one_device(ctx):
+        return ffi.lower(ctx, call, operands, has_side_effect=True)
+    return in_jax(lambda offsets, capacity: failures.no_failure()).lower(ctx, call, operands)
+
+
+def _lower_poison(ctx: Any, call: Call, operands: Any) -> Any:
+    """A failed check has raised by now. On several devices it has no side effect, and runs only for being used here."""
+    if jax_internals.is_on_one_device(ctx):
+        return operands[:1]
+    return kernel_sets.SETS[kernel_sets.DEFINITIONS].table["poison"].lower(ctx, call, operands)
+
+
 TABLE = {
-    "raise": Implementation(lambda call: True, ffi.lower_raise),
+    # Checks
+    checks.EARLY: raising_by(ffi.lower_raise),
+    "failure": Implementation(lambda call: call.settings.checks, _lower_failure),
+    "poison": Implementation(lambda call: True, _lower_poison),
     # Offsets
     "prefix": _in_cpp(),
     "row_ids": in_jax(_row_ids_by_expanding, supports=lambda call: ffi.can_call(call) and len(call.operands[0]) > 1),
@@ -126,6 +158,7 @@ TABLE = {
     "ranges": _in_cpp(),
     "add_ranges": _in_cpp(_add_ranges),
     "compress": _in_cpp(),
+    "pad": in_jax(_pad_by_copying, supports=ffi.can_call),
     "join": _in_cpp(),
     "pair_members": _in_cpp(),
     "zero_spares": in_jax(_zero_spares_in_parts, supports=_is_large_mask),
@@ -140,6 +173,6 @@ TABLE = {
     "bag_sum": _in_cpp(_computes_in_float32),
     "bag_max": _in_cpp(_computes_in_float32),
     "bag_dots": _in_cpp(_computes_in_float32),
-    "attention": _in_cpp(_computes_in_float32),
-    "attention_backward": _in_cpp(_computes_in_float32),
+    "attention": _in_cpp(_computes_in_float32)._replace(lower=_lower_attention),
+    "attention_backward": _in_cpp(_computes_in_float32)._replace(lower=_lower_attention),
 }

@@ -3,28 +3,73 @@
 The functions here have the operands and parameters of their kernels, whose docstrings say what they compute.
 """
 
+import functools
+from typing import Any
+
+import jax
+from jax import Array
+
+from jragged._core import checks, dtypes, failures
 from jragged._core.kernel_sets import DEFINITIONS, Implementation, KernelSet, register
 from jragged._kernels import slots
 from jragged._kernels.in_jax import in_jax
-from jragged._kernels.xla import attention, bag, matmul, moves, offsets, raising, sorting, statistics, sweep, tiles
+from jragged._kernels.kernel import Rule
+from jragged._kernels.xla import (
+    attention,
+    failing,
+    folds,
+    matmul,
+    moves,
+    offsets,
+    reductions,
+    scans,
+    sequential,
+    sorting,
+    statistics,
+    sweep,
+)
+
+
+def _by_folding(function: Rule) -> Implementation:
+    return in_jax(functools.partial(function, folds.fold), cpu=functools.partial(function, sequential.fold))
+
+
+def _with_products(function: Rule, **by_platform: Rule) -> Implementation:
+    """A CPU has no products of 16-bit floats, so there the operands are widened, and the results rounded."""
+
+    def widened(*operands: Array, **params: Any) -> Any:
+        wide = [x.astype(dtypes.accumulator(x.dtype)) if dtypes.is_inexact(x.dtype) else x for x in operands]
+        results = by_platform.get("cpu", function)(*wide, **params)
+        if all(x.dtype == y.dtype for x, y in zip(operands, wide, strict=True)):
+            return results
+        wanted = jax.eval_shape(functools.partial(function, **params), *operands)
+        return jax.tree.map(lambda result, like: result.astype(like.dtype), results, wanted)
+
+    return in_jax(function, **{**by_platform, "cpu": widened})
+
 
 TABLE = {
-    "raise": Implementation(lambda call: True, raising.lower),
+    # Checks
+    checks.EARLY: failing.EARLY,
+    checks.LATE: failing.LATE,
+    checks.RECORD: failing.RECORD,
+    "failure": in_jax(failures.in_offsets),
+    "poison": in_jax(failing.poison),
     # Offsets
-    "prefix": in_jax(offsets.prefix),
+    "prefix": in_jax(offsets.prefix, gpu=offsets.prefix_by_saturating),
     "row_ids": in_jax(offsets.row_ids),
     "expand": in_jax(offsets.expand),
     "choose_rows": in_jax(offsets.choose_rows),
     "ranks": in_jax(offsets.ranks),
     "longest": in_jax(offsets.longest),
-    "any": in_jax(offsets.any_true),
+    "any": in_jax(offsets.any_true, gpu=offsets.any_true_by_position),
     # Along rows
-    "reduce": in_jax(tiles.reduce),
-    "argreduce": in_jax(tiles.argreduce),
-    "scan": in_jax(tiles.scan),
+    "reduce": _by_folding(reductions.reduce),
+    "argreduce": _by_folding(reductions.argreduce),
+    "scan": in_jax(scans.scan, cpu=functools.partial(scans.scan, on_cpu=True)),
     "with_row": in_jax(statistics.with_row),
     "centered": in_jax(statistics.centered),
-    "softmax": in_jax(statistics.softmax),
+    "softmax": in_jax(statistics.softmax, gpu=statistics.softmax_in_one_fold),
     "softmax_slope": in_jax(statistics.softmax_slope),
     "draw": in_jax(statistics.draw),
     # Moving items
@@ -33,24 +78,25 @@ TABLE = {
     "ranges": in_jax(moves.ranges),
     "add_ranges": in_jax(moves.add_ranges),
     "compress": in_jax(moves.compress),
-    "join": in_jax(moves.join),
-    "pair_members": in_jax(moves.pair_members),
+    "join": in_jax(moves.join, gpu=moves.join_in_one_pass),
+    "pad": in_jax(moves.pad),
+    "pair_members": in_jax(moves.pair_members, gpu=moves.pair_members_by_formula),
     "zero_spares": in_jax(slots.keep_live, cpu=moves.zero_spares_by_copying),
     # Ordering
-    "sort": in_jax(sorting.sort),
-    "argsort": in_jax(sorting.argsort),
+    "sort": in_jax(sorting.sort, gpu=sorting.sort_by_radix),
+    "argsort": in_jax(sorting.argsort, gpu=sorting.argsort_by_radix),
     "top": in_jax(sorting.top),
     "group": in_jax(sorting.group),
     # Products
-    "pairs": in_jax(sweep.pairs, loops=True),
-    "matmul": in_jax(matmul.matmul),
-    "outer": in_jax(matmul.outer),
-    "bag_sum": in_jax(bag.bag_sum),
-    "bag_max": in_jax(bag.bag_max),
-    "bag_dots": in_jax(bag.bag_dots),
-    "attention": in_jax(attention.attention),
-    "attention_forward": in_jax(attention.slope),
-    "attention_backward": in_jax(attention.backward),
+    "pairs": in_jax(sweep.pairs, cpu=sweep.pairs_on_cpu, loops=True),
+    "matmul": _with_products(matmul.matmul, cpu=matmul.matmul_on_cpu, tpu=matmul.matmul_on_tpu),
+    "outer": _with_products(matmul.outer),
+    "bag_sum": _by_folding(reductions.bag_sum),
+    "bag_max": _by_folding(reductions.bag_max),
+    "bag_dots": in_jax(matmul.bag_dots),
+    "attention": _with_products(attention.attention),
+    "attention_forward": _with_products(attention.slope),
+    "attention_backward": _with_products(attention.backward),
 }
 
 register(KernelSet(DEFINITIONS, TABLE))

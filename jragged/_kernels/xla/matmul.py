@@ -1,42 +1,63 @@
-"""Products with one matrix a row, as reductions over pairs."""
+"""Products with one matrix or vector a row. Those with matrices are one batched product over the rows' tiles."""
 
 from __future__ import annotations
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jragged._core import dtypes
 from jragged._kernels import slots
-from jragged._kernels.pairs import Tile, reduce_pairs
+from jragged._kernels.segments import reduce, row_ids
+from jragged._kernels.xla.tiling import Side, Tiling, cut
+
+_ROUND = 16  # Tensor cores want a multiple of this.
 
 
-def _tiling(capacity: int, offsets: Array, matrix_size: int) -> tuple[int, int]:
-    """A tile near the mean row length, and as many lanes as keep about a million matrix elements in flight."""
-    mean = capacity // max(len(offsets) - 1, 1)
-    return min(max(8, 1 << mean.bit_length() >> 1), 128), min(max(1, 2**20 // max(matrix_size, 1)), 256)
+def _tiles(arrays: list[Array], offsets: Array) -> tuple[Tiling, list[Array]]:
+    """The arrays as `[tile, slot, head, dim]`, with zeros past each row's end.
+
+    A tile is at most the mean row, so padding at most doubles the work, and there are about two tiles for each row.
+    """
+    mean = max(len(arrays[0]) // max(len(offsets) - 1, 1), 1)
+    tiling = cut(Side(arrays, offsets, mean - mean % _ROUND if mean > 2 * _ROUND else mean))
+    tiles, _ = tiling.side.load(tiling.rows, tiling.positions)
+    return tiling, [slots.keep(tiles.live, array) for array in tiles.arrays]
 
 
 def matmul(values: Array, matrices: Array, offsets: Array) -> Array:
+    tiling, [tiles] = _tiles([values], offsets)
     wide = dtypes.accumulator(values.dtype)
+    product = jnp.einsum("bthm,bhmn->bthn", tiles, slots.pick(matrices, tiling.rows), preferred_element_type=wide)
+    return tiling.to_slots(product.astype(values.dtype))
 
-    def product(items: Tile, matrix: Tile) -> list[Array]:
-        x = slots.keep(items.live, items.arrays[0])
-        return [jnp.einsum("thm,hmn->thn", x.astype(wide), matrix.arrays[0][0].astype(wide))]
 
-    tile, lanes = _tiling(len(values), offsets, matrices[:1].size)
-    one_each = slots.iota(len(offsets))
-    [result] = reduce_pairs(product, [values], offsets, [matrices], one_each, tiles=(tile, 1), lanes=lanes)
-    return result.astype(values.dtype)
+def matmul_on_cpu(values: Array, matrices: Array, offsets: Array) -> Array:
+    """One tile at a time, so that no copy of the matrices is written out."""
+    tiling, [tiles] = _tiles([values], offsets)
+    product = lax.map(lambda xs: jnp.einsum("thm,hmn->thn", xs[0], slots.pick(matrices, xs[1])), (tiles, tiling.rows))
+    return tiling.to_slots(product)
 
 
 def outer(left: Array, right: Array, offsets: Array) -> Array:
-    wide = dtypes.accumulator(left.dtype)
+    tiling, tiles = _tiles([left, right], offsets)
+    products = jnp.einsum("bthm,bthn->bhmn", *tiles, preferred_element_type=dtypes.accumulator(left.dtype))
+    return reduce(products, tiling.offsets, "sum", left.dtype)
 
-    def product(_: Tile, items: Tile) -> list[Array]:
-        a, b = (slots.keep(items.live, array).astype(wide) for array in items.arrays)
-        return [jnp.einsum("thm,thn->hmn", a, b)[None]]
 
-    tile, lanes = _tiling(len(left), offsets, left[:1].size * right.shape[2])
-    one_each = slots.iota(len(offsets))
-    [result] = reduce_pairs(product, [one_each[1:]], one_each, [left, right], offsets, tiles=(1, tile), lanes=lanes)
-    return result.astype(left.dtype)
+def _suits_ragged_dot(values: Array) -> bool:
+    return values.shape[1] == 1 and values.size > 0 and jnp.issubdtype(values.dtype, jnp.floating)
+
+
+def matmul_on_tpu(values: Array, matrices: Array, offsets: Array) -> Array:
+    """`lax.ragged_dot` is a kernel of its own on a TPU. Elsewhere it multiplies every item by every matrix."""
+    if not _suits_ragged_dot(values) or matrices.size == 0:
+        return matmul(values, matrices, offsets)
+    wide = dtypes.accumulator(values.dtype)
+    product = lax.ragged_dot(values[:, 0], matrices[:, 0], jnp.diff(offsets), preferred_element_type=wide)
+    return slots.keep_live(product.astype(values.dtype), offsets[-1])[:, None]
+
+
+def bag_dots(table: Array, rows: Array, ids: Array, offsets: Array) -> Array:
+    wide = dtypes.accumulator(table.dtype)
+    products = slots.pick(table, ids).astype(wide) * slots.pick(rows, row_ids(offsets, len(ids))).astype(wide)
+    return slots.keep_live(products.sum(2), offsets[-1])

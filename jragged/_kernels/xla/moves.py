@@ -10,7 +10,7 @@ from jragged._kernels import slots
 from jragged._kernels.copy import copy_ranges
 from jragged._kernels.gather import gather, group, scatter_add
 from jragged._kernels.rows import interleaved
-from jragged._kernels.segments import expand, prefix, reduce
+from jragged._kernels.segments import expand, prefix, reduce, row_ids
 
 
 def gather_items(values: Array, index: Array, *, unique: bool) -> Array:
@@ -46,18 +46,6 @@ def zero_spares_by_copying(values: Array, count: Array) -> Array:
     return lax.dynamic_update_slice_in_dim(lax.concatenate([values, zeros], 0), zeros, count, 0)[: len(values)]
 
 
-def _source_slots(starts: Array, counts: Array, offsets: Array, capacity: int, step: int) -> Array:
-    """For each slot of the copy, the slot that it comes from, or -1."""
-    slot = slots.iota(capacity)
-    ends = expand(offsets[:-1] + counts, offsets, capacity) if len(counts) == len(starts) else offsets[-1]
-    index = expand(starts - offsets[:-1] * step, offsets, capacity) + slot * step
-    return jnp.where((slot >= offsets[0]) & (slot < ends), index, -1)
-
-
-def ranges(starts: Array, counts: Array, offsets: Array, *sources: Array, capacity: int, step: int) -> Array:
-    return gather(jnp.concatenate(sources), _source_slots(starts, counts, offsets, capacity, step))
-
-
 def add_ranges(starts: Array, counts: Array, offsets: Array, values: Array, *, size: int, step: int) -> Array:
     return scatter_add(values, _source_slots(starts, counts, offsets, len(values), step), size)
 
@@ -66,13 +54,65 @@ def compress(values: Array, mask: Array) -> Array:
     return slots.put(jnp.zeros_like(values), mask, lax.cumsum(mask.astype(jnp.int32)) - 1, values)
 
 
+def pair_members(values: Array, offsets: Array, paired: Array, *, capacity: int) -> tuple[Array, Array]:
+    seconds = slots.iota(len(values)) + 1
+    runs = prefix(jnp.maximum(expand(offsets[1:], offsets, len(values)) - seconds, 0)) + paired[0]
+    return expand(values, runs, capacity), copy_ranges([values], seconds, runs, capacity)
+
+
+def _source_slots(starts: Array, counts: Array, offsets: Array, capacity: int, step: int) -> Array:
+    """For each slot of the copy, the slot that it comes from, or -1."""
+    slot, row = slots.iota(capacity), row_ids(offsets, capacity)
+    position = slot - slots.pick(offsets, row)
+    is_copied = (slot >= offsets[0]) & (slot < offsets[-1])
+    if len(counts) == len(starts):
+        is_copied &= position < slots.pick(counts, row)
+    return jnp.where(is_copied, slots.pick(starts, row) + position * step, -1)
+
+
+def ranges(starts: Array, counts: Array, offsets: Array, *sources: Array, capacity: int, step: int) -> Array:
+    return gather(jnp.concatenate(sources), _source_slots(starts, counts, offsets, capacity, step))
+
+
 def join(joined: Array, *parts: Array, capacity: int) -> Array:
     sources, offsets = parts[::2], parts[1::2]
     starts, runs = interleaved(offsets, [*map(len, sources)])
     return copy_ranges(sources, starts, runs + joined[0], capacity)
 
 
-def pair_members(values: Array, offsets: Array, paired: Array, *, capacity: int) -> tuple[Array, Array]:
-    seconds = slots.iota(len(values)) + 1
-    runs = prefix(jnp.maximum(expand(offsets[1:], offsets, len(values)) - seconds, 0)) + paired[0]
-    return expand(values, runs, capacity), copy_ranges([values], seconds, runs, capacity)
+def join_in_one_pass(joined: Array, *parts: Array, capacity: int) -> Array:
+    """Each slot looks in every source, which suits a few sources and writes out no pool of them."""
+    if len(parts) > 8:
+        return join(joined, *parts, capacity=capacity)
+    row = row_ids(joined, capacity)
+    position = slots.iota(capacity) - slots.pick(joined, row)
+    result = jnp.zeros((capacity, *parts[0].shape[1:]), parts[0].dtype)
+    for source, offsets in zip(parts[::2], parts[1::2], strict=True):
+        start, stop = slots.pick(offsets, row), slots.pick(offsets, row + 1)
+        is_here = (position >= 0) & (position < stop - start)
+        result = jnp.where(slots.column(is_here, result), slots.pick(source, start + position), result)
+        position -= stop - start
+    return result
+
+
+def pair_members_by_formula(values: Array, offsets: Array, paired: Array, *, capacity: int) -> tuple[Array, Array]:
+    """Counted from a row's last pair, the first members come in runs of 1, 2, 3 and so on: triangular numbers."""
+    row = row_ids(paired, capacity)
+    from_end = (slots.pick(paired, row + 1) - 1 - slots.iota(capacity)).astype(jnp.uint32)
+
+    def triangle(n: Array) -> Array:
+        return (n >> 1) * (n + 1) + (n & 1) * ((n + 1) >> 1)
+
+    # The square root, in float32, is off by one at most.
+    run = (jnp.sqrt(2 * from_end.astype(jnp.float32) + 0.25) - 0.5).astype(jnp.uint32)
+    run = run + (triangle(run + 1) <= from_end) - (triangle(run) > from_end)
+    last = slots.pick(offsets, row + 1) - 1
+    first, second = (last - back.astype(jnp.int32) for back in (run + 1, from_end - triangle(run)))
+    return tuple(slots.keep_live(slots.pick(values, slot), paired[-1]) for slot in (first, second))  # type: ignore[return-value]
+
+
+def pad(values: Array, offsets: Array, *, width: int, left: bool) -> Array:
+    counts = jnp.minimum(jnp.diff(offsets), width)[:, None]
+    position = slots.iota(width)[None] - (width - counts if left else 0)
+    padded = slots.keep((position >= 0) & (position < counts), slots.pick(values, offsets[:-1, None] + position))
+    return lax.collapse(padded, 0, 2)

@@ -1,12 +1,17 @@
-"""Sorting inside rows, as one sort keyed by row."""
+"""Sorting inside rows.
+
+The definition is one sort with the row as its first key. A GPU compares two keys slowly, in dozens of launches, but
+has a radix sort for one integer key. So there the items are sorted by value, and then stably by row.
+"""
 
 from __future__ import annotations
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from jragged._core.dtypes import MAX_SLOTS
 from jragged._kernels import segments, slots
-from jragged._kernels.copy import copy_ranges
 from jragged._kernels.sort import argsort as argsort_kernel, read_rows
 
 
@@ -33,6 +38,52 @@ def argsort(values: Array, offsets: Array, *, descending: bool) -> Array:
     return _sorted_by_row(offsets, values, payload, descending=descending)
 
 
+def _radix_keys(values: Array) -> Array:
+    """Unsigned integers in the order of `lax.sort`, in which zeros are equal and NaN is last."""
+    unsigned = np.dtype(f"uint{8 * values.dtype.itemsize}")
+    top = unsigned.type(2 ** (8 * unsigned.itemsize - 1))
+    if jnp.issubdtype(values.dtype, jnp.floating):
+        bits = lax.bitcast_convert_type(values, unsigned)
+        # A negative float falls as its bits rise.
+        keys = jnp.where(values == 0, top, jnp.where(bits >= top, ~bits, bits | top))
+        return jnp.where(values != values, ~unsigned.type(0), keys)
+    keys = values.astype(unsigned)
+    return keys ^ top if jnp.issubdtype(values.dtype, jnp.signedinteger) else keys
+
+
+def _has_radix_keys(values: Array, offsets: Array) -> bool:
+    is_plain = values.dtype.kind in "biuf" and not values.dtype.name.startswith("float8")
+    fits = 0 < values.size < MAX_SLOTS and len(offsets) * values[:1].size < MAX_SLOTS
+    return (is_plain or values.dtype == jnp.bfloat16) and fits
+
+
+def _radix_order(values: Array, offsets: Array, descending: bool, reverses_ties: bool = False) -> Array:
+    """For each element of the sorted rows, the flat position in `values` that it comes from."""
+    capacity, width = len(values), values[:1].size
+    keys = _radix_keys(values).ravel()
+    operands = [~keys if descending else keys, slots.iota(values.size)]
+    _, order = lax.sort([operand[::-1] if reverses_ties else operand for operand in operands], is_stable=True)
+    slot, column = lax.div(order, np.int32(width)), lax.rem(order, np.int32(width))
+    groups = column * len(offsets) + slots.pick(segments.row_ids(offsets, capacity), slot)
+    _, order = lax.sort([groups, order], is_stable=True)
+    return order.reshape(width, capacity).T.reshape(values.shape)
+
+
+def sort_by_radix(values: Array, offsets: Array, *, descending: bool) -> Array:
+    if not _has_radix_keys(values, offsets):
+        return sort(values, offsets, descending=descending)
+    order = _radix_order(values, offsets, descending, reverses_ties=descending)  # As in `jnp.sort`.
+    return slots.keep_live(slots.pick(values.ravel(), order), offsets[-1])
+
+
+def argsort_by_radix(values: Array, offsets: Array, *, descending: bool) -> Array:
+    if not _has_radix_keys(values, offsets):
+        return argsort(values, offsets, descending=descending)
+    slot = lax.div(_radix_order(values, offsets, descending), np.int32(values[:1].size))
+    starts = segments.expand(offsets[:-1], offsets, len(values))
+    return slots.keep_live(slot - slots.column(starts, slot), offsets[-1])
+
+
 def group(ids: Array, *, nrows: int) -> tuple[Array, Array]:
     """The stable order of `ids`, with those outside `[0, nrows)` last, and the offsets of the groups."""
     size = len(ids)
@@ -43,5 +94,11 @@ def group(ids: Array, *, nrows: int) -> tuple[Array, Array]:
 
 
 def top(values: Array, offsets: Array, kept: Array) -> tuple[Array, Array]:
-    positions = copy_ranges([argsort_kernel(values, offsets, descending=True)], offsets[:-1], kept, len(values))
-    return read_rows(values, positions, offsets, kept), positions
+    order = argsort_kernel(values, offsets, descending=True)
+    # Moving the first items of each sorted row to their places needs only the row ids that the sort has found.
+    row = segments.row_ids(offsets, len(values))
+    position = slots.iota(len(values)) - slots.pick(offsets, row)
+    to = slots.pick(kept, row) + position
+    is_kept = to < slots.pick(kept, row + 1)
+    largest = read_rows(values, order, offsets, offsets)
+    return tuple(slots.put(jnp.zeros_like(array), is_kept, to, array) for array in (largest, order))  # type: ignore[return-value]

@@ -1,14 +1,16 @@
-"""A loop over the tiles of each row's pairs, whose length follows the data.
+"""Reductions over pairs: each tile of a row meets the tiles that hold its partners.
 
-A tile holds items of one row only, so rows stay sealed even through a matmul. The list of tile pairs is dealt out in
-equal runs to a fixed number of lanes that advance together, which keeps them all busy however skewed the rows are.
+With a bound on the rows, every tile meets its partners at once, and all loops are static. Without one, the list of tile
+pairs is dealt out in equal runs to lanes that advance together, which keeps them all busy however skewed the rows are.
+That loop's length follows the data, so a GPU waits for the host at each step, and gets many lanes and few steps.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,109 +20,124 @@ from jragged._core import dtypes
 from jragged._kernels import slots
 from jragged._kernels.pairs import LEFT, RIGHT, SHARED, Band, Job, Tile
 from jragged._kernels.segments import prefix
-from jragged._kernels.xla.offsets import latest_row
-from jragged._kernels.xla.tiles import COMBINE, scan_from_heads
+from jragged._kernels.xla.combining import COMBINE
+from jragged._kernels.xla.offsets import near_mean_length
+from jragged._kernels.xla.scans import scan_by
+from jragged._kernels.xla.tiling import Side, cut, tiles_for
+
+Visit = Callable[[Tile, Tile], tuple[list[Array], list[Array]]]
+"""From a tile and a tile of its partners: arrays with an item for each slot of the first, and arrays to be summed."""
+
+Sweep = Callable[[Visit, Side, Side, Band, str], tuple[list[Array], list[Array]]]
+"""Combines the first results of `Visit` by an op, into buffers like those of the first side, and sums the others."""
+
+# How many pairs of items are computed side by side: what fits a CPU's cache, and what keeps an accelerator busy.
+_PAIRS_ON_CPU, _PAIRS_ON_ACCELERATOR = 2**15, 2**25
 
 
-class Side(NamedTuple):
-    """One of the two sequences of rows that are paired."""
-
-    arrays: Sequence[Array]
-    offsets: Array
-    tile: int
+def _first_partner(position: Array, band: Band) -> Array:
+    return jnp.zeros_like(position) if band[0] is None else jnp.maximum(position - band[0], 0)
 
 
-def _tiles_for(count: Array, size: int) -> Array:
-    return (count + (size - 1)) // size
+def _sweep_bounded(visit: Visit, own: Side, other: Side, band: Band, op: str, *, reach: int) -> Any:
+    """For partners that lie within `reach` items of each tile's first one."""
+    tiling = cut(own)
+    count = len(tiling.rows)
+    steps = tiles_for(reach, max(_PAIRS_ON_ACCELERATOR // (count * own.tile), other.tile))
+    other = other._replace(tile=8 * tiles_for(tiles_for(reach, steps), 8))
+    mine, _ = own.load(tiling.rows, tiling.positions)
+    first = _first_partner(tiling.positions, band)
+
+    def meet(step: Any) -> tuple[list[Array], list[Array]]:
+        theirs, _ = other.load(tiling.rows, first + step * other.tile)
+        parts, wholes = jax.vmap(visit)(mine, theirs)
+        # A tile that begins past its row's end holds another row's items.
+        is_real = mine.live[:, 0] & theirs.live[:, 0]
+        parts = [slots.keep(is_real, part, dtypes.identity(op, part.dtype)) for part in parts]
+        return parts, [slots.keep(is_real, whole).sum(0) for whole in wholes]
+
+    def add(step: Array, so_far: Any) -> Any:
+        parts, wholes = meet(step)
+        return jax.tree.map(COMBINE[op], so_far[0], parts), jax.tree.map(jnp.add, so_far[1], wholes)
+
+    if steps == 1:
+        parts, wholes = meet(0)
+    else:
+        parts, wholes = lax.fori_loop(0, steps, add, _identities(op, *jax.eval_shape(meet, 0)))
+    return [tiling.to_slots(part, dtypes.identity(op, part.dtype)) for part in parts], wholes
 
 
-def _load(side: Side, row: Array, number: Array) -> tuple[Tile, Array]:
-    start = slots.pick(side.offsets, row)
-    positions = number * side.tile + slots.iota(side.tile)
-    live = positions < slots.pick(side.offsets, row + 1) - start
-    slot = start + jnp.where(live, positions, positions[0])
-    return Tile([slots.pick(array, slot) for array in side.arrays], positions, live), slot
-
-
-def _plan(own: Side, other: Side, band: Band) -> tuple[Array, Array, Array, Array]:
-    """For each tile of `own`: its row, its number in the row, its first partner, and the offsets of its work."""
-    capacity = len(own.arrays[0])
-    size = max(1, min(capacity, len(own.offsets) - 1 + capacity // own.tile))
-    tiles = prefix(_tiles_for(jnp.maximum(jnp.diff(own.offsets), 0), own.tile))
-    row = latest_row(tiles, size)
-    number = slots.iota(size) - tiles[row]
-    length = jnp.clip(slots.pick(jnp.diff(other.offsets), row), 0, len(other.arrays[0]))
-    low = jnp.zeros_like(number) if band[0] is None else jnp.maximum(number * own.tile - band[0], 0)
-    high = length if band[1] is None else jnp.minimum(length - band[1], (number + 1) * own.tile) + band[1]
-    first = low // other.tile
-    count = slots.keep_live(jnp.maximum(_tiles_for(high, other.tile) - first, 0), tiles[-1])
-    return row, number, first, prefix(count)
-
-
-def sweep(
-    function: Callable[[Tile, Tile], tuple[Sequence[Array], Sequence[Array]]],
-    own: Side,
-    other: Side,
-    *,
-    band: Band,
-    op: str,
-    lanes: int,
-) -> tuple[list[Array], list[Array]]:
-    """Combine `function` over all pairs of tiles of the same row.
-
-    `function` returns arrays with an item for each slot of its first tile, which are combined by `op` into arrays
-    with an item for each slot of `own`, and arrays that are summed over everything. Tiles that hold no pair with
-    `-band[0] <= other position - own position <= band[1]` are skipped.
-    """
-    rows, numbers, firsts, work = _plan(own, other, band)
-    # Lanes also split one long row, which sums it in blocks, so the bound is on tile pairs and not on tiles.
-    lanes = min(lanes, len(rows) * (1 + len(other.arrays[0]) // other.tile))
-    steps = _tiles_for(work[-1], lanes)
-    begin = slots.iota(lanes) * steps
-    head = jnp.minimum(jnp.searchsorted(work, begin, side="right", method="scan_unrolled") - 1, len(rows) - 1)
-    combine = COMBINE[op]
-    how = "add" if op == "sum" else op
-
-    def visit(tile: Array, job: Array) -> tuple[Sequence[Array], Sequence[Array], Array, Array]:
-        mine, slot = _load(own, rows[tile], numbers[tile])
-        theirs, _ = _load(other, rows[tile], firsts[tile] + job - work[tile])
-        return *function(mine, theirs), slot, mine.live
-
-    def step(i: Array, state: tuple[list[Array], ...]) -> tuple[list[Array], ...]:
-        job = begin + i
-        tile = jnp.minimum(jnp.searchsorted(work, job, side="right", method="scan_unrolled") - 1, len(rows) - 1)
-        parts, wholes, slot, live = jax.vmap(visit)(tile, job)
-        busy = job < work[-1]
-        # Earlier lanes may share a lane's first tile, so that one is kept apart. Every other tile has one owner.
-        apart, owned = busy & (tile == head), (busy & (tile != head))[:, None] & live
-        return (
-            [slots.put(out, owned, slot, part, how) for out, part in zip(state[0], parts, strict=True)],
-            [jnp.where(slots.column(apart, a), combine(a, b), a) for a, b in zip(state[1], parts, strict=True)],
-            [total + slots.keep(busy, whole).sum(0) for total, whole in zip(state[2], wholes, strict=True)],
-        )
-
-    parts, wholes, _, _ = jax.eval_shape(jax.vmap(visit), head, begin)
-    start = (
-        [jnp.full((len(own.arrays[0]), *p.shape[2:]), dtypes.identity(op, p.dtype)) for p in parts],
-        [jnp.full(p.shape, dtypes.identity(op, p.dtype)) for p in parts],
-        [jnp.zeros(whole.shape[1:], whole.dtype) for whole in wholes],
+def _identities(op: str, parts: Sequence[Any], wholes: Sequence[Any]) -> tuple[list[Array], list[Array]]:
+    return (
+        [jnp.full(part.shape, dtypes.identity(op, part.dtype)) for part in parts],
+        [jnp.zeros(whole.shape, whole.dtype) for whole in wholes],
     )
-    outs, heads, totals = lax.fori_loop(0, steps, step, start)
-    if not outs:
-        return outs, totals
-    heads = scan_from_heads(lambda a, b: jax.tree.map(combine, a, b), heads, head != jnp.roll(head, 1))
-    mine, slot = jax.vmap(lambda tile: _load(own, rows[tile], numbers[tile]))(head)
+
+
+def _sweep_in_lanes(visit: Visit, own: Side, other: Side, band: Band, op: str, *, pairs: int) -> Any:
+    """For rows of any length, with up to `pairs` pairs of items in flight."""
+    tiling, combine = cut(own), COMBINE[op]
+    count = len(tiling.rows)
+    first = _first_partner(tiling.positions, band)
+    stop = jnp.clip(slots.pick(jnp.diff(other.offsets), tiling.rows), 0, other.capacity)
+    if band[1] is not None:
+        stop = jnp.minimum(stop - band[1], tiling.positions + own.tile) + band[1]
+    # The jobs of tile `i` are numbered from `jobs[i]`: one for each tile of its partners.
+    jobs = prefix(slots.keep_live(jnp.maximum(tiles_for(stop - first, other.tile), 0), tiling.offsets[-1]))
+    # Lanes also split one long row, which sums it in blocks, so either side's tiles may set their number.
+    enough = 2 * max(count, tiles_for(other.capacity, other.tile))
+    lanes = max(min(pairs // (own.tile * other.tile), enough), 1)
+    steps = tiles_for(jobs[-1], lanes)
+    begin = slots.iota(lanes) * steps
+
+    def tile_of(job: Array) -> Array:
+        method = "compare_all" if lanes * count <= pairs else "scan_unrolled"
+        return jnp.minimum(jnp.searchsorted(jobs, job, side="right", method=method) - 1, count - 1)
+
+    def load(tile: Array) -> tuple[Tile, Array]:
+        return own.load(tiling.rows[tile], tiling.positions[tile])
+
+    def meet(job: Array, tile: Array) -> tuple[list[Array], list[Array]]:
+        theirs, _ = other.load(tiling.rows[tile], first[tile] + (job - jobs[tile]) * other.tile)
+        parts, wholes = jax.vmap(visit)(load(tile)[0], theirs)
+        return parts, [slots.keep(job < jobs[-1], whole).sum(0) for whole in wholes]
+
+    def written(buffers: list[Array], tile: Array, flags: Array, parts: list[Array]) -> list[Array]:
+        mine, slot = load(tile)
+        flags, how = flags[:, None] & mine.live, "add" if op == "sum" else op
+        return [slots.put(buffer, flags, slot, part, how) for buffer, part in zip(buffers, parts, strict=True)]
+
+    # Earlier lanes may share a lane's first tile, so its part is kept apart until the end. Any other has one writer.
+    head = tile_of(begin)
+
+    def step(i: Array, state: Any) -> Any:
+        buffers, apart, totals = state
+        job = begin + i
+        tile, is_busy = tile_of(job), job < jobs[-1]
+        parts, wholes = meet(job, tile)
+        on_head = is_busy & (tile == head)
+        apart = [jnp.where(slots.column(on_head, a), combine(a, b), a) for a, b in zip(apart, parts, strict=True)]
+        return written(buffers, tile, is_busy & ~on_head, parts), apart, jax.tree.map(jnp.add, totals, wholes)
+
+    apart, totals = _identities(op, *jax.eval_shape(meet, begin, head))
+    buffers = [jnp.full((own.capacity, *part.shape[2:]), dtypes.identity(op, part.dtype)) for part in apart]
+    buffers, apart, totals = lax.fori_loop(0, steps, step, (buffers, apart, totals))
+    if not buffers:
+        return buffers, totals
+    apart = [scan_by(op, part, head != jnp.roll(head, 1), on_cpu=pairs == _PAIRS_ON_CPU) for part in apart]
     is_last = (head != jnp.roll(head, -1)) | (slots.iota(lanes) == lanes - 1)
-    flags = is_last[:, None] & mine.live
-    return [slots.put(out, flags, slot, part, how) for out, part in zip(outs, heads, strict=True)], totals
+    return written(buffers, head, is_last, apart), totals
 
 
-def pairs(left_offsets: Array, right_offsets: Array, *operands: Array, job: Job) -> list[Array]:
+def _run(job: Job, offsets: Sequence[Array], operands: Sequence[Array], tiles: tuple[int, int], sweep: Sweep) -> Any:
+    """The job's results, by a sweep from each side that has some. `tiles` is the least and greatest size of a tile."""
     groups = [[x for x, kind in zip(operands, job.operands, strict=True) if kind == k] for k in (LEFT, RIGHT, SHARED)]
-    sides = [Side(groups[LEFT], left_offsets, job.tiles[0]), Side(groups[RIGHT], right_offsets, job.tiles[1])]
+    sides = [
+        Side(groups[k], offsets[k], near_mean_length(len(groups[k][0]), offsets[k], *tiles)) for k in (LEFT, RIGHT)
+    ]
     results: dict[int, Array] = {}
 
-    def run(own: int, with_shared: bool) -> None:
+    def from_side(own: int, with_shared: bool) -> None:
         mine = [i for i, (kind, _) in enumerate(job.results) if kind == own]
         shared = [i for i, (kind, _) in enumerate(job.results) if kind == SHARED and with_shared]
 
@@ -132,12 +149,29 @@ def pairs(left_offsets: Array, right_offsets: Array, *operands: Array, job: Job)
             return [shares[i] for i in mine], [shares[i] for i in shared]
 
         if mine or shared:
-            band = job.band if own == LEFT else job.band[::-1]
-            found = sweep(visit, sides[own], sides[1 - own], band=band, op=job.op, lanes=job.lanes)
+            found = sweep(visit, sides[own], sides[1 - own], job.band if own == LEFT else job.band[::-1], job.op)
             results.update(zip(mine + shared, itertools.chain(*found), strict=True))
 
     # Shared results go with a sweep that is needed anyway.
     has_left = any(kind == LEFT for kind, _ in job.results)
-    run(LEFT, has_left)
-    run(RIGHT, not has_left)
+    from_side(LEFT, has_left)
+    from_side(RIGHT, not has_left)
     return [results[i] for i in range(len(job.results))]
+
+
+def pairs(left_offsets: Array, right_offsets: Array, *operands: Array, job: Job) -> list[Array]:
+    def sweep(visit: Visit, own: Side, other: Side, band: Band, op: str) -> Any:
+        bounds = [] if job.max_length is None else [job.max_length]
+        if band[0] is not None and band[1] is not None:
+            bounds.append(band[0] + own.tile + band[1])
+        if not bounds:
+            return _sweep_in_lanes(visit, own, other, band, op, pairs=_PAIRS_ON_ACCELERATOR)
+        return _sweep_bounded(visit, own, other, band, op, reach=max(min(*bounds, other.capacity), 1))
+
+    return _run(job, (left_offsets, right_offsets), operands, (8, 128), sweep)
+
+
+def pairs_on_cpu(left_offsets: Array, right_offsets: Array, *operands: Array, job: Job) -> list[Array]:
+    """A CPU loses nothing by a loop that follows the data, and so does only the work that the rows need."""
+    sweep = functools.partial(_sweep_in_lanes, pairs=_PAIRS_ON_CPU)
+    return _run(job, (left_offsets, right_offsets), operands, (4, 32), sweep)

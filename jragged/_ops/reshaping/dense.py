@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jragged import _kernels as K
@@ -23,18 +22,15 @@ Side = Literal["left", "right"]
 
 def _pad(x: Ragged, fill: Any, sizes: tuple[int, ...], side: Side, op: str, depth: int = 0) -> Values:
     nrows, width = x.nrows, sizes[depth]
-    capacity = dtypes.static_int(op, "nrows * max_length", nrows * width)
-    counts = jnp.minimum(jnp.diff(x.offsets), width) + require_length(op, x.offsets, width, depth)
-    gaps = width - counts if side == "left" else jnp.zeros_like(counts)
-    slots = jnp.append(K.iota(nrows) * width + gaps, np.int32(capacity))
+    dtypes.static_int(op, "nrows * max_length", nrows * width)
+    offsets = x.offsets + require_length(op, x.offsets, width, depth)
 
     def one(array: Array, fill: Any) -> Array:
-        dense = K.copy_ranges([array], x.offsets[:-1], slots, capacity, counts=counts)
-        dense = dense.reshape(nrows, width, *array.shape[1:])
+        dense = K.pad(array, offsets, width, left=side == "left").reshape(nrows, width, *array.shape[1:])
         if fill is None:
             return dense
-        position = K.iota(width)[None] - gaps[:, None]
-        is_real = K.column((position >= 0) & (position < counts[:, None]), dense)
+        from_side = K.iota(width)[::-1] if side == "left" else K.iota(width)
+        is_real = K.column(from_side[None] < jnp.diff(offsets)[:, None], dense)
         return jnp.where(is_real, dense, jnp.full_like(dense, fill))
 
     def inner(field: Any, fill: Any) -> Values:

@@ -18,6 +18,7 @@ from jragged._ops.selecting.indexing import getitem
 from jragged._ragged import Ragged, is_ragged, levels, stack_ndim, wrap
 from jragged._ragged.broadcast import align, broadcasts_to, pad_axes
 from jragged._ragged.dispatch import compiled
+from jragged._ragged.guarding import one_op
 from jragged._ragged.structure import map_stack, numbers, rowwise, with_flat
 from jragged._ragged.validity import require_valid
 
@@ -99,6 +100,7 @@ def _rows_as_items(x: Ragged, mask: Array, *, op: str) -> Ragged:
     return wrap(K.expand(mask, x.offsets, x.capacity), x.offsets)
 
 
+@one_op
 def _update(x: Ragged, key: Any, value: Any, how: str) -> Ragged:
     op = f"at.{how}"
     require_valid(op, x, value)

@@ -17,6 +17,7 @@ from jragged._ops.selecting.take_along import take_along_axis
 from jragged._ragged import Ragged, is_ragged, levels, stack_ndim
 from jragged._ragged.arguments import as_index, in_range
 from jragged._ragged.dispatch import compiled
+from jragged._ragged.guarding import one_op
 from jragged._ragged.structure import has_ragged, map_fields, require_ragged, with_flat
 
 _OP = "getitem"
@@ -113,6 +114,7 @@ def _rest(result: Any, parts: list[Any]) -> Any:
     return map_fields(lambda field: getitem(field, tuple(parts)) if is_ragged(field) else _dense(field, parts), result)
 
 
+@one_op
 def _by_stack(x: Ragged, parts: list[Any]) -> Any:
     """Apply the parts that fall on stack axes, and those that make new ones."""
     count, left = 0, stack_ndim(x)

@@ -1,0 +1,157 @@
+"""`checked`: a function's failed checks as a value."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+
+from jragged._core import checks, failures, optional, placement
+from jragged._core.collecting import collect
+from jragged._core.failures import Message
+from jragged._ragged.dispatch import aliases
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class CheckResult:
+    """The first check that failed in a `checked` function, if any. It is a pytree, so it can leave `jit`.
+
+    Examples:
+        >>> error, _ = jrg.checked(lambda x: x[:, 0])(jrg.asarray([[1, 2], [3]]))
+        >>> print(error.get())
+        None
+        >>> error.throw()
+    """
+
+    _records: Array
+    _messages: tuple[Message, ...] = dataclasses.field(metadata={"static": True})
+
+    def _exception(self) -> Exception | None:
+        if placement.is_traced(self._records):
+            raise checks.TracedSizeError(
+                "jragged.checked: the error is being traced. Return it from the jitted function, and read it outside."
+            )
+        # Mapping or scanning a checked function gives a record for each member or step.
+        records = jax.device_get(placement.gathered(self._records)).reshape(-1, failures.RECORD)
+        for record in records[records[:, 0] != 0][:1]:
+            return failures.exception(record, {message.code: message for message in self._messages})
+        return None
+
+    def get(self) -> str | None:
+        """The failure's text, or None. It waits for the function to finish."""
+        error = self._exception()
+        return None if error is None else str(error)
+
+    def throw(self) -> None:
+        """Raise the failure, if there is one, as an eager call would have. It waits for the function to finish."""
+        if (error := self._exception()) is not None:
+            raise error
+
+    def __repr__(self) -> str:
+        is_readable = isinstance(self._records, (Array, np.ndarray)) and not placement.is_traced(self._records)
+        return f"CheckResult({self.get()!r})" if is_readable else "CheckResult(<traced>)"
+
+
+# Serialized functions hold this name, so it must never change.
+jax.export.register_pytree_node_serialization(
+    CheckResult,
+    serialized_name="jragged.CheckResult",
+    serialize_auxdata=lambda static: json.dumps(static[0]).encode(),
+    deserialize_auxdata=lambda data: (tuple(Message(*message) for message in json.loads(data)),),
+)
+
+
+def _is_nnx(value: Any) -> bool:
+    return optional.is_instance(value, "flax.nnx", "Pytree", "Variable")
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, (Array, np.ndarray))
+
+
+def _collect_trees(function: Callable[..., R], *trees: Any) -> tuple[CheckResult, R]:
+    """`collect` for any pytrees. What is not an array is passed on as it is, going in and coming out."""
+    leaves, structure = jax.tree.flatten(trees)
+    firsts, given = aliases(leaves), {}
+
+    def on_arrays(arrays: dict[int, Any]) -> list[Any]:
+        inputs = [arrays.get(i, leaves[i]) for i in firsts]
+        given["leaves"], given["structure"] = jax.tree.flatten(function(*jax.tree.unflatten(structure, inputs)))
+        return [leaf for leaf in given["leaves"] if isinstance(leaf, Array)]
+
+    inputs = {i: leaves[i] for i in set(firsts) if _is_array(leaves[i])}
+    outputs, record, messages = collect(lambda *xs: on_arrays(dict(zip(inputs, xs, strict=True))), *inputs.values())
+    supply = iter(outputs)
+    results = [next(supply) if isinstance(leaf, Array) else leaf for leaf in given["leaves"]]
+    error = CheckResult(failures.no_failure() if record is None else record, tuple(messages.values()))
+    return error, jax.tree.unflatten(given["structure"], results)
+
+
+def _collect_with_nnx(call: Callable[[list[Any]], R], leaves: list[Any]) -> tuple[CheckResult, R]:
+    """NNX's objects are changed in place, which they allow only in the trace that made them.
+
+    So the function gets copies, made inside its own trace, and their final state is written back.
+    """
+    nnx = optional.require("checked", "flax.nnx")
+    objects = [leaf for leaf in leaves if _is_nnx(leaf)]
+    graph, state = nnx.split(objects)
+
+    def on_copies(state: Any, others: list[Any]) -> tuple[R, Any]:
+        copies = nnx.merge(graph, state)
+        supply = iter(copies)
+        result = call([next(supply) if _is_nnx(leaf) else other for leaf, other in zip(leaves, others, strict=True)])
+        return result, nnx.state(copies)
+
+    error, (result, state) = _collect_trees(on_copies, state, [None if _is_nnx(leaf) else leaf for leaf in leaves])
+    nnx.update(objects, state)
+    return error, result
+
+
+def _call_checked(f: Callable[..., R], /, *args: Any, **kwargs: Any) -> tuple[CheckResult, R]:
+    leaves, structure = jax.tree.flatten((f, args, kwargs), is_leaf=_is_nnx)
+
+    def call(leaves: list[Any]) -> R:
+        f, args, kwargs = jax.tree.unflatten(structure, leaves)
+        return f(*args, **kwargs)
+
+    return _collect_with_nnx(call, leaves) if any(map(_is_nnx, leaves)) else _collect_trees(call, leaves)
+
+
+def checked(f: Callable[P, R], /) -> Callable[P, tuple[CheckResult, R]]:
+    """Make `f` return its first failed check instead of raising it: `error, result = checked(f)(*args)`.
+
+    The program then holds no conditional, callback or wait for the host on account of a check, so this is the way to
+    run on a GPU or TPU. Put it inside `jax.jit`, `nnx.jit` or `eqx.filter_jit`, and around `grad`, `vmap`, loops,
+    `remat` and `shard_map`. After a failure the result is unspecified, so call `error.throw()` before you rely on it.
+
+    Args:
+        f: Any function that JAX can trace. Its array arguments are traced, as under `jit`, and the others are not.
+
+    Examples:
+        >>> first_items = jax.jit(jrg.checked(lambda x: x[:, 0]))
+        >>> error, result = first_items(jrg.asarray([[1, 2], []]))
+        >>> error.throw()
+        Traceback (most recent call last):
+        IndexError: jragged.take: index 0 is out of range for a row of length 0. ...
+    """
+    if not callable(f):
+        raise TypeError(f"jragged.checked: f must be a function, but is {type(f).__name__}. Write checked(f)(*args).")
+
+    if not jax.tree_util.all_leaves([f]):  # A model, or another pytree that can be called. Its arrays stay visible.
+        return jax.tree_util.Partial(_call_checked, f)
+
+    @functools.wraps(f, updated=())
+    def checked_f(*args: P.args, **kwargs: P.kwargs) -> tuple[CheckResult, R]:
+        return _call_checked(f, *args, **kwargs)
+
+    return checked_f

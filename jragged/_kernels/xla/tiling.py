@@ -1,0 +1,71 @@
+"""Cuts each row into tiles of its own, so that rows stay sealed even through a matrix product."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jragged._kernels import slots
+from jragged._kernels.pairs import Tile
+from jragged._kernels.segments import expand
+from jragged._kernels.xla.offsets import latest_row
+
+
+def tiles_for(count: Array | int, size: int) -> Any:
+    """How many tiles of `size` slots hold `count` items."""
+    return (count + (size - 1)) // size
+
+
+class Side(NamedTuple):
+    """Arrays of one capacity, their rows, and the number of slots in a tile."""
+
+    arrays: Sequence[Array]
+    offsets: Array
+    tile: int
+
+    @property
+    def capacity(self) -> int:
+        return len(self.arrays[0])
+
+    def load(self, row: Array, position: Array) -> tuple[Tile, Array]:
+        """The tile that starts at `position` in `row`, and its slots. Both arguments may have leading axes."""
+        start, stop = (slots.pick(self.offsets, bound)[..., None] for bound in (row, row + 1))
+        at = position[..., None] + slots.iota(self.tile)
+        live = at < stop - start
+        slot = start + jnp.where(live, at, position[..., None])
+        return Tile([slots.pick(array, slot) for array in self.arrays], at, live), slot
+
+
+class Tiling(NamedTuple):
+    """All the tiles of a `Side`. Their number is a static bound, and the spare ones lie past the end of a row.
+
+    Attributes:
+        offsets: Which tiles each row has.
+        rows: The row of each tile.
+        positions: Where in its row each tile starts.
+    """
+
+    side: Side
+    offsets: Array
+    rows: Array
+    positions: Array
+
+    def to_slots(self, tiles: Array, fill: object = 0) -> Array:
+        """`[tile, slot in tile, ...]` as a buffer with the side's slots, and `fill` in the spare ones."""
+        side = self.side
+        shift = expand(self.offsets[:-1] * side.tile - side.offsets[:-1], side.offsets, side.capacity)
+        items = slots.pick(lax.collapse(tiles, 0, 2), slots.iota(side.capacity) + shift)
+        return slots.keep_live(items, side.offsets[-1], fill)
+
+
+def cut(side: Side) -> Tiling:
+    """The tiles of `side`. Each row wastes less than one."""
+    nrows = len(side.offsets) - 1
+    count = max(1, min(side.capacity, (side.capacity + nrows * (side.tile - 1)) // side.tile))
+    lengths = jnp.clip(jnp.diff(side.offsets), 0, side.capacity)
+    offsets = jnp.pad(lax.cumsum(tiles_for(lengths, side.tile)), (1, 0))
+    rows = latest_row(offsets, count)
+    return Tiling(side, offsets, rows, (slots.iota(count) - slots.pick(offsets, rows)) * side.tile)

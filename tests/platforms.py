@@ -1,0 +1,26 @@
+"""Runs on the CPU what the XLA kernels and the checks do on another platform."""
+
+import contextlib
+from unittest import mock
+
+from jax import lax
+
+import jragged as jrg
+from jragged._core import kernel_sets
+
+
+@contextlib.contextmanager
+def as_on(platform):
+    """Inside the `with` block, every kernel is lowered in its form for `"gpu"` or `"tpu"`."""
+
+    def moved(entry):
+        return entry._replace(lower=lambda ctx, call, xs: entry.lower(ctx, call._replace(platform=platform), xs))
+
+    table = {kernel: moved(entry) for kernel, entry in kernel_sets.SETS["xla"].table.items()}
+    name = f"xla as on {platform}"
+    with (
+        mock.patch.dict(kernel_sets.SETS, {name: kernel_sets.KernelSet(name, table)}),
+        mock.patch.object(lax, "platform_dependent", lambda *operands, default, **_: default(*operands)),
+        jrg.options(kernels=name),
+    ):
+        yield
