@@ -11,14 +11,14 @@ import jax
 import numpy as np
 
 import jragged as jrg
-from benchmarks.harness import Cell, Contender, close_to, flat, jitted
+from benchmarks.harness import Cell, Contender, close_to, flat, in_jragged
 from benchmarks.ops import ours
 from benchmarks.peers import in_jax
 from benchmarks.peers.in_numpy import Flat
 from benchmarks.workloads import NAMES, Workload, workload
 
 
-def _with_gradient(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def with_gradient(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """The result, and the gradient with the result as its own cotangent, so that no pass can be skipped."""
 
     def both(values: Any) -> Any:
@@ -50,7 +50,7 @@ def _torch(op: str, w: Workload) -> Callable[[], Any]:
 
     from benchmarks.peers import in_torch
 
-    function, values = in_torch.segment_op(op, w), torch.from_numpy(w.values).requires_grad_()
+    function, values = in_torch.segment_op(op, w), in_torch.tensor(w.values).requires_grad_()
 
     def both() -> Any:
         result = function(values)
@@ -61,16 +61,16 @@ def _torch(op: str, w: Workload) -> Callable[[], Any]:
 
 def _cell(op: str, w: Workload) -> Cell:
     def mine(x: jrg.Ragged, *more: Any) -> Any:
-        return _with_gradient(lambda values: ours(op, w)(x.with_values(values), *more))(x.values)
+        return with_gradient(lambda values: ours(op, w)(x.with_values(values), *more))(x.values)
 
     def gradient(result: Any) -> np.ndarray:
         return flat(result[1])
 
     contenders = [
-        Contender("jragged", lambda: jitted(mine, w.x, *in_jax.extras(op, w)), "ours", gradient),
-        Contender("jax.ops", lambda: in_jax.segments(op, w, True, _with_gradient), read=gradient),
+        *in_jragged(mine, w.x, *in_jax.extras(op, w), read=gradient),
+        Contender("jax.ops", lambda: in_jax.segments(op, w, True, with_gradient), read=gradient),
         Contender(
-            "padded JAX", lambda: in_jax.padded(op, w, _with_gradient), read=lambda r: flat(np.asarray(r[1])[w.mask])
+            "padded JAX", lambda: in_jax.padded(op, w, with_gradient), read=lambda r: flat(np.asarray(r[1])[w.mask])
         ),
     ]
     # torch.nested is left out: in torch 2.13 its gradients of sum and softmax over a ragged axis raise.

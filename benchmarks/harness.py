@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -16,6 +17,7 @@ import jragged as jrg
 ROUNDS = 7
 MAX_SECONDS = 10.0
 MAX_BYTES = 2 * 2**30
+FAILED = "FAILED"
 
 Role = Literal["ours", "peer", "reference"]
 
@@ -33,7 +35,7 @@ def flat(result: Any) -> np.ndarray:
             while isinstance(leaf, jrg.Ragged):
                 count, leaf = int(leaf.offsets[count]), leaf.values
             leaf = np.asarray(leaf)[:count]
-        parts.append(np.asarray(leaf.detach() if hasattr(leaf, "detach") else leaf).ravel())
+        parts.append(np.asarray(leaf.detach().cpu() if hasattr(leaf, "detach") else leaf).ravel())
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
@@ -43,7 +45,7 @@ class Contender:
 
     Attributes:
         name: Its column. jragged's is "jragged".
-        prepare: Builds the inputs, untimed, and returns the call to time. JAX results are waited for.
+        prepare: Builds the inputs, untimed, and returns the call to time. Results on a device are waited for.
         role: "ours" (one a cell), a "peer" that it is compared with, or a "reference" that is only shown.
         read: Turns the call's result into what `Cell.check` takes. None skips the check, for a different job.
     """
@@ -106,6 +108,19 @@ def jitted(function: Callable[..., Any], *operands: Any, **options: Any) -> Call
     return lambda: compiled(*arrays)
 
 
+def in_jragged(function: Callable[..., Any], *operands: Any, read: Callable[[Any], Any] = flat) -> list[Contender]:
+    """jragged's contenders: under plain `jit`, and under `jragged.checked`, as an accelerator should run it."""
+
+    def read_checked(outcome: tuple[Any, Any]) -> Any:
+        outcome[0].throw()
+        return read(outcome[1])
+
+    return [
+        Contender("jragged", lambda: jitted(function, *operands), "ours", read),
+        Contender("jragged checked", lambda: jitted(jrg.checked(function), *operands), "reference", read_checked),
+    ]
+
+
 def require_memory(count: float, itemsize: int = 4) -> None:
     """Give up on a contender that would need too many elements."""
     if count * itemsize > MAX_BYTES:
@@ -117,31 +132,45 @@ def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
     result = call()
     returned = time.perf_counter()
     # Walking a long list of NumPy rows is not part of anyone's job.
-    pending = [leaf for leaf in jax.tree.leaves(result) if hasattr(leaf, "block_until_ready")]
+    pending = [x for x in jax.tree.leaves(result) if isinstance(x, jax.Array) or getattr(x, "is_cuda", False)]
     for leaf in pending:
-        leaf.block_until_ready()
+        if isinstance(leaf, jax.Array):
+            leaf.block_until_ready()
+        else:
+            sys.modules["torch"].cuda.synchronize(leaf.device)
     return (time.perf_counter() if pending else returned) - start, result
 
 
-def _warm_up(cell: Cell, contender: Contender, timing: Timing) -> Callable[[], Any] | None:
+def brief(error: Exception) -> str:
+    """The start of an error's text, on one line."""
+    return " ".join(f"{type(error).__name__}: {error}".split())[:400]
+
+
+def _warm_up(cell: Cell, contender: Contender, timing: Timing, keep_going: bool) -> Callable[[], Any] | None:
     try:
         call = contender.prepare()
         timing.first, result = _timed(call)
+        if contender.read is not None:
+            cell.check(contender.read(result))
     except Unable as reason:
         timing.unable = str(reason) or "no such op"
         return None
-    if contender.read is not None:
-        try:
-            cell.check(contender.read(result))
-        except AssertionError as error:
-            raise AssertionError(f"{contender.name} is wrong on {cell.op}, {cell.workload}") from error
+    except Exception as error:
+        what = "is wrong" if isinstance(error, AssertionError) else "failed"
+        if not keep_going:
+            raise AssertionError(f"{contender.name} {what} on {cell.op}, {cell.workload}") from error
+        timing.unable = f"{FAILED}: {contender.name} {what} on {cell.op}, {cell.workload}: {brief(error)}"
+        return None
     return call
 
 
-def measure(cell: Cell, rounds: int = ROUNDS) -> dict[str, Timing]:
-    """Check every contender, and then time them in turns."""
+def measure(cell: Cell, rounds: int = ROUNDS, *, keep_going: bool = False) -> dict[str, Timing]:
+    """Check every contender, and then time them in turns.
+
+    A contender that fails raises. With `keep_going` its `unable` says so instead, starting with `FAILED`.
+    """
     timings = {contender.name: Timing(contender.role) for contender in cell.contenders}
-    calls = {c.name: call for c in cell.contenders if (call := _warm_up(cell, c, timings[c.name]))}
+    calls = {c.name: call for c in cell.contenders if (call := _warm_up(cell, c, timings[c.name], keep_going))}
     for _ in range(rounds):
         for name, call in list(calls.items()):
             timing, spent = timings[name], 0.0

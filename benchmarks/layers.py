@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +15,8 @@ import torch
 from torch.nn import functional
 
 import jragged as jrg
-from benchmarks.harness import Cell, Contender, Unable, close_to, flat, jitted
+from benchmarks.harness import Cell, Contender, Unable, close_to, flat, in_jragged, jitted
+from benchmarks.peers.in_torch import tensor
 from benchmarks.workloads import Workload, federalist_lengths, over
 from jragged._core import dtypes
 
@@ -22,10 +25,22 @@ def _rows(w: Workload) -> list[np.ndarray]:
     return [w.values[start:stop] for start, stop in itertools.pairwise(w.offsets)]
 
 
+def _exact_attention(row: np.ndarray, backward: bool) -> np.ndarray:
+    """Self-attention on one row in NumPy, or its gradient with the result as its own cotangent."""
+    x, scale = row.astype(np.float64).swapaxes(0, 1), row.shape[-1] ** -0.5
+    weights = np.exp(x @ x.mT * scale)
+    weights /= weights.sum(-1, keepdims=True)
+    result = weights @ x
+    if backward:
+        slopes = weights * (result @ x.mT - (result * result).sum(-1, keepdims=True)) * scale
+        result = weights.mT @ result + (slopes + slopes.mT) @ x
+    return result.swapaxes(0, 1)
+
+
 def _torch_attention(w: Workload, how: str, backward: bool) -> Callable[[], Any]:
     attend, lengths = functional.scaled_dot_product_attention, w.lengths.tolist()
-    values = torch.from_numpy(w.padded if how == "padded" else w.values).requires_grad_(backward)
-    mask, offsets = torch.from_numpy(w.mask), torch.from_numpy(w.offsets)
+    values = tensor(w.padded if how == "padded" else w.values).requires_grad_(backward)
+    mask, offsets = tensor(w.mask), tensor(w.offsets)
 
     def forward() -> torch.Tensor:
         if how == "loop":
@@ -43,7 +58,7 @@ def _torch_attention(w: Workload, how: str, backward: bool) -> Callable[[], Any]
         try:
             return torch.autograd.grad(result, values, cotangent)[0]
         except (RuntimeError, NotImplementedError) as error:
-            raise Unable("no gradient on CPU") from error
+            raise Unable("no gradient on this device") from error
 
     return both if backward else forward
 
@@ -57,8 +72,8 @@ def _attention(backward: bool) -> Cell:
         result, pull = jax.vjp(function, values)
         return pull(result)[0]
 
-    def mine(x: jrg.Ragged) -> Any:
-        return passes(lambda values: jrg.nn.attention(*[x.with_values(values)] * 3).values, x.values)
+    def mine(x: jrg.Ragged, **options: Any) -> Any:
+        return passes(lambda values: jrg.nn.attention(*[x.with_values(values)] * 3, **options).values, x.values)
 
     def padded(values: Any, lengths: Any) -> Any:
         return passes(
@@ -69,9 +84,9 @@ def _attention(backward: bool) -> Cell:
     def unpad(result: Any) -> np.ndarray:
         return flat(result).reshape(w.padded.shape)[w.mask].ravel()
 
-    exact = Workload(w.name, w.lengths, w.values.astype(np.float64))
-    check = close_to(_torch_attention(exact, "loop", backward)(), 1e-3, 1e-3)
-    jragged = Contender("jragged", lambda: jitted(mine, w.x), "ours")
+    check = close_to([_exact_attention(row, backward) for row in _rows(w)], 1e-3, 1e-3)
+    _, bounded = in_jragged(functools.partial(mine, max_length=int(w.lengths.max())), w.x)
+    jragged = [*in_jragged(mine, w.x), dataclasses.replace(bounded, name=f"{bounded.name}, with max_length")]
     in_jax = Contender("padded JAX", lambda: jitted(padded, w.padded, w.lengths.astype(np.int32)), read=unpad)
     in_torch = [
         Contender("torch loop", lambda: _torch_attention(w, "loop", backward)),
@@ -79,7 +94,8 @@ def _attention(backward: bool) -> Cell:
         Contender("torch.nested", lambda: _torch_attention(w, "nested", backward)),
     ]
     xla = Contender("jragged xla", lambda: jitted(mine, w.x, kernels="xla"), "reference")
-    return Cell("attention and gradient" if backward else "attention", w.name, [jragged, xla, in_jax, *in_torch], check)
+    op = "attention and gradient" if backward else "attention"
+    return Cell(op, w.name, [*jragged, xla, in_jax, *in_torch], check)
 
 
 def _experts() -> Cell:
@@ -88,7 +104,7 @@ def _experts() -> Cell:
     matrices = rng.standard_normal((64, 256, 256), np.float32)
     expected = [row.astype(np.float64) @ matrix for row, matrix in zip(_rows(w), matrices, strict=True)]
     contenders = [
-        Contender("jragged", lambda: jitted(lambda x, m: x @ m, w.x, matrices), "ours"),
+        *in_jragged(lambda x, m: x @ m, w.x, matrices),
         Contender("jragged xla", lambda: jitted(lambda x, m: x @ m, w.x, matrices, kernels="xla"), "reference"),
         Contender("one dense matmul", lambda: jitted(jnp.matmul, w.values, matrices[0]), read=None),
         Contender("lax.ragged_dot", lambda: jitted(jax.lax.ragged_dot, w.values, matrices, w.lengths.astype(np.int32))),
@@ -104,17 +120,16 @@ def _bag(mode: Any) -> Cell:
     # Both read the very same memory, since its page size decides the speed of random reads.
     table = dtypes.private_copy("benchmarks", table)
     expected = [getattr(table[ids[a:b]].astype(np.float64), mode)(0) for a, b in itertools.pairwise(offsets)]
-    tensors = torch.from_numpy(ids), torch.from_numpy(table), torch.from_numpy(offsets)
+    mine = functools.partial(jrg.nn.embedding_bag, mode=mode), table, jrg.from_offsets(ids, offsets)
 
-    def mine(**options: Any) -> Callable[[], Any]:
-        return jitted(
-            lambda t, x: jrg.nn.embedding_bag(t, x, mode=mode), table, jrg.from_offsets(ids, offsets), **options
-        )
+    def in_torch() -> Callable[[], Any]:
+        tensors = tensor(ids), tensor(table), tensor(offsets)
+        return lambda: functional.embedding_bag(*tensors, mode=mode, include_last_offset=True)
 
     contenders = [
-        Contender("jragged", mine, "ours"),
-        Contender("jragged xla", lambda: mine(kernels="xla"), "reference"),
-        Contender("torch", lambda: lambda: functional.embedding_bag(*tensors, mode=mode, include_last_offset=True)),
+        *in_jragged(*mine),
+        Contender("jragged xla", lambda: jitted(*mine, kernels="xla"), "reference"),
+        Contender("torch", in_torch),
     ]
     return Cell(f"embedding_bag, {mode}", "5,594 sentences, table 50,000 × 128", contenders, close_to(expected))
 
@@ -137,9 +152,14 @@ def _build(dtype: Any) -> Cell:
     return Cell("build", f"10,000 NumPy rows of {np.dtype(dtype)}", contenders, close_to(rows))
 
 
-def cells() -> Iterator[Cell]:
+def layers() -> Iterator[Cell]:
+    """The cells that run on a device."""
     yield _attention(backward=False)
     yield _attention(backward=True)
     yield _experts()
     yield from map(_bag, ("sum", "mean", "max"))
+
+
+def cells() -> Iterator[Cell]:
+    yield from layers()
     yield from map(_build, (np.float32, np.int64))

@@ -11,7 +11,7 @@ import numpy as np
 
 import jragged as jrg
 from benchmarks import peers
-from benchmarks.harness import Cell, Contender, close_to, jitted
+from benchmarks.harness import Cell, Contender, close_to, in_jragged, jitted
 from benchmarks.peers.in_jax import extras
 from benchmarks.peers.in_numpy import Flat
 from benchmarks.workloads import NAMES, Workload, workload
@@ -79,7 +79,7 @@ def cell(op: str, w: Workload, target: float = 1.0) -> Cell:
     """One op on one workload."""
     function, operands = ours(op, w), (w.x, *extras(op, w))
     contenders = [
-        Contender("jragged", lambda: jitted(function, *operands), "ours"),
+        *in_jragged(function, *operands),
         Contender("jragged xla", lambda: jitted(function, *operands, kernels="xla"), "reference"),
         Contender("jragged unchecked", lambda: jitted(function, *operands, checks=False), "reference"),
         Contender(

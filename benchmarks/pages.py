@@ -36,16 +36,15 @@ def _chart(cells: Sequence[Result], path: Path) -> None:
     figure.savefig(path, dpi=90)
 
 
-def _replace_below_marker(page: Path, *parts: str) -> None:
+def replace_below_marker(page: Path, *parts: str) -> None:
+    """Replace the generated part of `page`."""
     kept = page.read_text(encoding="utf-8").split(MARKER)[0]
     page.write_text(kept + "\n\n".join([MARKER, *parts]) + "\n", encoding="utf-8")
 
 
 def write(results: Results) -> None:
     """Replace the generated part of both pages, and the chart."""
-    _replace_below_marker(ROOT / "benchmarks" / "RESULTS.md", report.tables(results))
+    replace_below_marker(ROOT / "benchmarks" / "RESULTS.md", report.tables(results))
     _chart(results["ops"]["cells"], ROOT / "docs" / "performance.png")
     picture = "![Speed-up over the fastest peer, for each op and workload](performance.png)"
-    _replace_below_marker(
-        ROOT / "docs" / "performance.md", measured_on(results), picture, summary.narrow_table(results)
-    )
+    replace_below_marker(ROOT / "docs" / "performance.md", measured_on(results), picture, summary.narrow_table(results))

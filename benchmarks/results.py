@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from benchmarks.harness import FAILED
+
 Result = dict[str, Any]
 """One cell, as JSON: its `op`, `workload`, `target` and `timings` by contender."""
 
@@ -52,6 +54,8 @@ def number(value: float) -> str:
 def milliseconds(cell: Result, name: str) -> str:
     """The time of the contender `name`, or the bound that it would have passed."""
     reason = cell["timings"].get(name, {}).get("unable", "")
+    if reason.startswith(FAILED):
+        return FAILED
     return reason if reason.startswith("over") else number(seconds(cell, name) * 1e3)
 
 

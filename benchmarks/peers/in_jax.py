@@ -95,7 +95,8 @@ class Segments:
         return out.at[first + self.lengths[self.ids]].set(v, unique_indices=True)
 
     def to_padded(self, v: Array) -> Array:
-        return jnp.zeros(self.w.padded.shape).at[self.ids, self.positions].set(v, unique_indices=True)
+        padded = jnp.zeros((self.w.nrows, int(self.w.lengths.max()), *v.shape[1:]))
+        return padded.at[self.ids, self.positions].set(v, unique_indices=True)
 
     def categorical(self, v: Array, key: Array) -> Array:
         return self.argmax(v + jax.random.gumbel(key, v.shape))

@@ -5,16 +5,27 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import numpy as np
 import torch
 
 from benchmarks.harness import Contender, Unable, flat, require_memory
 from benchmarks.workloads import Workload
 
 
+def tensor(array: np.ndarray) -> torch.Tensor:
+    """`array` on the kind of device that JAX uses. A time from another device would compare nothing."""
+    if jax.default_backend() == "cpu":
+        return torch.from_numpy(array)
+    if jax.default_backend() != "gpu" or not torch.cuda.is_available():
+        raise Unable("PyTorch cannot use this device")
+    return torch.from_numpy(array).to("cuda")
+
+
 def segment_op(op: str, w: Workload) -> Callable[[torch.Tensor], Any]:
     """`op` as a function of the flat values."""
-    offsets, ids = torch.from_numpy(w.offsets), torch.from_numpy(w.ids)
-    lengths, rows = offsets.diff(), torch.from_numpy(w.shuffle).long()
+    offsets, ids = tensor(w.offsets), tensor(w.ids)
+    lengths, rows = offsets.diff(), tensor(w.shuffle).long()
 
     def fold(v: torch.Tensor, how: str) -> torch.Tensor:
         return torch.segment_reduce(v, how, offsets=offsets, unsafe=True)
@@ -30,7 +41,7 @@ def segment_op(op: str, w: Workload) -> Callable[[torch.Tensor], Any]:
     def take(v: torch.Tensor) -> torch.Tensor:
         counts = lengths[rows]
         shifts = torch.repeat_interleave(offsets[rows] - (counts.cumsum(0) - counts), counts, output_size=len(v))
-        return v.index_select(0, shifts + torch.arange(len(v)))
+        return v.index_select(0, shifts + torch.arange(len(v), device=v.device))
 
     if op in ("sum", "mean", "max"):
         return lambda v: fold(v, op)
@@ -53,7 +64,7 @@ def nested_op(op: str, w: Workload) -> Callable[[torch.Tensor], Any]:
     """`op` on a nested tensor over the flat values."""
     if op not in NESTED:
         raise Unable
-    longest, offsets = int(w.lengths.max()), torch.from_numpy(w.offsets)
+    longest, offsets = int(w.lengths.max()), tensor(w.offsets)
     # On CPU it pads.
     require_memory(w.nrows * longest * w.values[0].size)
     return lambda v: NESTED[op](
@@ -63,7 +74,7 @@ def nested_op(op: str, w: Workload) -> Callable[[torch.Tensor], Any]:
 
 def contenders(op: str, w: Workload) -> list[Contender]:
     def prepare(make: Any) -> Callable[[], Any]:
-        function, values = make(op, w), torch.from_numpy(w.values)
+        function, values = make(op, w), tensor(w.values)
         return lambda: function(values)
 
     return [
