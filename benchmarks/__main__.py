@@ -1,4 +1,8 @@
-"""Runs the benchmarks on JAX's default backend and prints their tables."""
+"""Runs the benchmarks on JAX's default backend and prints their tables.
+
+With --device it checks every op on a GPU or TPU and times it there. With --accelerator it needs no such device, and
+prints what XLA's GPU compiler makes of each op.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +10,14 @@ import argparse
 import dataclasses
 import importlib
 import json
+import os
 import re
 import sys
 import warnings
 from pathlib import Path
 from typing import Any
+
+import jax
 
 from benchmarks import machine, pages, report, summary
 from benchmarks.harness import ROUNDS, measure
@@ -36,9 +43,26 @@ def _run(group: str, arguments: argparse.Namespace) -> dict[str, Any] | None:
     return {"cells": results, "notes": notes, "machine": machine.describe()}
 
 
+def _for_accelerators(arguments: argparse.Namespace) -> int:
+    # JAX reads these settings when it first looks for devices.
+    if arguments.accelerator:
+        jax.config.update("jax_platforms", "cpu")  # The CUDA plugin is then loaded, but looks for no driver.
+        os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"  # XLA logs errors for the padded programs that would not fit.
+        from benchmarks.accelerator.report import run
+
+        return run(arguments.cells, arguments.write_docs)
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Or JAX would leave PyTorch little memory.
+    from benchmarks import device
+
+    return device.run(arguments.cells, arguments.scale, arguments.rounds)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("groups", nargs="*", default=GROUPS, help=f"any of {', '.join(GROUPS)} (default: all)")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--device", action="store_true", help="check and time the ops on JAX's default device")
+    mode.add_argument("--accelerator", action="store_true", help="count launches and bytes, compiling for an H100")
     parser.add_argument("--cells", default="", help="only cells whose 'op workload' matches this regular expression")
     parser.add_argument("--contenders", default="", help="beside jragged, only contenders that match this one")
     parser.add_argument("--scale", type=float, default=1, help="a factor on the rows of the four workloads")
@@ -47,12 +71,16 @@ def main() -> None:
     parser.add_argument(
         "--write-docs",
         action="store_true",
-        help="write benchmarks/RESULTS.md and docs/performance.md, and print headlines",
+        help="write benchmarks/RESULTS.md and docs/performance.md; with --accelerator, docs/accelerators.md",
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.groups) - {*GROUPS, "none"}:
         parser.error(f"there is no group {unknown.pop()!r}")
     warnings.simplefilter("ignore")
+    if arguments.accelerator and arguments.write_docs and arguments.cells:
+        parser.error("--write-docs writes the whole table, so it takes no --cells")
+    if arguments.accelerator or arguments.device:
+        sys.exit(_for_accelerators(arguments))
     results = json.loads(arguments.results.read_text()) if arguments.results and arguments.results.exists() else {}
     for group in (group for group in GROUPS if group in arguments.groups):
         if (found := _run(group, arguments)) is not None:

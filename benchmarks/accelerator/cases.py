@@ -1,0 +1,160 @@
+"""The programs that are counted, each beside its form in plain JAX."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import functools
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import jragged as jrg
+from benchmarks.gradients import with_gradient
+from benchmarks.ops import ours
+from benchmarks.peers.in_jax import Segments, extras
+from benchmarks.workloads import Workload, over, workload
+
+TOKENS = 16_384
+"""The size of a batch for attention and the transformer block."""
+
+HEADS = (8, 64)
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """Two programs for one job. Each is a function followed by its operands.
+
+    Attributes:
+        ours: Through jragged's public API.
+        plain: In plain JAX, which is given row ids, or padded data, for free.
+        flops: The arithmetic that the real items need, for a job that is one product.
+    """
+
+    ours: tuple[Any, ...]
+    plain: tuple[Any, ...]
+    flops: int = 0
+
+
+def _shape(*axes: int, dtype: Any = np.float32) -> Any:
+    return jax.ShapeDtypeStruct(axes, dtype)
+
+
+def _cut(w: Workload, longest: int) -> Workload:
+    return over(w.name, np.minimum(w.lengths, longest), *w.values.shape[1:])
+
+
+def _batch(w: Workload, *item: int) -> Workload:
+    """The first rows of `w`, with the last of them cut so that they hold `TOKENS` items."""
+    ends = np.minimum(w.offsets[: np.searchsorted(w.offsets, TOKENS) + 1], TOKENS)
+    return over(w.name, np.diff(ends), *item)
+
+
+def _op(op: str, w: Workload, transform: Callable[[Any], Any] = lambda function: function) -> Case:
+    if op in ("to_padded", "pairs"):
+        w = _cut(w, 512)  # Or the skewed rows would fill hundreds of gigabytes.
+
+    def mine(x: jrg.Ragged, *more: Array) -> Any:
+        return transform(lambda values: ours(op, w)(x.with_values(values), *more))(x.values)
+
+    def plain(values: Array, offsets: Array, ids: Array, *more: Array) -> Any:
+        return transform(lambda values: getattr(Segments(w, offsets, ids), op)(values, *more))(values)
+
+    return Case((mine, w.x, *extras(op, w)), (plain, w.values, w.x.offsets, w.ids, *extras(op, w)))
+
+
+def _embedding_bag(w: Workload) -> Case:
+    def plain(table: Array, ids: Array, rows: Array) -> Array:
+        return jax.ops.segment_sum(table[ids], rows, w.nrows, indices_are_sorted=True)
+
+    table, ids = _shape(50_000, 128), jrg.from_lengths(np.zeros_like(w.ids), w.lengths)
+    return Case((jrg.nn.embedding_bag, table, ids), (plain, table, ids.values, w.ids))
+
+
+def _matmul(w: Workload, width: int) -> Case:
+    def mine(values: Array, x: jrg.Ragged, matrices: Array) -> jrg.Ragged:
+        return x.with_values(values) @ matrices
+
+    values, matrices = _shape(len(w.values), width), _shape(w.nrows, width, width)
+    plain = jax.lax.ragged_dot, values, matrices, w.x.lengths
+    return Case((mine, values, w.x, matrices), plain, 2 * len(w.values) * width**2)
+
+
+def _experts(name: str) -> Case:
+    if name != "experts":
+        return _matmul(_batch(workload(name)), 256)
+    rng = np.random.default_rng(0)
+    return _matmul(over(name, rng.multinomial(TOKENS, rng.dirichlet(np.full(64, 5)))), 1024)
+
+
+def _attention(w: Workload, *, bounded: bool = True, backward: bool = False) -> Case:
+    w = _batch(w, *HEADS)
+    longest, x = int(w.lengths.max()), w.x.astype(jnp.bfloat16)
+
+    def passes(function: Callable[..., Array], *arrays: Array) -> Any:
+        return with_gradient(lambda arrays: function(*arrays))(arrays) if backward else function(*arrays)
+
+    def mine(x: jrg.Ragged, k: Array, v: Array) -> Any:
+        def attend(*arrays: Array) -> Array:
+            return jrg.nn.attention(*map(x.with_values, arrays), max_length=longest if bounded else None).values
+
+        return passes(attend, x.values, k, v)
+
+    def plain(lengths: Array, *arrays: Array) -> Any:
+        return passes(functools.partial(jax.nn.dot_product_attention, key_value_seq_lengths=lengths), *arrays)
+
+    padded = _shape(w.nrows, longest, *HEADS, dtype=x.dtype)
+    return Case((mine, x, x.values, x.values), (plain, x.lengths, padded, padded, padded))
+
+
+def _from_the_manual() -> dict[str, Any]:
+    """The names that the first example of docs/nn.md defines, up to its function."""
+    page = (Path(__file__).resolve().parents[2] / "docs" / "nn.md").read_text(encoding="utf-8")
+    code = ast.parse(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0])
+    del code.body[[type(statement) for statement in code.body].index(ast.FunctionDef) + 1 :]
+    names: dict[str, Any] = {}
+    exec(compile(code, "docs/nn.md", "exec"), names)
+    return names
+
+
+def _padded_block(params: dict[str, Array], ids: Array, lengths: Array) -> Array:
+    x = params["words"][ids] + params["positions"][None, : ids.shape[1]]
+    q, k, v = jnp.unstack((x @ params["qkv"]).reshape(*ids.shape, 3, 2, -1), axis=2)
+    x += jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape) @ params["out"]
+    is_real = jnp.arange(ids.shape[1])[None, :, None] < lengths[:, None, None]
+    return jnp.where(is_real, x, 0).sum(1) / jnp.maximum(lengths, 1)[:, None]
+
+
+def _block(w: Workload) -> Case:
+    def gradient(encode: Callable[..., Array]) -> Callable[..., Any]:
+        return jax.grad(lambda *operands: encode(*operands).sum())
+
+    names = _from_the_manual()
+    params, longest = names["params"], len(names["params"]["positions"])
+    w = _batch(_cut(w, longest))
+    ids, padded = w.x.astype(int), _shape(w.nrows, longest, dtype=np.int32)
+    return Case((gradient(names["encode"]), params, ids), (gradient(_padded_block), params, padded, ids.lengths))
+
+
+_BUILDERS: dict[str, Callable[[Workload], Case]] = {
+    "combinations": functools.partial(_op, "pairs"),
+    "embedding_bag": _embedding_bag,
+    "softmax and gradient": functools.partial(_op, "softmax", transform=with_gradient),
+    "attention": _attention,
+    "attention and gradient": functools.partial(_attention, backward=True),
+    "attention with no bound": functools.partial(_attention, bounded=False),
+    "transformer block's gradient": _block,
+}
+
+
+def case(job: str, name: str) -> Case:
+    """`job` on the workload `name`."""
+    if job == "per-row matmul":
+        return _experts(name)
+    return _BUILDERS.get(job, functools.partial(_op, job))(workload(name))
