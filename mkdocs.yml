@@ -20,6 +20,7 @@ nav:
   - Other libraries: interop.md
   - Neural networks: nn.md
   - Performance: performance.md
+  - GPUs and TPUs: accelerators.md
   - Limits: limits.md
   - Migrating: migrating.md
   - API reference: api.md
