@@ -142,6 +142,7 @@ def compiled(function: Callable[P, R], *, eagerly: Mapping[str, Any] | None = No
     @functools.wraps(function)
     def call(*operands: Any, **static: Any) -> Any:
         require_valid(static.get("op", name), *operands)
+        structure: Any
         leaves, structure = tree_flatten(operands)
         if not _is_ready(leaves):
             given, leaves = leaves, placement.place(static.get("op", name), leaves)

@@ -130,7 +130,7 @@ def require_valid_to_leave(op: str, tree: Any, *, trusts_marks: bool = False) ->
 
 def mark_valid(tree: T) -> T:
     """`tree`, which an op has made on a device from valid operands, marked so that its offsets are never read."""
-    if type(tree) is Ragged:
+    if isinstance(tree, Ragged):
         set_valid(tree)
         mark_valid(tree._values)
     elif isinstance(tree, (tuple, list, dict)):

@@ -34,18 +34,18 @@ def _by_folding(function: Rule) -> Implementation:
     return in_jax(functools.partial(function, folds.fold), cpu=functools.partial(function, sequential.fold))
 
 
-def _with_products(function: Rule, **by_platform: Rule) -> Implementation:
+def _with_products(function: Rule, *, cpu: Rule | None = None, tpu: Rule | None = None) -> Implementation:
     """A CPU has no products of 16-bit floats, so there the operands are widened, and the results rounded."""
 
     def widened(*operands: Array, **params: Any) -> Any:
         wide = [x.astype(dtypes.accumulator(x.dtype)) if dtypes.is_inexact(x.dtype) else x for x in operands]
-        results = by_platform.get("cpu", function)(*wide, **params)
+        results = (cpu or function)(*wide, **params)
         if all(x.dtype == y.dtype for x, y in zip(operands, wide, strict=True)):
             return results
         wanted = jax.eval_shape(functools.partial(function, **params), *operands)
         return jax.tree.map(lambda result, like: result.astype(like.dtype), results, wanted)
 
-    return in_jax(function, **{**by_platform, "cpu": widened})
+    return in_jax(function, cpu=widened, tpu=tpu or function)
 
 
 TABLE = {
@@ -93,7 +93,7 @@ TABLE = {
     "outer": _with_products(matmul.outer),
     "bag_sum": _by_folding(reductions.bag_sum),
     "bag_max": _by_folding(reductions.bag_max),
-    "bag_dots": in_jax(matmul.bag_dots),
+    "bag_dots": in_jax(matmul.bag_dots, cpu=functools.partial(matmul.bag_dots, run=1024)),
     "attention": _with_products(attention.attention),
     "attention_forward": _with_products(attention.slope),
     "attention_backward": _with_products(attention.backward),

@@ -32,7 +32,7 @@ def _call_back(ctx: Any, record: Any, *, messages: Any, has_side_effect: bool) -
 def _early_zeros(*arrays: Array, checks: Sequence[Failure]) -> Array:
     """No failure, but only once the early checks have passed, so that XLA keeps them for any result of the op."""
     zeros = arrays[sum(check.arity for check in checks) :]
-    return sum((zero.ravel()[:1].sum() for zero in zeros), failures.no_failure())
+    return sum((zero.ravel()[:1].sum(dtype=jnp.int32) for zero in zeros), failures.no_failure())
 
 
 RECORD = in_jax(checks.first_record)

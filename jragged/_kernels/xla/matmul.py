@@ -57,7 +57,12 @@ def matmul_on_tpu(values: Array, matrices: Array, offsets: Array) -> Array:
     return slots.keep_live(product.astype(values.dtype), offsets[-1])[:, None]
 
 
-def bag_dots(table: Array, rows: Array, ids: Array, offsets: Array) -> Array:
+def bag_dots(table: Array, rows: Array, ids: Array, offsets: Array, *, run: int | None = None) -> Array:
+    """XLA on a CPU writes the gathered rows out, so there they are taken a `run` of slots at a time."""
     wide = dtypes.accumulator(table.dtype)
-    products = slots.pick(table, ids).astype(wide) * slots.pick(rows, row_ids(offsets, len(ids))).astype(wide)
-    return slots.keep_live(products.sum(2), offsets[-1])
+
+    def dot(where: tuple[Array, Array]) -> Array:
+        return (slots.pick(table, where[0]).astype(wide) * slots.pick(rows, where[1]).astype(wide)).sum(-1)
+
+    where = ids, row_ids(offsets, len(ids))
+    return slots.keep_live(lax.map(dot, where, batch_size=run) if run and len(ids) > run else dot(where), offsets[-1])
