@@ -164,7 +164,7 @@ def test_pairs_by_formula_in_a_row_of_millions():
     "options", [{}, {"max_length": 300}, {"max_length": 300, "is_causal": True}, {"local_window_size": (5, 9)}], ids=str
 )
 def test_attention_over_several_tiles(options):
-    lengths = [0, 300, 1, 17, 0, 130, 64]
+    lengths = [0, 300, 1, 17, 0, 65, 64, *[5] * 13]
     q, k, v = (jrg.from_lengths(a, lengths) for a in jax.random.normal(jax.random.key(0), (3, 520, 2, 4)))
 
     def run():

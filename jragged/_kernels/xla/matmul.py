@@ -8,6 +8,7 @@ from jax import Array, lax
 from jragged._core import dtypes
 from jragged._kernels import slots
 from jragged._kernels.segments import reduce, row_ids
+from jragged._kernels.xla.offsets import near_mean_length
 from jragged._kernels.xla.tiling import Side, Tiling, cut
 
 _ROUND = 16  # Tensor cores want a multiple of this.
@@ -32,10 +33,15 @@ def matmul(values: Array, matrices: Array, offsets: Array) -> Array:
 
 
 def matmul_on_cpu(values: Array, matrices: Array, offsets: Array) -> Array:
-    """One tile at a time, so that no copy of the matrices is written out."""
-    tiling, [tiles] = _tiles([values], offsets)
-    product = lax.map(lambda xs: jnp.einsum("thm,hmn->thn", xs[0], slots.pick(matrices, xs[1])), (tiles, tiling.rows))
-    return tiling.to_slots(product)
+    """A few tiles at a time, so that they and their matrices stay in the cache."""
+    tiling = cut(Side([values], offsets, near_mean_length(len(values), offsets, 1, 128)))
+
+    def product(where: tuple[Array, Array]) -> Array:
+        [tile] = tiling.side.load(*where)[0].arrays
+        return jnp.einsum("thm,hmn->thn", tile, slots.pick(matrices, where[0]))
+
+    run = min(max(2**18 // max(matrices[:1].size, 1), 1), 256, len(tiling.rows))
+    return tiling.to_slots(lax.map(product, (tiling.rows, tiling.positions), batch_size=run))
 
 
 def outer(left: Array, right: Array, offsets: Array) -> Array:

@@ -53,7 +53,7 @@ def scan(combine: Combine, values: Any, heads: Array) -> Any:
 
 def fold(read: Read, capacity: int, offsets: Array, combine: Combine, identity: Any) -> Any:
     """What `folds.fold` gives, from the same tiles and tails."""
-    size = near_mean_length(capacity, offsets, 4, _TILE)
+    size = near_mean_length(capacity, offsets, 4, 256)
     starts, ends = offsets[:-1], offsets[1:]
 
     def between(tile: Array, first: Array, stop: Array | int) -> Any:

@@ -34,6 +34,8 @@ Sweep = Callable[[Visit, Side, Side, Band, str], tuple[list[Array], list[Array]]
 # How many pairs of items are computed side by side: what fits a CPU's cache, and what keeps an accelerator busy.
 _PAIRS_ON_CPU, _PAIRS_ON_ACCELERATOR = 2**15, 2**25
 
+_LONG = 64
+
 
 def _first_partner(position: Array, band: Band) -> Array:
     return jnp.zeros_like(position) if band[0] is None else jnp.maximum(position - band[0], 0)
@@ -52,7 +54,7 @@ def _sweep_bounded(visit: Visit, own: Side, other: Side, band: Band, op: str, *,
         theirs, _ = other.load(tiling.rows, first + step * other.tile)
         parts, wholes = jax.vmap(visit)(mine, theirs)
         # A tile that begins past its row's end holds another row's items.
-        is_real = mine.live[:, 0] & theirs.live[:, 0]
+        is_real = slots.keep_live(mine.live[:, 0] & theirs.live[:, 0], tiling.offsets[-1])
         parts = [slots.keep(is_real, part, dtypes.identity(op, part.dtype)) for part in parts]
         return parts, [slots.keep(is_real, whole).sum(0) for whole in wholes]
 
@@ -159,15 +161,31 @@ def _run(job: Job, offsets: Sequence[Array], operands: Sequence[Array], tiles: t
     return [results[i] for i in range(len(job.results))]
 
 
-def pairs(left_offsets: Array, right_offsets: Array, *operands: Array, job: Job) -> list[Array]:
-    def sweep(visit: Visit, own: Side, other: Side, band: Band, op: str) -> Any:
-        bounds = [] if job.max_length is None else [job.max_length]
+def _sweep_on_accelerator(visit: Visit, own: Side, other: Side, band: Band, op: str, *, max_length: int | None) -> Any:
+    def reach(tile: int) -> int | None:
+        """How many partners a tile can have, if the call sets a bound."""
+        bounds = [] if max_length is None else [max_length]
         if band[0] is not None and band[1] is not None:
-            bounds.append(band[0] + own.tile + band[1])
-        if not bounds:
-            return _sweep_in_lanes(visit, own, other, band, op, pairs=_PAIRS_ON_ACCELERATOR)
-        return _sweep_bounded(visit, own, other, band, op, reach=max(min(*bounds, other.capacity), 1))
+            bounds.append(band[0] + tile + band[1])
+        return max(min(*bounds, other.capacity), 1) if bounds else None
 
+    def sweep(own: Side, other: Side, reach: int | None) -> Any:
+        if reach is None:
+            return _sweep_in_lanes(visit, own, other, band, op, pairs=_PAIRS_ON_ACCELERATOR)
+        return _sweep_bounded(visit, own, other, band, op, reach=reach)
+
+    if own.tile >= _LONG or (reach(own.tile) or other.capacity) <= 2 * _LONG:
+        return sweep(own, other, reach(own.tile))
+    # Small tiles suit most of the rows, but each would read all of a long row. So those rows get large tiles.
+    is_long = jnp.diff(other.offsets) > _LONG
+    short = sweep(own._replace(chosen=~is_long), other, _LONG)
+    in_large_tiles = own._replace(tile=_LONG, chosen=is_long, most_rows=other.capacity // _LONG)
+    long = sweep(in_large_tiles, other._replace(tile=_LONG), reach(_LONG))
+    return jax.tree.map(COMBINE[op], short[0], long[0]), jax.tree.map(jnp.add, short[1], long[1])
+
+
+def pairs(left_offsets: Array, right_offsets: Array, *operands: Array, job: Job) -> list[Array]:
+    sweep = functools.partial(_sweep_on_accelerator, max_length=job.max_length)
     return _run(job, (left_offsets, right_offsets), operands, (8, 128), sweep)
 
 

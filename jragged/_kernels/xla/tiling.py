@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jragged._core.dtypes import MAX_SLOTS
 from jragged._kernels import slots
 from jragged._kernels.pairs import Tile
 from jragged._kernels.segments import expand
@@ -20,11 +21,18 @@ def tiles_for(count: Array | int, size: int) -> Any:
 
 
 class Side(NamedTuple):
-    """Arrays of one capacity, their rows, and the number of slots in a tile."""
+    """Arrays of one capacity, their rows, and the number of slots in a tile.
+
+    Attributes:
+        chosen: Which rows get tiles, if not all do.
+        most_rows: A bound on how many those are.
+    """
 
     arrays: Sequence[Array]
     offsets: Array
     tile: int
+    chosen: Array | None = None
+    most_rows: int = MAX_SLOTS
 
     @property
     def capacity(self) -> int:
@@ -40,7 +48,7 @@ class Side(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """All the tiles of a `Side`. Their number is a static bound, and the spare ones lie past the end of a row.
+    """All the tiles of a `Side`. Their number is a static bound, and those from `offsets[-1]` on are spare.
 
     Attributes:
         offsets: Which tiles each row has.
@@ -54,18 +62,22 @@ class Tiling(NamedTuple):
     positions: Array
 
     def to_slots(self, tiles: Array, fill: object = 0) -> Array:
-        """`[tile, slot in tile, ...]` as a buffer with the side's slots, and `fill` in the spare ones."""
+        """`[tile, slot in tile, ...]` as a buffer with the side's slots, and `fill` where it has no tile."""
         side = self.side
         shift = expand(self.offsets[:-1] * side.tile - side.offsets[:-1], side.offsets, side.capacity)
         items = slots.pick(lax.collapse(tiles, 0, 2), slots.iota(side.capacity) + shift)
+        if side.chosen is not None:
+            items = slots.keep(expand(side.chosen, side.offsets, side.capacity), items, fill)
         return slots.keep_live(items, side.offsets[-1], fill)
 
 
 def cut(side: Side) -> Tiling:
     """The tiles of `side`. Each row wastes less than one."""
-    nrows = len(side.offsets) - 1
+    nrows = min(len(side.offsets) - 1, side.most_rows)
     count = max(1, min(side.capacity, (side.capacity + nrows * (side.tile - 1)) // side.tile))
     lengths = jnp.clip(jnp.diff(side.offsets), 0, side.capacity)
+    if side.chosen is not None:
+        lengths = slots.keep(side.chosen, lengths)
     offsets = jnp.pad(lax.cumsum(tiles_for(lengths, side.tile)), (1, 0))
     rows = latest_row(offsets, count)
     return Tiling(side, offsets, rows, (slots.iota(count) - slots.pick(offsets, rows)) * side.tile)
