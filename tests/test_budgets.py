@@ -1,6 +1,7 @@
 """Every job stays within its budget of launches, waits and memory on a GPU. Nothing here needs one, or runs on one.
 
-The tests that compile for an H100 need the `counts` extra. Those that only lower run everywhere.
+The tests that compile for an H100 need the `counts` extra, and `JAX_PLATFORMS=cpu`.
+Those that only lower run everywhere.
 """
 
 import dataclasses

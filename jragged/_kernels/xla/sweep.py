@@ -34,7 +34,7 @@ Sweep = Callable[[Visit, Side, Side, Band, str], tuple[list[Array], list[Array]]
 # How many pairs of items are computed side by side: what fits a CPU's cache, and what keeps an accelerator busy.
 _PAIRS_ON_CPU, _PAIRS_ON_ACCELERATOR = 2**15, 2**25
 
-_LONG = 64
+_LONG, _LARGE_TILE = 64, 128  # A row with more partners than the first gets tiles of the second.
 
 
 def _first_partner(position: Array, band: Band) -> Array:
@@ -174,19 +174,19 @@ def _sweep_on_accelerator(visit: Visit, own: Side, other: Side, band: Band, op: 
             return _sweep_in_lanes(visit, own, other, band, op, pairs=_PAIRS_ON_ACCELERATOR)
         return _sweep_bounded(visit, own, other, band, op, reach=reach)
 
-    if own.tile >= _LONG or (reach(own.tile) or other.capacity) <= 2 * _LONG:
+    if own.tile >= _LONG or (reach(own.tile) or other.capacity) <= _LARGE_TILE:
         return sweep(own, other, reach(own.tile))
     # Small tiles suit most of the rows, but each would read all of a long row. So those rows get large tiles.
     is_long = jnp.diff(other.offsets) > _LONG
     short = sweep(own._replace(chosen=~is_long), other, _LONG)
-    in_large_tiles = own._replace(tile=_LONG, chosen=is_long, most_rows=other.capacity // _LONG)
-    long = sweep(in_large_tiles, other._replace(tile=_LONG), reach(_LONG))
+    in_large_tiles = own._replace(tile=_LARGE_TILE, chosen=is_long, most_rows=other.capacity // _LONG)
+    long = sweep(in_large_tiles, other._replace(tile=_LARGE_TILE), reach(_LARGE_TILE))
     return jax.tree.map(COMBINE[op], short[0], long[0]), jax.tree.map(jnp.add, short[1], long[1])
 
 
 def pairs(left_offsets: Array, right_offsets: Array, *operands: Array, job: Job) -> list[Array]:
     sweep = functools.partial(_sweep_on_accelerator, max_length=job.max_length)
-    return _run(job, (left_offsets, right_offsets), operands, (8, 128), sweep)
+    return _run(job, (left_offsets, right_offsets), operands, (8, _LARGE_TILE), sweep)
 
 
 def pairs_on_cpu(left_offsets: Array, right_offsets: Array, *operands: Array, job: Job) -> list[Array]:
