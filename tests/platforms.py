@@ -3,7 +3,9 @@
 import contextlib
 from unittest import mock
 
+import jax
 from jax import lax
+from jax.interpreters import mlir
 
 import jragged as jrg
 from jragged._core import kernel_sets
@@ -24,3 +26,12 @@ def as_on(platform):
         jrg.options(kernels=name),
     ):
         yield
+
+
+def text_for(platform, traced):
+    """A callback asks for its platform's backend, which is not here. It is given that of the CPU."""
+    backend = jax.devices("cpu")[0].client
+    with mock.patch.object(
+        mlir.ModuleContext, "get_backend", lambda self, optional=False: None if optional else backend
+    ):
+        return traced.lower(lowering_platforms=(platform,)).as_text()

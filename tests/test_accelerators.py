@@ -4,15 +4,13 @@ Nothing here runs on an accelerator.
 """
 
 import re
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.interpreters import mlir
 from op_table import BY_NAME, OPS, assert_same, ragged, random_rows
-from platforms import as_on
+from platforms import as_on, text_for
 from sharded_ops import LAYERS, ONE_KEY, TABLE, shared_operands, with_gradient
 
 import jragged as jrg
@@ -23,15 +21,6 @@ WAITS = re.compile(r"stablehlo\.(?:case|if|send|recv|infeed|outfeed)\b|callback"
 
 def everything(x, shared):
     return {name: with_gradient(call, 1)(x, shared) for name, call in CALLS.items()}
-
-
-def text_for(platform, traced):
-    """A callback asks for its platform's backend, which is not here. It is given that of the CPU."""
-    backend = jax.devices("cpu")[0].client
-    with mock.patch.object(
-        mlir.ModuleContext, "get_backend", lambda self, optional=False: None if optional else backend
-    ):
-        return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
 @pytest.fixture(scope="module")

@@ -145,12 +145,13 @@ def require(
     return zero
 
 
-def pass_on(record: Array) -> None:
-    """Add to the open scope the record of checks that have had their early turn."""
+def pass_on(record: Array, zero: Array | None = None) -> None:
+    """Add to the open scope the record of checks that have had their early turn, and a `zero` to keep live."""
     scope = open_scope()
     assert scope is not None
     scope.failures.append(Failure(None, 2))
     scope.arrays += [record[0] != 0, record]
+    scope.zeros += [] if zero is None else [zero]
 
 
 def first_of(records: Array) -> Array:

@@ -27,10 +27,11 @@ Outcome = tuple[list[Any], Array | None]
 """Results, and a record unless nothing was checked."""
 
 
-def _is_ours(equation: Any) -> bool:
+def _is_ours(equation: Any, *, only_checks: bool) -> bool:
     if equation.primitive.name.startswith("jragged_"):
-        return "settings" in equation.params
-    return any(_is_ours(inner) for jaxpr in jaxprs_in_params(equation.params) for inner in jaxpr.eqns)
+        return equation.primitive is checks.check_p if only_checks else "settings" in equation.params
+    inner = (own for jaxpr in jaxprs_in_params(equation.params) for own in jaxpr.eqns)
+    return any(_is_ours(own, only_checks=only_checks) for own in inner)
 
 
 def _earlier(record: Array | None, later: Array | None) -> Array | None:
@@ -59,7 +60,11 @@ class _Collector:
     messages: dict[int, Message] = dataclasses.field(default_factory=dict)
 
     def run(self, jaxpr: Any, *operands: Any) -> Outcome:
-        constants, jaxpr = getattr(jaxpr, "consts", ()), jax_internals.open_jaxpr(jaxpr)
+        # JAX leaves the dead code of a while loop to XLA, so it is removed at every level. A check in it must not count.
+        constants, jaxpr = (
+            getattr(jaxpr, "consts", ()),
+            jax_internals.without_dead_code(jax_internals.open_jaxpr(jaxpr)),
+        )
         known, record = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands], strict=True)), None
 
         def read(variables: Sequence[Any]) -> list[Any]:
@@ -68,7 +73,8 @@ class _Collector:
         for equation in jaxpr.eqns:
             source = equation.source_info
             name_stack = source_info_util.current_name_stack() + source.name_stack
-            rule = getattr(self, f"_{equation.primitive.name}", self._other) if _is_ours(equation) else self._as_it_is
+            is_ours = _is_ours(equation, only_checks=self.keeps)
+            rule = getattr(self, f"_{equation.primitive.name}", self._other) if is_ours else self._as_it_is
             with source_info_util.user_context(source.traceback, name_stack=name_stack):
                 results, own = rule(equation, *read(equation.invars))
             known.update(zip(equation.outvars, results, strict=True))
@@ -100,13 +106,11 @@ class _Collector:
         return lowering.vary_together(failures.no_failure(), arrays[0])[:1], record
 
     def _jragged_failure(self, equation: Any, offsets: Array) -> Outcome:
-        if self.keeps:
-            return self._as_it_is(equation, offsets)
         [records], _ = self._other(equation, offsets)
         return [records], checks.first_of(records)
 
     def _jragged_poison(self, equation: Any, array: Array, record: Array) -> Outcome:
-        return self._as_it_is(equation, array, record) if self.keeps else ([array], None)
+        return [array], None
 
     def _jit(self, equation: Any, *operands: Any) -> Outcome:
         def constrained(arrays: Sequence[Any], name: str) -> list[Any]:
@@ -220,5 +224,5 @@ def collect(function: Callable[..., R], *arrays: Any, keep: bool = False) -> tup
     traced = jax.make_jaxpr(flat)(*arrays)
     jaxpr = traced.jaxpr.replace(constvars=[], invars=[*traced.jaxpr.constvars, *traced.jaxpr.invars])
     collector = _Collector(keep)
-    results, record = collector.run(jax_internals.without_dead_code(jaxpr), *traced.consts, *arrays)
+    results, record = collector.run(jaxpr, *traced.consts, *arrays)
     return jax.tree.unflatten(structures[0], results), record, collector.messages

@@ -57,7 +57,6 @@ def reduce_pairs(
     op: str = "sum",
     band: Band = (None, None),
     max_length: int | None = None,
-    **_: Any,
 ) -> list[Array]:
     """For each left item, combine a function of it and each right item of the same row.
 

@@ -15,7 +15,9 @@ from jragged._core import checks, dtypes, placement
 from jragged._core.jax_internals import Expression, expression_of
 from jragged._ragged import Ragged, is_ragged, stack_ndim, wrap
 from jragged._ragged.dispatch import compiled
+from jragged._ragged.guarding import guarded
 from jragged._ragged.structure import require_ragged
+from jragged._ragged.validity import require_valid
 from jragged._vmap import expressions, program, sizes
 from jragged._vmap.expressions import symbol
 from jragged._vmap.program import Plan
@@ -170,6 +172,10 @@ def _with_given_offsets(plan: Plan, ragged: Sequence[Ragged], results: list[Any]
     return results
 
 
+def _run_traced(plan: Plan, ragged: Sequence[Ragged], *others: Any) -> list[Any]:
+    return _with_given_offsets(plan, ragged, program.run_traced(ragged, *others, op=_OP, plan=plan))
+
+
 def vmap(
     f: Callable[..., Any],
     /,
@@ -218,10 +224,11 @@ def vmap(
         plan = Plan(row, tuple(leaf.source for leaf in leaves), least, most, skips)
         plan = plan._replace(pair_counts=_pair_counts(plan, ragged))
         operands = ragged, arguments.dense, constants, _fills(row, fill_value)
-        if not placement.is_traced(operands) or row.has_own_derivatives:
-            return row.results.unflatten(program.run_eagerly(*operands, op=_OP, plan=plan))
-        results = program.run_traced(*placement.place(_OP, operands), op=_OP, plan=plan)
-        return row.results.unflatten(_with_given_offsets(plan, ragged, results))
+        if not placement.is_traced(operands):
+            results, _ = program.run_eagerly(*operands, op=_OP, plan=plan)
+            return row.results.unflatten(results)
+        require_valid(_OP, ragged)
+        return row.results.unflatten(guarded(functools.partial(_run_traced, plan), *placement.place(_OP, operands)))
 
     @functools.wraps(f, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:

@@ -116,6 +116,13 @@ class Batch:
         counts = jnp.maximum(self.size(size), 0)
         return counts if self.kept is None else K.keep(self.kept, counts)
 
+    def longest(self, *axis_sizes: Size) -> int | None:
+        """A bound on these sizes in any one row, if there is a `max_length`."""
+        if self.max_length is None:
+            return None
+        bounds = dict.fromkeys(self.lengths, self.max_length)
+        return max(sizes.total_bound(size, bounds, 1) for size in axis_sizes)
+
     def slots(self, size: Size | None = None) -> Slots:
         """The slots of a buffer for an axis of `size`, or of one with an entry for each row."""
         if size is None:

@@ -21,7 +21,6 @@ LEFT, RIGHT, SHARED = range(3)
 Sides = Mapping[int, int]
 """For each axis along which a value varies, `LEFT` or `RIGHT`."""
 
-_PAIRS_IN_FLIGHT = 2**15
 _NAN_RANK = 2**23
 
 
@@ -66,12 +65,6 @@ def _on_tiles(function: Callable[..., Array], parts: Sequence[Block]) -> Block:
     for side in (RIGHT, LEFT):
         function = jax.vmap(function, [0 if side in part.sides else None for part in parts])
     return Block(function(*(part.array for part in parts)), (LEFT, RIGHT))
-
-
-def _tile_size(capacity: int, nrows: int) -> int:
-    """The greatest power of two in the mean row, from 4 to 32: a tile holds one row, and its unused slots cost time."""
-    mean = max(capacity // max(nrows, 1), 1)
-    return min(max(2 ** (mean.bit_length() - 1), 4), 32)
 
 
 def sweep(
@@ -119,9 +112,8 @@ def sweep(
         done: dict[Any, Block] = {}
         return function(theirs, *(root((mine.arrays, theirs.arrays, gated), done) for root in roots))
 
-    a, b = (_tile_size(side.capacity, batch.nrows) for side in slots)
     arrays = groups[LEFT], slots[LEFT].offsets, groups[RIGHT], slots[RIGHT].offsets, groups[SHARED]
-    return K.reduce_pairs(on_tiles, *arrays, op=op, tiles=(a, b), lanes=min(_PAIRS_IN_FLIGHT // (a * b), 256))
+    return K.reduce_pairs(on_tiles, *arrays, op=op, max_length=batch.longest(left, right))
 
 
 def _full(block: Block, right: K.Tile) -> Array:

@@ -16,6 +16,7 @@ from jax import Array
 
 from jragged import _kernels as K
 from jragged._core import checks, dtypes
+from jragged._core.collecting import collect
 from jragged._ragged import Ragged, stack_ndim
 from jragged._ragged.capacity import resize
 from jragged._ragged.dispatch import compiled
@@ -93,8 +94,11 @@ def _require_none(batch: Batch, rows: Refused) -> Array | int:
     return checks.require(bad.any(), ValueError, message, bad, *lengths, explain=checks.at_first)
 
 
-def _whole_batch(plan: Plan, ragged: Sequence[Ragged]) -> Batch:
-    """All rows, with lengths and offsets that raise when used if there is one that `f` must not get."""
+def _whole_batch(plan: Plan, ragged: Sequence[Ragged]) -> tuple[Batch, Array | None]:
+    """All rows, with lengths and offsets that raise when used if there is one that `f` must not get.
+
+    It comes with the zero of those checks, if there are any.
+    """
     offsets = {symbol(source): x.offsets for source, x in enumerate(ragged)}
     lengths = {name: jnp.diff(own) for name, own in offsets.items()}
     long_enough = functools.reduce(jnp.logical_and, [own >= plan.min_length for own in lengths.values()])
@@ -114,10 +118,12 @@ def _whole_batch(plan: Plan, ragged: Sequence[Ragged]) -> Batch:
         if plan.max_length is not None:
             problem = f"max_length is {plan.max_length}. Pass max_length={{1}} or more."
             zeros.append(_require_length(own, own > plan.max_length, problem))
-    if not zeros:
-        return batch
-    offsets = {name: own + sum(zeros) for name, own in offsets.items()}
-    return dataclasses.replace(batch, offsets=offsets, lengths={name: jnp.diff(own) for name, own in offsets.items()})
+    zero = sum(zeros)
+    if isinstance(zero, int):
+        return batch, None
+    offsets = {name: own + zero for name, own in offsets.items()}
+    lengths = {name: jnp.diff(own) for name, own in offsets.items()}
+    return dataclasses.replace(batch, offsets=offsets, lengths=lengths), zero
 
 
 def _batch_of(plan: Plan, case: Case, whole: Batch) -> Batch:
@@ -169,22 +175,23 @@ def _run_case(
     return batch, interpret(batch, jaxpr, operands)
 
 
-def _member(plan: Plan, ragged: Sequence[Ragged], dense: Sequence[Array], constants: Any, fills: Any) -> list[Any]:
+def _member(plan: Plan, ragged: Sequence[Ragged], dense: Sequence[Array], constants: Any, fills: Any) -> Any:
     supplies: Mapping[int | None, Iterator[Array]] = {
         None: iter(dense),
         **{source: iter(x.values.values()) for source, x in enumerate(ragged)},
     }
-    arrays, whole = [next(supplies[source]) for source in plan.sources], _whole_batch(plan, ragged)
+    arrays = [next(supplies[source]) for source in plan.sources]
+    whole, zero = _whole_batch(plan, ragged)
     runs = [_run_case(plan, case, whole, arrays, own) for case, own in zip(plan.row.cases, constants, strict=True)]
     merged = []
     for i, (form, fill) in enumerate(zip(plan.row.forms, fills, strict=True)):
         parts = [results.Part(runs[case][0], runs[case][1][i], plan.pair_counts[case][i]) for case in form.givers]
         merged.append(results.merge(form, parts, fill, whole.kept))
-    return merged
+    return merged, zero
 
 
 def run(ragged: Sequence[Ragged], dense: Sequence[Array], constants: Any, fills: Any, *, op: str, plan: Plan) -> Any:
-    """The flat list of results.
+    """The flat list of results, and the zero of the checks on lengths, which hold even if no result uses a length.
 
     Args:
         ragged: For each source of offsets, a record whose fields are its mapped arrays in order.
@@ -202,4 +209,28 @@ def run(ragged: Sequence[Ragged], dense: Sequence[Array], constants: Any, fills:
 
 
 run_eagerly = compiled(run)
-run_traced = jax.jit(run, static_argnames=("op", "plan"), inline=True)
+
+
+def _recorded(*operands: Any, op: str, plan: Plan) -> tuple[Any, Array | None]:
+    """The results of `run`, and the record of the first check to fail, which may lie deep in a loop or a branch."""
+    leaves, structure = jax.tree.flatten(operands)
+
+    def flat(*leaves: Any) -> Any:
+        with checks.new_scope():  # The ops that rules call are then parts of this one.
+            return run(*jax.tree.unflatten(structure, leaves), op=op, plan=plan)
+
+    found, record, _ = collect(flat, *leaves, keep=True)
+    return found, record
+
+
+_recorded_once = jax.jit(_recorded, static_argnames=("op", "plan"), inline=True)
+
+
+def run_traced(*operands: Any, op: str, plan: Plan) -> list[Any]:
+    """`run` on tracers, inside `guarded`. All its checks join the one late check of the op."""
+    # Equal plans may hold different derivative rules of the user's, so those cannot share a trace.
+    recorded = _recorded if plan.row.has_own_derivatives else _recorded_once
+    (found, zero), record = recorded(*operands, op=op, plan=plan)
+    if record is not None:
+        checks.pass_on(record, zero)
+    return found

@@ -1,16 +1,17 @@
 """`lax.scan` along the row.
 
 Whole rows are dealt out, in order, to lanes that advance together, and a lane's carry restarts at each row. With `k`
-lanes the loop has `2 * capacity / k` steps, which is enough if no row is longer than half of that. The program holds
-up to three such loops and runs the widest that fits, so the work is at most twice the capacity for any lengths, and
-every loop has a static length and so a reverse derivative.
+lanes the loop has `2 * capacity / k` steps, which is enough if no row is longer than half of that. So the work is at
+most twice the capacity for any lengths, and every loop has a static length and so a reverse derivative.
+
+`max_length` says how many lanes fit. Without it, the program holds a few loops and runs the widest that fits. A GPU
+waits for the host once to choose, where a loop that followed the longest row would wait at every step.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -26,7 +27,8 @@ from jragged._vmap.interpreter import interpret
 from jragged._vmap.steps import Step
 from jragged._vmap.values import Value, stored, varying
 
-_MAX_LANES = 256
+# More lanes than this leave a CPU's cache. An accelerator pays for each step, and so takes all that it can get.
+_LANES_ON_CPU = 256
 _ROWS_IN_A_LANE = 8
 
 
@@ -40,15 +42,16 @@ class _Plan(NamedTuple):
         return offsets[jnp.minimum(jnp.searchsorted(offsets, shares, method="scan_unrolled"), len(offsets) - 1)]
 
 
-def _plans(batch: Batch, length: Any, capacity: int) -> list[_Plan]:
-    """The loops to choose from, widest first. The last fits any rows."""
-    if batch.max_length is not None:
-        longest = max(sizes.total_bound(length, dict.fromkeys(batch.lengths, batch.max_length), 1), 1)
-        lanes = max(min(capacity // longest, batch.nrows), 1)
-        return [_Plan(lanes, min(-(-capacity // lanes) + longest, capacity))]
-    widest = min(batch.nrows // _ROWS_IN_A_LANE, _MAX_LANES)
-    wide = [lanes for lanes in (widest, math.isqrt(widest)) if lanes > 2]
-    return [*(_Plan(lanes, 2 * -(-capacity // lanes)) for lanes in wide), _Plan(1, capacity)]
+def _bounded_plan(batch: Batch, longest: int, capacity: int) -> _Plan:
+    lanes = max(min(capacity // max(longest, 1), batch.nrows), 1)
+    return _Plan(lanes, min(-(-capacity // lanes) + max(longest, 1), capacity))
+
+
+def _plans(widest: int, capacity: int) -> list[_Plan]:
+    """The loops to choose from, widest first, each narrower by the same factor. The last fits any rows."""
+    count = 2 if widest <= _LANES_ON_CPU else 3
+    widths = [int(widest ** (i / count)) for i in range(count, 0, -1)]
+    return [*(_Plan(lanes, 2 * -(-capacity // lanes)) for lanes in widths if lanes > 2), _Plan(1, capacity)]
 
 
 def _take(array: Array, index: Array, *, unique: bool = False) -> Array:
@@ -90,6 +93,17 @@ def _run(plan: _Plan, step: Step, capacity: int, batch: Batch, offsets: Array, *
     return [_take(array, ends if i < len(start) else place, unique=True) for i, array in enumerate(found)]
 
 
+def _run_widest(widest: int, step: Step, capacity: int, batch: Batch, offsets: Array, *operands: list[Value]) -> Any:
+    """`_run` by the widest plan of at most `widest` lanes that the rows fit."""
+    plans = _plans(widest, capacity)
+    loops = [functools.partial(_run, plan, step, capacity) for plan in plans]
+    if len(plans) == 1:
+        return loops[0](batch, offsets, *operands)
+    fits = [jnp.diff(plan.bounds(offsets, capacity)).max() <= plan.steps for plan in plans]
+    # Without remat the gradient would allocate the saved values of every loop, and not just of the one that runs.
+    return lax.switch(jnp.argmax(jnp.stack(fits)), [jax.checkpoint(loop) for loop in loops], batch, offsets, *operands)
+
+
 def scan_along_rows(
     batch: Batch, step: Step, constants: Sequence[Value], start: Sequence[Value], xs: Sequence[Value]
 ) -> list[Value]:
@@ -100,14 +114,16 @@ def scan_along_rows(
     items = [Value(jnp.squeeze(stored(batch, x, 0).data, 1), x.shape[1:], True) for x in xs]
     # Were a value to begin varying over a shard_map inside a branch, devices would wait for each other's gradients.
     operands = varying((batch, slots.offsets, list(constants), list(start), items))
-    plans = _plans(batch, step.params["length"], slots.capacity)
-    loops = [functools.partial(_run, plan, step, slots.capacity) for plan in plans]
-    if len(plans) == 1:
-        found = loops[0](*operands)
+    widest = batch.nrows // _ROWS_IN_A_LANE
+    if (longest := batch.longest(step.params["length"])) is not None:
+        found = _run(_bounded_plan(batch, longest, slots.capacity), step, slots.capacity, *operands)
+    elif widest <= _LANES_ON_CPU:
+        found = _run_widest(widest, step, slots.capacity, *operands)
     else:
-        fits = [jnp.diff(plan.bounds(slots.offsets, slots.capacity)).max() <= plan.steps for plan in plans]
-        # Without remat the gradient would allocate the saved values of every loop, and not just of the one that runs.
-        found = lax.switch(jnp.argmax(jnp.stack(fits)), [jax.checkpoint(loop) for loop in loops], *operands)
+        narrow, wide = (
+            functools.partial(_run_widest, lanes, step, slots.capacity) for lanes in (_LANES_ON_CPU, widest)
+        )
+        found = lax.platform_dependent(*operands, cpu=narrow, default=wide)
     is_empty = slots.offsets[1:] == slots.offsets[:-1]
     carry = [
         Value(jnp.where(K.column(is_empty, data), stored(batch, x).data, data), x.shape, True)

@@ -50,7 +50,7 @@ def _nested(batch: Batch, x: Value, pair_count: int | None, last: int) -> Ragged
         elif pair_count is not None:
             count = pair_count
         else:
-            count *= sizes.total_bound(size, dict.fromkeys(batch.lengths, batch.max_length or 0), 1)
+            count *= batch.longest(size) or 0
         if count * width >= dtypes.MAX_SLOTS:
             raise OverflowError(
                 f"jragged.vmap: a result of shape {x.shape} needs {count * width} slots. Work in batches."

@@ -112,6 +112,13 @@ def test_length_limits(x):
         jrg.vmap(jnp.sum, max_length=2)(x)
 
 
+def test_lengths_are_checked_even_if_no_result_uses_them(x):
+    with pytest.raises(ValueError, match="max_length is 2"):
+        jrg.vmap(lambda r: 1.0, max_length=2)(x)
+    with pytest.raises(Exception, match="row 0 has 3 items in one and 2 in the other"):
+        quick_jit(lambda a, b: jrg.vmap(jnp.add)(a, b).values)(x, x[:, 1:]).block_until_ready()
+
+
 def test_fill_value_may_follow_the_result(x):
     out = jrg.vmap(lambda r: (r[1], r.argmax(), -r), min_length=2, fill_value=(0.5, -1, 0))(x)
     assert [part.tolist() for part in out] == [[2, 0.5, 5, 0.5], [2, -1, 1, -1], [[-1, -2, -6], [], [-4, -5], []]]

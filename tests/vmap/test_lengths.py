@@ -78,6 +78,13 @@ def test_rows_with_items(name):
     assert_like_a_loop(with_length(ON_ROWS_WITH_ITEMS[name]), [row for row in ROWS if row])
 
 
+def test_a_guarded_read_is_no_failure_in_an_eager_or_a_checked_call():
+    mapped, x = jrg.vmap(with_length(ON_ROWS_WITH_ITEMS["guarded loop"])), packed(ROWS)
+    error, counts = quick_jit(jrg.checked(mapped))(x)
+    assert error.get() is None
+    assert counts.tolist() == mapped(x).tolist() == [2, 0, 2, 1]
+
+
 def test_a_draw_from_an_empty_row_raises():
     with pytest.raises(ValueError, match="f cannot run on row 1, which has 0 items"):
         jrg.vmap(lambda r: jax.random.choice(KEY, r))(packed(ROWS))

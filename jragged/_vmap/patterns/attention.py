@@ -33,6 +33,7 @@ class Scores(NamedTuple):
     """The dot products of the items of two values with the axes `operand_labels`.
 
     Attributes:
+        precision: That of the product.
         factors: Shared scalars, each with whether it divides the scores rather than multiplies them.
         causal: The label of the queries, if each sees only the keys up to its own position.
         softmax: The label of the keys, once the scores are normalised over them.
@@ -41,6 +42,7 @@ class Scores(NamedTuple):
     labels: Labels
     operands: tuple[Value, Value]
     operand_labels: tuple[Labels, Labels]
+    precision: Any
     factors: tuple[tuple[Value, bool], ...] = ()
     causal: Any = None
     softmax: Any = None

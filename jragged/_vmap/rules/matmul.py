@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -66,6 +69,22 @@ def _product(a: Array, a_labels: Labels, b: Array, b_labels: Labels, out: Labels
     a, b = lowering.vary_together(a, b)
     result = lax.dot_general(a, b, tuple(numbers), **options)  # type: ignore[arg-type]
     return result.transpose([held.index(label) for label in out])
+
+
+def _at_precision(*precisions: Any) -> AbstractContextManager[Any]:
+    """Make the `precision` parameters of some products JAX's default, which is where the kernels take theirs from.
+
+    The default has one name for all operands. Where that cannot say what was asked, it is the highest.
+    """
+    asked = {one for both in precisions for one in (both if type(both) is tuple else [both])} - {None}
+    if not asked:
+        return contextlib.nullcontext()
+    match list(asked):
+        case [lax.Precision() | lax.DotAlgorithmPreset.DEFAULT as only]:
+            return jax.default_matmul_precision(only.name.lower())
+        case [lax.DotAlgorithmPreset() as only]:
+            return jax.default_matmul_precision(only.name)
+    return jax.default_matmul_precision("highest")
 
 
 def _in_dtype(kernel: Callable[..., Array], a: Array, b: Array, offsets: Array, dtype: Any) -> Array:
@@ -141,7 +160,9 @@ def _over_pairs(batch: Batch, a: _Term, b: _Term, label: Any, kept: Any, out: La
     return Value(found.astype(result.dtype), result.shape, True, (axis,))
 
 
-def _attention(batch: Batch, weights: _Term, v: _Term, label: Any, out: Labels, result: Type) -> Value | None:
+def _attention(
+    batch: Batch, weights: _Term, v: _Term, label: Any, out: Labels, result: Type, precision: Any
+) -> Value | None:
     """`softmax(q @ k.T) @ v` by the attention kernel, if that is what this product is."""
     scores = weights.value.hint
     if not isinstance(scores, Scores) or v.varying != [label] or label not in weights.varying:
@@ -176,9 +197,13 @@ def _attention(batch: Batch, weights: _Term, v: _Term, label: Any, out: Labels, 
     queries = _grouped(scaled.data, q.labels, heads + group, inner)
     keys, values = _grouped(k.value.data, k.labels, heads, inner), _grouped(v.value.data, v.labels, heads, new)
     axis = out.index(q.varying[0])
-    offsets = batch.slots(result.shape[axis]).offsets, batch.slots(v.value.shape[v.value.axes[0]]).offsets
-    after = len(keys) if scores.causal is None else 0
-    found = K.attention(queries, keys, values, *offsets, scale=scale, before=len(queries), after=after)
+    lengths = result.shape[axis], v.value.shape[v.value.axes[0]]
+    offsets, after = [batch.slots(size).offsets for size in lengths], None if scores.causal is None else 0
+    # One kernel does both products, so it must be as precise as either was asked to be.
+    with _at_precision(scores.precision, precision):
+        found = K.attention(
+            queries, keys, values, *offsets, scale=scale, before=None, after=after, max_length=batch.longest(*lengths)
+        )
     data = _ungrouped(found, heads + group + new, out, result.shape)
     return Value(data, result.shape, True, (axis,), TIDY if batch.chosen is None else None)
 
@@ -200,7 +225,7 @@ def _itemwise(batch: Batch, a: _Term, b: _Term, out: Labels, result: Type, optio
     [found] = local(batch, product, [a.value, b.value], [result], maps, linear=True)
     if found.is_pairwise and len(a.varying) == len(b.varying) == 1 and jnp.issubdtype(result.dtype, jnp.floating):
         if all(sum(map(is_length, term.value.shape)) == 1 for term in (a, b)):
-            return found.hinted(Scores(out, (a.value, b.value), labels))
+            return found.hinted(Scores(out, (a.value, b.value), labels, options["precision"]))
     return found
 
 
@@ -218,8 +243,10 @@ def _contract(batch: Batch, a: _Term, b: _Term, out: Labels, result: Type, optio
         return _over_length(batch, a, b, label, out, result)
     if len(kept) > 1:
         raise NoRuleError("it spans three length axes. Multiply from the right, as in a @ (b @ x)")
-    fast = _attention(batch, a, b, label, out, result) or _attention(batch, b, a, label, out, result)
-    return fast or _over_pairs(batch, a, b, label, kept.pop(), out, result)
+    for weights, values in ((a, b), (b, a)):
+        if fast := _attention(batch, weights, values, label, out, result, options["precision"]):
+            return fast
+    return _over_pairs(batch, a, b, label, kept.pop(), out, result)
 
 
 @rule("dot_general", always=True)
@@ -230,4 +257,5 @@ def _dot(batch: Batch, step: Step, a: Value, b: Value) -> Value:
     b_labels = tuple(twins.get(axis, len(a.shape) + axis) for axis in range(len(b.shape)))
     out = (*map(int, a_heads), *(label for label in (*a_labels, *b_labels) if label not in twins.values()))
     options = {"precision": step.params["precision"], "preferred_element_type": step.dtype}
-    return _contract(batch, _Term(a, a_labels), _Term(b, b_labels), out, Type(step.shape, step.dtype), options)
+    with _at_precision(options["precision"]):
+        return _contract(batch, _Term(a, a_labels), _Term(b, b_labels), out, Type(step.shape, step.dtype), options)
