@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from jax.extend.core import InconclusiveDimensionOperation, subjaxprs
+from jax.extend.core import InconclusiveDimensionOperation, Primitive, subjaxprs
+from jax.interpreters import mlir
 
 from jragged._core import jax_internals as internals
 
@@ -220,3 +221,42 @@ def test_softmax_is_recognised():
 def test_a_users_derivative_is_told_from_those_of_jax(function, expected):
     calls = find(function, "custom_jvp_call", "custom_vjp_call")
     assert [internals.has_users_derivative(call) for call in calls] == [expected]
+
+
+# What checks need.
+
+
+def test_a_lowering_rule_can_tell_what_program_it_is_in(cpus):
+    seen, probe = [], Primitive("probe")
+    probe.def_abstract_eval(lambda x: x)
+
+    def lower(ctx, x):
+        seen.append((internals.is_exporting(ctx), internals.is_on_one_device(ctx)))
+        return [x]
+
+    mlir.register_lowering(probe, lower)
+    everywhere = jax.NamedSharding(jax.sharding.Mesh(cpus, "devices"), jax.P())
+    jax.jit(probe.bind).lower(ROW)
+    jax.export.export(jax.jit(probe.bind))(ROW)
+    jax.jit(probe.bind, in_shardings=everywhere).lower(ROW)
+    assert seen == [(False, True), (True, True), (False, False)]
+
+
+def test_dead_code_is_removed_and_inputs_are_kept():
+    jaxpr = internals.without_dead_code(jax.make_jaxpr(lambda a, b: (lax.sin(a), lax.cos(b))[0])(ROW, ROW).jaxpr)
+    assert [equation.primitive.name for equation in jaxpr.eqns] == ["sin"]
+    assert len(jaxpr.invars) == 2
+
+
+@pytest.mark.parametrize("function", [lax.neg, jax.jit(lax.neg), jax.nn.relu])
+def test_an_equation_can_be_bound_again(function):
+    [equation], row = jax.make_jaxpr(function)(ROW).eqns, jnp.array([-1.0, 0.0, 2.0])
+    [found] = internals.bind_again(equation, [row], equation.params)
+    assert found.tolist() == function(row).tolist()
+
+
+def test_a_shard_map_can_be_made_again(cpus):
+    mesh, split = jax.sharding.Mesh(cpus[:3], "devices"), jax.P("devices")
+    [equation] = find(jax.shard_map(jnp.cumsum, mesh=mesh, in_specs=split, out_specs=split), "shard_map")
+    again = jax.shard_map(lambda r: (jnp.cumsum(r),), **internals.shard_map_options(equation.params))
+    assert jax.jit(again)(jnp.ones(3))[0].tolist() == [1, 1, 1]

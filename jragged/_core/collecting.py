@@ -60,11 +60,9 @@ class _Collector:
     messages: dict[int, Message] = dataclasses.field(default_factory=dict)
 
     def run(self, jaxpr: Any, *operands: Any) -> Outcome:
-        # JAX leaves the dead code of a while loop to XLA, so it is removed at every level. A check in it must not count.
-        constants, jaxpr = (
-            getattr(jaxpr, "consts", ()),
-            jax_internals.without_dead_code(jax_internals.open_jaxpr(jaxpr)),
-        )
+        constants = getattr(jaxpr, "consts", ())
+        # A check in dead code must not count. JAX leaves that of a while loop to XLA, so remove it at every level.
+        jaxpr = jax_internals.without_dead_code(jax_internals.open_jaxpr(jaxpr))
         known, record = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands], strict=True)), None
 
         def read(variables: Sequence[Any]) -> list[Any]:
