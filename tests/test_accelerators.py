@@ -16,7 +16,12 @@ from sharded_ops import LAYERS, ONE_KEY, TABLE, shared_operands, with_gradient
 import jragged as jrg
 
 CALLS = {**{op.name: lambda x, axis, shared, op=op: op.fn(x, axis) for op in OPS}, **LAYERS, **ONE_KEY}
-WAITS = re.compile(r"stablehlo\.(?:case|if|send|recv|infeed|outfeed)\b|callback")
+HOST_CALLS = re.compile(r"stablehlo\.(?:send|recv|infeed|outfeed)\b|callback")
+
+
+def branchings(text):
+    """The choices made at run time. `lax.platform_dependent` leaves one on a constant, which the compiler removes."""
+    return len(re.findall(r"\n *\}, \{\n", text)) - text.count('"stablehlo.case"(%c')
 
 
 def everything(x, shared):
@@ -32,7 +37,8 @@ def traced():
 @pytest.mark.parametrize("platform", ["tpu", "METAL"])
 def test_where_nothing_can_raise_nothing_waits(traced, platform):
     text = text_for(platform, traced)
-    assert not WAITS.search(text)
+    assert not HOST_CALLS.search(text)
+    assert not branchings(text)
     assert "jragged_" not in "".join(re.findall(r"custom_call @([\w.]+)", text))
 
 
@@ -47,7 +53,9 @@ def test_a_sharded_stack_lowers_for_tpu(cpus):
     stack = jrg.stack([ragged(random_rows())] * 2).to_device(jax.NamedSharding(mesh, jax.P("data")))
     calls = {**TABLE, **LAYERS, **ONE_KEY}.values()
     function = jax.jit(lambda x, shared: [with_gradient(call, 2)(x, shared) for call in calls])
-    assert not WAITS.search(text_for("tpu", function.trace(stack, shared_operands())))
+    text = text_for("tpu", function.trace(stack, shared_operands()))
+    assert not HOST_CALLS.search(text)
+    assert not branchings(text)
 
 
 def test_everything_can_be_exported():
@@ -68,10 +76,7 @@ def test_no_op_waits_twice_on_a_gpu():
         "from_lengths": lambda x, y, index: jrg.from_lengths(x.values, index),
         "attention": lambda x, y, index: jrg.nn.attention(*(a[..., None, None] for a in (x, y, x)), max_length=2),
     }
-    waits = {
-        name: len(re.findall(r"stablehlo\.(?:case|if)\b", text_for("cuda", jax.jit(call).trace(x, y, index))))
-        for name, call in calls.items()
-    }
+    waits = {name: branchings(text_for("cuda", jax.jit(call).trace(x, y, index))) for name, call in calls.items()}
     assert waits == dict.fromkeys(calls, 1)
 
 
