@@ -21,7 +21,7 @@ TITLES = {
     "_ops/elements/mapping.py": "Mapping",
     "_ops/elements/compare.py": "Comparing arrays",
     "random.py": "Random numbers",
-    "nn.py": "Neural networks",
+    "nn": "Neural networks",
     "_files": "Files and batches",
     "_interop": "Other libraries",
     "_sharding.py": "Sharding",

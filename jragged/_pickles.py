@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 # The modules under `jragged._ops` that version 0.1.0 wrote into pickles.
@@ -18,10 +18,15 @@ _RELEASED = (
 )  # fmt: skip
 
 
+def name_after(module: str, public: Iterable[Any]) -> None:
+    """Make new pickles name these functions and classes by the public `module`, and not by their file."""
+    for value in public:
+        value.__module__ = module
+
+
 def keep_loading(public: Mapping[str, Any]) -> None:
     """Make new pickles name the `public` functions as `jragged.<name>`, and let older ones find them."""
-    for function in filter(inspect.isfunction, public.values()):
-        function.__module__ = "jragged"
+    name_after("jragged", filter(inspect.isfunction, public.values()))
     for name in _RELEASED:
         module = types.ModuleType(f"jragged._ops.{name}")
         vars(module).update(public)

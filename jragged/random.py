@@ -7,7 +7,6 @@ key a row they do not depend on the other rows either. Results lie on the key's 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -40,22 +39,6 @@ from jragged._ragged.structure import (
 __all__ = ["bernoulli", "categorical", "choice", "dropout", "normal", "permutation", "randint", "uniform"]
 
 
-def _keyed(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`keyed`, which takes keys of two or four words, for those of one word too: philox2x32's."""
-    call = keyed(function)
-
-    def widened(key: Array, *args: Any, **static: Any) -> Any:
-        words = jax.random.key_data(key) if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else key
-        return call(_twice(words) if words.shape[-1] == 1 else key, *args, **static)
-
-    return widened
-
-
-@compiled
-def _twice(words: Array) -> Array:
-    return jnp.concatenate([words, words], axis=-1)
-
-
 def _float(op: str, dtype: DTypeLike | None) -> np.dtype:
     found = dtypes.requested(float if dtype is None else dtype)
     if not jnp.issubdtype(found, jnp.floating):
@@ -76,7 +59,7 @@ def _scaled(unit: Array, low: Any, high: Any) -> Array:
     return jnp.maximum(low, unit * (high - low) + low)
 
 
-@_keyed
+@keyed
 def _uniform(draws: Draws, like: Ragged, *, dtype: Any) -> Ragged:
     return _uniform_like(draws, like, dtype)
 
@@ -96,7 +79,7 @@ def uniform(
     return elementwise.apply(op, _scaled, _uniform(key, like, op=op, dtype=_float(op, dtype)), minval, maxval)
 
 
-@_keyed
+@keyed
 def _normal(draws: Draws, like: Ragged, *, dtype: Any) -> Ragged:
     wide = dtypes.accumulator(dtype)
     unit = _scaled(_uniform_like(draws, like, wide).flat_values, np.nextafter(wide.type(-1), wide.type(0)), 1)
@@ -115,7 +98,7 @@ def normal(key: Array, like: Ragged, /, *, dtype: DTypeLike | None = None) -> Ra
     return _normal(key, like, op=op, dtype=_float(op, dtype))
 
 
-@_keyed
+@keyed
 def _words(draws: Draws, like: Ragged) -> tuple[Ragged, ...]:
     return tuple(with_flat(like, word) for word in draws.words(levels(like), _shape(like)))
 
@@ -190,7 +173,7 @@ def _shuffled(draws: Draws, chain: list[Ragged]) -> Array:
     return K.keep_live(K.gather(order, starts + K.argsort(K.gather(high, order), offsets)), offsets[-1], -1)
 
 
-@_keyed
+@keyed
 def _permutation(draws: Draws, x: Ragged, *, depth: int) -> Ragged:
     chain = levels(x)[:depth]
     return rebuild(chain, gather_items(chain[-1].values, _shuffled(draws, chain), Room(draws.op), depth, within=True))
@@ -251,7 +234,7 @@ def _without_replacement(draws: Draws, chain: list[Ragged], weights: Array | Non
     return slot - K.expand(offsets[:-1], kept, capacity), kept
 
 
-@_keyed
+@keyed
 def _chosen_positions(draws: Draws, x: Ragged, p: Ragged | None, *, depth: int, k: int, replace: bool) -> Ragged:
     op, chain, weights = draws.op, levels(x)[:depth], None
     if p is not None:
@@ -299,7 +282,7 @@ def choice(
     return take_inside_rows(op, x, positions, depth, capacity)
 
 
-@_keyed
+@keyed
 def _drawn(draws: Draws, logits: Ragged, *, axis: int) -> Any:
     values, chain = numbers(draws.op, logits), levels(logits)
     # The kernel takes a key for each of its own rows, which are not the outermost if the rows are nested.

@@ -205,3 +205,9 @@ def as_indices(op: str, value: Any) -> Any:
 def namesake_dtype(function: Any, values: jax.Array, **options: Any) -> np.dtype:
     """The dtype that a `jnp` function gives for such values, or its error if it refuses them."""
     return jax.eval_shape(functools.partial(function, **options), jax.ShapeDtypeStruct((1,), values.dtype)).dtype
+
+
+def require_real(op: str, *arrays: Any) -> None:
+    """Refuse complex operands."""
+    if any(jnp.iscomplexobj(array) for array in arrays):
+        raise TypeError(f"jragged.{op}: the operands must be real, but have {[a.dtype.name for a in arrays]}.")

@@ -6,7 +6,7 @@ gradient. The files here say what each kernel is: its shapes and its derivatives
 
 from jragged._kernels import native as native, xla as xla
 from jragged._kernels.arithmetic import ARITHMETIC as ARITHMETIC, with_row as with_row
-from jragged._kernels.attention import attention as attention
+from jragged._kernels.attention import NOISE_BITS as NOISE_BITS, attention as attention
 from jragged._kernels.bag import bag_max as bag_max, bag_sum as bag_sum
 from jragged._kernels.copy import (
     compress as compress,
@@ -48,7 +48,7 @@ from jragged._kernels.segments import (
     row_ids as row_ids,
     scan as scan,
 )
-from jragged._kernels.slots import column as column, iota as iota, keep as keep, keep_live as keep_live
+from jragged._kernels.slots import column as column, iota as iota, keep as keep, keep_live as keep_live, put as put
 from jragged._kernels.softmax import centered_sum as centered_sum, softmax as softmax
 from jragged._kernels.sort import argsort as argsort, sort as sort, top as top
 from jragged._kernels.threefry import threefry as threefry

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jragged._core import dtypes
 from jragged._core.kernel_sets import Spec
-from jragged._kernels.kernel import Kernel
+from jragged._kernels.gather import gather
+from jragged._kernels.kernel import Kernel, jvp_of
+from jragged._kernels.slots import keep_live
+
+NOISE_BITS = 24
+"""A weight is dropped with the probability `threshold / 2**NOISE_BITS`."""
 
 
 def _shapes(q: Spec, k: Spec, v: Spec, *_: Spec, **__: Any) -> tuple[Spec, Spec]:
@@ -32,22 +38,67 @@ def attention(
     scale: float,
     before: int | None,
     after: int | None,
+    from_end: bool = False,
     max_length: int | None = None,
+    index: Array | None = None,
+    noise: Array | None = None,
+    score_mod: Callable[..., Array] | None = None,
+    constants: Sequence[Array] = (),
 ) -> Array:
     """Softmax attention on `[capacity, heads, dim]` arrays of one float dtype; `k` and `v` may have fewer heads.
 
     The query at position `p` sees the keys from `p - before` to `p + after` of its row, where None is no limit, and
-    gives zeros if there are none. `max_length` is a bound on the rows of both, which the caller has checked.
+    gives zeros if there are none.
+
+    Args:
+        q: Queries.
+        k: Keys.
+        v: Values.
+        q_offsets: The rows of `q`.
+        k_offsets: The rows of `k` and `v`.
+        scale: The factor on the products.
+        before: See above.
+        after: See above.
+        from_end: The last query has the position of the last key. Otherwise the first has that of the first.
+        max_length: A bound on the rows of both sides, which the caller has checked.
+        index: As long as `k`. The keys and values are then `k[index]` and `v[index]`.
+        noise: `uint32[capacity, heads, 3]`, from which `is_kept` tells the weights that are not dropped.
+        score_mod: A hashable `function(*constants, score, row, head, query_position, key_position)` on scalars.
+        constants: Its first arguments.
     """
     # A limit that no row can reach is none.
-    before = None if before is None or before >= len(q) else before
-    after = None if after is None or after >= len(k) else after
-    params = {"scale": scale, "before": before, "after": after, "max_length": max_length}
-    return _attention.bind(q, k, v, q_offsets, k_offsets, **params)[0]
+    most = max(len(q), len(k))
+    before = None if before is None or before >= (most if from_end else len(q)) else before
+    after = None if after is None or after >= (most if from_end else len(k)) else after
+    operands = [q, k, v, q_offsets, k_offsets, *(x for x in (index, noise) if x is not None), *constants]
+    flags = {"from_end": from_end, "has_index": index is not None, "has_noise": noise is not None}
+    params = {"scale": scale, "before": before, "after": after, "max_length": max_length, "score_mod": score_mod}
+    return _attention.bind(*operands, **flags, **params)[0]
+
+
+def is_kept(noise: Array, position: Array) -> Array:
+    """Whether dropout keeps the weight of the key at `position`. `noise` ends in two random words and a threshold.
+
+    The words come from Threefry, once for each query and head. Running it for each key too would cost as much as the
+    attention, so the keys take two rounds of a multiplying hash. `attention.h` does the same.
+    """
+    bits = noise[..., 0] + position.astype(np.uint32) * np.uint32(0x9E3779B9)
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x21F0AAAD) + noise[..., 1]
+    bits = (bits ^ (bits >> 15)) * np.uint32(0x735A2D97)
+    return bits >> (32 - NOISE_BITS) >= noise[..., 2]
 
 
 @_attention.defjvp
 def _attention_jvp(primals: Sequence[Array], tangents: Sequence[Array | None], **params: Any) -> Any:
+    def gathered(q: Array, k: Array, v: Array, q_offsets: Array, k_offsets: Array, index: Array, *rest: Array) -> Any:
+        index = keep_live(index, k_offsets[-1], -1)
+        k, v = gather(k, index), gather(v, index)
+        return _attention.bind(q, k, v, q_offsets, k_offsets, *rest, **(params | {"has_index": False}))
+
+    if params["has_index"]:
+        return jvp_of(gathered, primals, tangents)
+    if params["score_mod"] is not None:
+        return _attention.jvp_by_definition(primals, tangents, **params)
     results = _attention.bind(*primals, **params)
     slopes = [jnp.zeros_like(x) if t is None else t for x, t in zip(primals[:3], tangents, strict=False)]
     return results, _forward.bind(*slopes, *primals[:3], *results, *primals[3:], **params)

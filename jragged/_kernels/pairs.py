@@ -20,15 +20,32 @@ from jragged._kernels.slots import keep
 LEFT, RIGHT, SHARED = range(3)
 
 
-Band = tuple[int | None, int | None]
+class Band(NamedTuple):
+    """How far before and after its own position an item looks, where None is no limit.
+
+    With `from_end`, an item's position is that of the partner which is as far from the end of its row.
+    """
+
+    before: int | None = None
+    after: int | None = None
+    from_end: bool = False
+
+    def mirrored(self) -> Band:
+        """The same pairs, as the other side sees them."""
+        return Band(self.after, self.before, self.from_end)
+
+
+_EVERYWHERE = Band()
 
 
 class Tile(NamedTuple):
-    """Consecutive items of one row. Slots past the row's end repeat the tile's first item."""
+    """Consecutive items of the row `row`, which has `length` in all. Slots past its end repeat the tile's first."""
 
     arrays: Sequence[Array]
     positions: Array
     live: Array
+    row: Array
+    length: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +72,7 @@ def reduce_pairs(
     shared: Sequence[Array] = (),
     *,
     op: str = "sum",
-    band: Band = (None, None),
+    band: Band = _EVERYWHERE,
     max_length: int | None = None,
 ) -> list[Array]:
     """For each left item, combine a function of it and each right item of the same row.
@@ -71,7 +88,7 @@ def reduce_pairs(
         right_offsets: The rows of `right`, as many as of `left`.
         shared: Arrays that every tile sees whole.
         op: `"sum"`, or `"max"` or `"min"`, which carry no gradient. Items with no partner get its identity.
-        band: How far before and after its own position a left item looks. Tiles beyond that are skipped.
+        band: Where a left item looks. Tiles beyond that are skipped.
         max_length: A bound on the rows of both sides, which the caller has checked.
     """
     operands = [*left, *right, *shared]
@@ -82,7 +99,8 @@ def reduce_pairs(
 
     kinds = (LEFT,) * len(left) + (RIGHT,) * len(right) + (SHARED,) * len(shared)
     # Tiles of one slot show the types of the results.
-    frame = (Tile((), Spec((1,), jnp.int32), Spec((1,), bool)),) * 2  # type: ignore[arg-type]
+    number = Spec((), jnp.int32)
+    frame = (Tile((), Spec((1,), jnp.int32), Spec((1,), bool), number, number),) * 2  # type: ignore[arg-type]
     shapes = [x.shape if k == SHARED else (1, *x.shape[1:]) for x, k in zip(operands, kinds, strict=True)]
     shares = jax.eval_shape(flat, frame, *(Spec(shape, x.dtype) for shape, x in zip(shapes, operands, strict=True)))
     results = tuple((LEFT, Spec((len(left[0]), *share.shape[1:]), share.dtype)) for share in shares)

@@ -41,11 +41,11 @@ class Draws(NamedTuple):
         return K.as_uniform(self.words(chain, shape), dtype)
 
 
-def _require_key(op: str, key: Any) -> None:
+def require_key(op: str, key: Any, name: str = "the first argument") -> None:
     dtype = getattr(key, "dtype", None) if isinstance(key, (jax.Array, np.ndarray)) else None
     if dtype is None or not (jnp.issubdtype(dtype, jax.dtypes.prng_key) or (dtype == np.uint32 and key.ndim)):
         raise TypeError(
-            f"jragged.{op}: the first argument must be a PRNG key, but is {type(key).__name__}"
+            f"jragged.{op}: {name} must be a PRNG key, but is {type(key).__name__}"
             f"{'' if dtype is None else f' of {dtype}'}. There is no global random state: pass jax.random.key(seed)."
         )
 
@@ -56,15 +56,17 @@ def takes_key(function: Callable[P, R]) -> Callable[P, R]:
     @one_op
     @functools.wraps(function)
     def with_key(*args: P.args, **kwargs: P.kwargs) -> R:
-        _require_key(f"random.{function.__name__}", args[0] if args else None)
+        require_key(f"random.{function.__name__}", args[0] if args else None)
         return function(*args, **kwargs)
 
     return with_key
 
 
-def _member_words(op: str, key: Array, x: Ragged) -> Array:
+def member_words(op: str, key: Array, x: Ragged) -> Array:
     """Key data `[*stack, 2]` or `[*stack, nrows, 2]`."""
     words = jax.random.key_data(key) if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else key
+    if words.shape[-1] == 1:  # philox2x32's keys are one word.
+        words = jnp.concatenate([words, words], axis=-1)
     stack, given = x.offsets.shape[:-1], words.shape[:-1]
     if given not in ((), stack, (*stack, x.nrows)) or words.shape[-1] not in ((2,) if given else (2, 4)):
         raise ValueError(
@@ -89,7 +91,7 @@ def keyed(function: Callable[..., Any]) -> Callable[..., Any]:
         def member(words: Array, *xs: Any) -> Any:
             return function(Draws(op, words), *xs, **static)
 
-        return map_stack(op, member, _member_words(op, key, x), x, *others)
+        return map_stack(op, member, member_words(op, key, x), x, *others)
 
     def call(key: Array, x: Any, *others: Any, op: str, **static: Any) -> Any:
         return mapped(key, require_ragged(op, x, "the argument after the key"), *others, op=op, **static)

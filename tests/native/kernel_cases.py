@@ -122,8 +122,14 @@ def products(values, offsets):
     table, weights = values[:37], values[..., 0].astype(jnp.float32)
     ids = K.positions(offsets, size) * 7 % 37
 
-    def attend(q, k, v, before=size, after=size):
-        return K.attention(q, k[:, :1], v[:, :1, 1:], offsets, offsets, scale=0.3, before=before, after=after)
+    def attend(q, k, v, before=size, after=size, q_offsets=offsets, **options):
+        arrays = q, k[:, :1], v[:, :1, 1:], q_offsets, offsets
+        return K.attention(*arrays, scale=0.3, before=before, after=after, **options)
+
+    def dropped(*xs):
+        words = K.random_words(jnp.array([1, 2], jnp.uint32), K.iota(size), values.shape[1:2])
+        noise = jnp.stack([*words, jnp.full_like(words[0], 2**22)], axis=-1)
+        return jnp.sin(attend(*xs, 70, 0, offsets // 2, from_end=True, noise=noise)).sum()
 
     def bag(table, weights):
         return K.bag_sum(table, weights, ids, offsets)
@@ -134,6 +140,8 @@ def products(values, offsets):
         "attention": attend(values, values, values),
         "window": attend(values, values, values, 70, 0),
         "attention grad": grad(lambda *xs: jnp.sin(attend(*xs)).sum(), (0, 1, 2))(values, values, values),
+        "dropout grad": grad(dropped, (0, 1, 2))(values, values, values),
+        "indexed": attend(values, values, values, index=jnp.minimum(K.iota(size) // 2, offsets[-1] - 1)),
         "bag": bag(table, weights),
         "bag of one head": bag(table.reshape(37, 1, -1), weights[:, :1]),
         "bag max": K.bag_max(table, weights, ids, offsets),

@@ -10,10 +10,12 @@ namespace {
 
 constexpr int kQueries = 64, kKeys = 192;
 
-// The operands that both directions share, from `in` on: q, k and v.
+// The operands that both directions share: q, k and v from `in` on; and from `offsets` on, those of the queries and the
+// keys, and then the index and the noise if there are any.
 struct Attention {
   Attention(const Call& call, const Array* in, const Array* offsets)
       : call(call),
+        in(in),
         q_offsets(OrderedOffsets(offsets[0], in[0])),
         k_offsets(OrderedOffsets(offsets[1], in[1])),
         rows(offsets[0].rows - 1),
@@ -23,10 +25,13 @@ struct Attention {
         v_dim(in[2].dims[1]),
         before(Integer(call, "before")),
         after(Integer(call, "after")),
+        from_end(Integer(call, "from_end")),
         scale(Real(call, "scale")),
+        index(Integer(call, "has_index") ? Elements<int32_t>(offsets[2]) : nullptr),
+        noise(Integer(call, "has_noise") ? Elements<uint32_t>(offsets[index ? 3 : 2]) : nullptr),
         q(call, in[0], true),
-        k(call, in[1], true),
-        v(call, in[2], true) {}
+        k(call, in[1], !index),
+        v(call, in[2], !index) {}
 
   // A run of one row's queries for one head.
   struct Queries {
@@ -35,17 +40,29 @@ struct Attention {
 
   int64_t Group(int64_t head) const { return head / (heads / groups); }
   Matrix Q(const Queries& qs) const { return {q[qs.first] + qs.head * dim, heads * dim, 1}; }
-  Matrix K(const Queries& qs, int64_t key) const { return {k[key] + Group(qs.head) * dim, groups * dim, 1}; }
-  Matrix V(const Queries& qs, int64_t key) const { return {v[key] + Group(qs.head) * v_dim, groups * v_dim, 1}; }
 
-  // Calls f(first key, keys) on each tile of keys that the queries can see, after filling `logits` for it.
+  // One head of a tile of keys or values. Through an index they lie apart, so they are copied to `room`.
+  Matrix Tile(const Array& pool, const Floats& whole, const Queries& qs, int64_t key, int64_t keys,
+              Buffer<float>& room) const {
+    const int64_t size = pool.dims[1], column = Group(qs.head) * size;
+    if (!index) return {whole[key] + column, pool.width, 1};
+    float* to = room.Reserve(keys * size + 1);
+    for (int64_t j = 0; j < keys; ++j)
+      ReadAs<float>(pool, Clamp(index[key + j], 0, pool.rows - 1) * pool.width + column, size, to + j * size);
+    return {to, size, 1};
+  }
+
+  // Calls f(first key, keys, k, v) on each tile of keys that the queries can see, after filling `logits` for it.
   template <class F>
   void ForTiles(const Queries& qs, float* logits, F f) const {
-    const int64_t start = k_offsets[qs.row], position = qs.first - q_offsets[qs.row];
-    const int64_t end = Least(k_offsets[qs.row + 1] - start, position + qs.count + after);
+    const int64_t start = k_offsets[qs.row], length = k_offsets[qs.row + 1] - start;
+    const int64_t position = from_end ? qs.first - q_offsets[qs.row + 1] + length : qs.first - q_offsets[qs.row];
+    const int64_t end = Least(length, position + qs.count + after);
+    Buffer<float> k_room, v_room;
     for (int64_t at = Most<int64_t>(0, position - before); at < end; at += kKeys) {
       const int64_t keys = Least<int64_t>(kKeys, end - at);
-      Multiply(K(qs, start + at), Q(qs).Transposed(), keys, qs.count, dim, logits, kQueries, false, true);
+      const Matrix k_tile = Tile(in[1], k, qs, start + at, keys, k_room);
+      Multiply(k_tile, Q(qs).Transposed(), keys, qs.count, dim, logits, kQueries, false, true);
       for (int64_t j = 0; j < keys; ++j) {
         // The queries of this run that see key j.
         const int32_t low = Clamp(at + j - after - position, 0, kQueries);
@@ -56,16 +73,46 @@ struct Attention {
           Store(to, ((query >= low) & (query <= high)) ? Load(to) * scale : Splat(kLowest<float>));
         }
       }
-      f(start + at, keys);
+      f(start + at, keys, k_tile, Tile(in[2], v, qs, start + at, keys, v_room));
     }
   }
 
   const Call& call;
+  const Array* in;
   const int32_t *q_offsets, *k_offsets;
   const int64_t rows, heads, groups, dim, v_dim;
   const int64_t before, after;
+  const bool from_end;
   const float scale;
+  const int32_t* index;
+  const uint32_t* noise;
   const Floats q, k, v;
+};
+
+// Which weights of a run of queries dropout keeps, by the hash of `is_kept` in attention.py.
+class Dropout {
+ public:
+  Dropout(const Attention& a, const Attention::Queries& qs) : is_on_(a.noise), start_(a.k_offsets[qs.row]) {
+    if (!is_on_) return;
+    for (int64_t i = 0; i < kQueries; ++i) {
+      const uint32_t* own = a.noise + ((qs.first + Least(i, qs.count - 1)) * a.heads + qs.head) * 3;
+      for (int word = 0; word < 3; ++word) words_[word][i] = own[word];
+    }
+  }
+
+  // `pairs`, which are those of one key with the queries from `i` on, with zeros where the weight is dropped.
+  Vec<float> operator()(Vec<float> pairs, int64_t key, int64_t i) const {
+    if (!is_on_) return pairs;
+    Vec<uint32_t> bits = Load(words_[0] + i) + uint32_t(key - start_) * 0x9E3779B9u;
+    bits = (bits ^ bits >> 16) * 0x21F0AAADu + Load(words_[1] + i);
+    bits = (bits ^ bits >> 15) * 0x735A2D97u;
+    return Vec<int32_t>(bits >> 8) >= Vec<int32_t>(Load(words_[2] + i)) ? pairs : Vec<float>{};
+  }
+
+ private:
+  const bool is_on_;
+  const int64_t start_;
+  alignas(64) uint32_t words_[3][kQueries];
 };
 
 void AttendRun(const Attention& a, const Attention::Queries& qs, float* out, float* log_totals) {
@@ -82,7 +129,8 @@ void AttendRun(const Attention& a, const Attention::Queries& qs, float* out, flo
   };
   LongSum long_out(out, is_long ? qs.count : 0, a.v_dim, down), long_totals(totals, is_long ? qs.count : 0, 1, 1);
   bool begun = false;
-  a.ForTiles(qs, logits, [&](int64_t key, int64_t keys) {
+  const Dropout dropped(a, qs);
+  a.ForTiles(qs, logits, [&](int64_t key, int64_t keys, const Matrix&, const Matrix& v) {
     for (int64_t i = 0; i < qs.count; i += kFloats) {
       Vec<float> peak = Load(peaks + i), total = {};
       // A NaN need not win here: it reaches the total anyway.
@@ -90,7 +138,7 @@ void AttendRun(const Attention& a, const Attention::Queries& qs, float* out, flo
       const Vec<float> shift = peak == kLowest<float> ? Vec<float>{} : peak;
       for (int64_t j = 0; j < keys; ++j) {
         const Vec<float> weight = ExpOfNegative(Load(logits + j * kQueries + i) - shift);
-        Store(logits + j * kQueries + i, weight);
+        Store(logits + j * kQueries + i, dropped(weight, key + j, i));
         total += weight;
       }
       Store(factors + i, ExpOfNegative(Load(peaks + i) - shift));
@@ -98,7 +146,7 @@ void AttendRun(const Attention& a, const Attention::Queries& qs, float* out, flo
       Store(peaks + i, peak);
     }
     if (begun) rescale();
-    Multiply({logits, 1, kQueries}, a.V(qs, key), qs.count, a.v_dim, keys, out, down, begun);
+    Multiply({logits, 1, kQueries}, v, qs.count, a.v_dim, keys, out, down, begun);
     begun = !is_long;
     long_out.Take(factors);
     long_totals.Take(factors);
@@ -124,7 +172,8 @@ void AttentionForward(const Call& call) {
   out.WriteBack();
 }
 
-// Operands: the cotangents of the result and the log totals; q, k and v; the result; the log totals; both offsets.
+// Operands: the cotangents of the result and the log totals; q, k and v; the result; the log totals; both offsets;
+// and the noise, if there is any.
 void AttentionBackward(const Call& call) {
   const Attention a(call, call.in + 2, call.in + 7);
   const Floats d_out(call, call.in[0], true), d_log_totals(call, call.in[1], true);
@@ -140,21 +189,21 @@ void AttentionBackward(const Call& call) {
       shifts[i] = log_totals[qs.first + i][qs.head];
       means[i] = Dot(g, o, a.v_dim) - d_log_totals[qs.first + i][qs.head];
     }
-    a.ForTiles(qs, weights, [&](int64_t key, int64_t keys) {
-      Multiply(a.V(qs, key), cotangent.Transposed(), keys, qs.count, a.v_dim, slopes, kQueries, false, true);
-      for (int64_t j = 0; j < keys * kQueries; j += kQueries) {
-        for (int64_t i = 0; i < qs.count; i += kFloats) {
-          const Vec<float> weight = ExpOfNegative(Load(weights + j + i) - Load(shifts + i));
-          Store(weights + j + i, weight);
-          Store(slopes + j + i, weight * (Load(slopes + j + i) - Load(means + i)) * a.scale);
+    const Dropout dropped(a, qs);
+    a.ForTiles(qs, weights, [&](int64_t key, int64_t keys, const Matrix& k, const Matrix& v) {
+      Multiply(v, cotangent.Transposed(), keys, qs.count, a.v_dim, slopes, kQueries, false, true);
+      for (int64_t j = 0; j < keys; ++j) {
+        for (int64_t i = 0, at = j * kQueries; i < qs.count; i += kFloats, at += kFloats) {
+          const Vec<float> weight = ExpOfNegative(Load(weights + at) - Load(shifts + i));
+          Store(weights + at, dropped(weight, key + j, i));
+          Store(slopes + at, weight * (dropped(Load(slopes + at), key + j, i) - Load(means + i)) * a.scale);
         }
       }
       const Matrix s{slopes, kQueries, 1};
       Multiply({weights, kQueries, 1}, cotangent, keys, a.v_dim, qs.count, dv[key] + group * a.v_dim,
                a.groups * a.v_dim, true);
       Multiply(s, a.Q(qs), keys, a.dim, qs.count, dk[key] + group * a.dim, a.groups * a.dim, true);
-      Multiply(s.Transposed(), a.K(qs, key), qs.count, a.dim, keys, dq[qs.first] + qs.head * a.dim, a.heads * a.dim,
-               true);
+      Multiply(s.Transposed(), k, qs.count, a.dim, keys, dq[qs.first] + qs.head * a.dim, a.heads * a.dim, true);
     });
   };
   // One thread takes all that adds to one row's keys of one head, so the sums have a fixed order.

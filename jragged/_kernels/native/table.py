@@ -104,6 +104,11 @@ def _zero_spares_in_parts(mask: Array, count: Array) -> Array:
     return copy_ranges(parts, bounds[:2], jnp.minimum(bounds, count), size)
 
 
+def _attention(first: Spec, *_: Spec, score_mod: Any, **__: Any) -> bool:
+    """The library cannot call a function that is written in JAX."""
+    return _computes_in_float32(first) and score_mod is None
+
+
 def _lower_attention(ctx: Any, call: Call, operands: Any) -> Any:
     """The library takes a window that no row can fill in place of none."""
     window = {side: MAX_SLOTS for side in ("before", "after") if call.params[side] is None}
@@ -173,6 +178,6 @@ TABLE = {
     "bag_sum": _in_cpp(_computes_in_float32),
     "bag_max": _in_cpp(_computes_in_float32),
     "bag_dots": _in_cpp(_computes_in_float32),
-    "attention": _in_cpp(_computes_in_float32)._replace(lower=_lower_attention),
-    "attention_backward": _in_cpp(_computes_in_float32)._replace(lower=_lower_attention),
+    "attention": _in_cpp(_attention)._replace(lower=_lower_attention),
+    "attention_backward": _in_cpp(_attention)._replace(lower=_lower_attention),
 }

@@ -7,14 +7,17 @@ In the subscripts, `g` is a head of the keys and `r` one of the query heads that
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jragged._core import dtypes
 from jragged._kernels import slots
-from jragged._kernels.pairs import Tile, reduce_pairs
+from jragged._kernels.attention import is_kept
+from jragged._kernels.pairs import Band, Tile, reduce_pairs
 
 
 def _product(subscripts: str, a: Array, b: Array) -> Array:
@@ -49,67 +52,111 @@ def _across_keys(array: Array) -> Array:
 
 
 class _Rule(NamedTuple):
-    """The kernels' parameters. In the tiles that its methods take, the first arrays are q and k."""
+    """The kernels' parameters.
+
+    In the tiles that its methods take, the first arrays are q and k. The queries' last is their noise, if there is any.
+    """
 
     scale: float
     before: int | None
     after: int | None
+    from_end: bool
     max_length: int | None
+    has_index: bool
+    has_noise: bool
+    score_mod: Callable[..., Array] | None
+
+    def shift(self, queries: Tile, keys: Tile) -> Array | int:
+        """The position of the row's first query."""
+        return keys.length - queries.length if self.from_end else 0
 
     def visible(self, queries: Tile, keys: Tile) -> Array:
         flags = queries.live[:, None] & keys.live[None]
-        ahead = keys.positions[None] - queries.positions[:, None]
+        ahead = keys.positions[None] - (queries.positions + self.shift(queries, keys))[:, None]
         if self.before is not None:
             flags &= ahead >= -self.before
         if self.after is not None:
             flags &= ahead <= self.after
         return flags[None, None]
 
-    def logits(self, queries: Tile, keys: Tile) -> Array:
-        return jnp.where(self.visible(queries, keys), _dots(queries.arrays[0], keys.arrays[0]) * self.scale, -jnp.inf)
+    def scores(self, queries: Tile, keys: Tile, constants: Sequence[Array]) -> Array:
+        scores = _dots(queries.arrays[0], keys.arrays[0]) * self.scale
+        if self.score_mod is None:
+            return scores
+        modify = functools.partial(self.score_mod, *constants)
+        for axes in ((0, None, None, None, 0), (0, None, None, 0, None), (0, None, 0, None, None)):
+            modify = jax.vmap(modify, axes)
+        # Past a row's end the function might give NaN, which would reach the gradient of its constants.
+        first, second = (jnp.where(tile.live, tile.positions, tile.positions[0]) for tile in (queries, keys))
+        by_head = lax.collapse(scores, 0, 2)
+        found = modify(by_head, queries.row, slots.iota(len(by_head)), first + self.shift(queries, keys), second)
+        return found.astype(scores.dtype).reshape(scores.shape)
 
-    def weights(self, queries: Tile, keys: Tile) -> Array:
-        """`exp(logits - shift)`, where the shift is the queries' second array."""
-        gap = _dots(queries.arrays[0], keys.arrays[0]) * self.scale - _across_keys(queries.arrays[1])
+    def weights(self, queries: Tile, keys: Tile, constants: Sequence[Array] = ()) -> Array:
+        """`exp(scores - shift)`, where the shift is the queries' second array."""
+        gap = self.scores(queries, keys, constants) - _across_keys(queries.arrays[1])
         return jnp.exp(jnp.where(self.visible(queries, keys), gap, -jnp.inf))
+
+    def dropped(self, pairs: Array, queries: Tile, keys: Tile) -> Array:
+        """`pairs`, with zeros where dropout takes the weight away."""
+        if not self.has_noise:
+            return pairs
+        noise = jnp.moveaxis(queries.arrays[-1], 0, 2)[:, :, :, None]
+        return jnp.where(is_kept(noise, keys.positions[None, None, None]), pairs, 0)
 
     @property
     def for_each_query(self) -> Any:
-        return functools.partial(reduce_pairs, band=(self.before, self.after), max_length=self.max_length)
+        band = Band(self.before, self.after, self.from_end)
+        return functools.partial(reduce_pairs, band=band, max_length=self.max_length)
 
     @property
     def for_each_key(self) -> Any:
-        return functools.partial(reduce_pairs, band=(self.after, self.before), max_length=self.max_length)
+        band = Band(self.before, self.after, self.from_end).mirrored()
+        return functools.partial(reduce_pairs, band=band, max_length=self.max_length)
 
 
-def attention(q: Array, k: Array, v: Array, q_offsets: Array, k_offsets: Array, **params: Any) -> Any:
-    rule, grouped = _Rule(**params), _grouped(q, k.shape[1])
+def attention(q: Array, k: Array, v: Array, q_offsets: Array, k_offsets: Array, *rest: Array, **params: Any) -> Any:
+    rule, grouped, groups = _Rule(**params), _grouped(q, k.shape[1]), k.shape[1]
+    index, rest = rest[: rule.has_index], rest[rule.has_index :]
+    noise, constants = [_grouped(array, groups) for array in rest[: rule.has_noise]], rest[rule.has_noise :]
 
-    def largest(queries: Tile, keys: Tile) -> list[Array]:
-        return [_per_query(rule.logits(queries, keys).max(-1))]
+    def sweep(function: Callable[..., list[Array]], left: list[Array], right: list[Array], op: str) -> list[Array]:
+        if not index:
+            return rule.for_each_query(function, left, q_offsets, right, k_offsets, constants, op=op)
 
-    def sums(queries: Tile, keys: Tile) -> list[Array]:
-        weights = rule.weights(queries, keys)
-        return [_over_keys(weights, keys, keys.arrays[1]), _per_query(weights.sum(-1))]
+        def looking_up(queries: Tile, keys: Tile, *shared: Array) -> list[Array]:
+            arrays = [slots.pick(array, keys.arrays[0]) for array in shared[: len(right)]]
+            return function(queries, keys._replace(arrays=arrays), *shared[len(right) :])
 
-    [peak] = rule.for_each_query(largest, [grouped], q_offsets, [k], k_offsets, op="max")
+        return rule.for_each_query(looking_up, left, q_offsets, index, k_offsets, [*right, *constants], op=op)
+
+    def largest(queries: Tile, keys: Tile, *constants: Array) -> list[Array]:
+        scores = jnp.where(rule.visible(queries, keys), rule.scores(queries, keys, constants), -jnp.inf)
+        return [_per_query(scores.max(-1))]
+
+    def sums(queries: Tile, keys: Tile, *constants: Array) -> list[Array]:
+        weights = rule.weights(queries, keys, constants)
+        return [_over_keys(rule.dropped(weights, queries, keys), keys, keys.arrays[1]), _per_query(weights.sum(-1))]
+
+    [peak] = sweep(largest, [grouped], [k], "max")
     peak = jnp.where(peak == -jnp.inf, 0, peak)
-    mixed, total = rule.for_each_query(sums, [grouped, peak], q_offsets, [k, v], k_offsets)
+    mixed, total = sweep(sums, [grouped, peak, *noise], [k, v], "sum")
     total = jnp.where(total == 0, 1, total)
     result = (mixed / total[..., None]).reshape(*q.shape[:2], v.shape[2])
     return result.astype(q.dtype), (peak + jnp.log(total)).reshape(q.shape[:2])
 
 
 def slope(dq: Array, dk: Array, dv: Array, *known: Array, **params: Any) -> Any:
-    rule, (q, k, v, result, log_total, q_offsets, k_offsets) = _Rule(**params), known
+    rule, (q, k, v, result, log_total, q_offsets, k_offsets, *noise) = _Rule(**params), known
 
     def sums(queries: Tile, keys: Tile) -> list[Array]:
-        (q, _, dq), (k, v, dk, dv) = queries.arrays, keys.arrays
+        (q, _, dq, *_), (k, v, dk, dv) = queries.arrays, keys.arrays
         weights = rule.weights(queries, keys)
         slopes = weights * ((_dots(dq, k) + _dots(q, dk)) * rule.scale)
-        return [_over_keys(slopes, keys, v) + _over_keys(weights, keys, dv), _per_query(slopes.sum(-1))]
+        mixed = [_over_keys(rule.dropped(a, queries, keys), keys, b) for a, b in ((slopes, v), (weights, dv))]
+        return [mixed[0] + mixed[1], _per_query(slopes.sum(-1))]
 
-    left = [_grouped(array, k.shape[1]) for array in (q, log_total, dq)]
+    left = [_grouped(array, k.shape[1]) for array in (q, log_total, dq, *noise)]
     mixed, total = rule.for_each_query(sums, left, q_offsets, [k, v, dk, dv], k_offsets)
     total = total.reshape(log_total.shape)
     d_result = mixed.reshape(result.shape) - total[..., None] * result.astype(total.dtype)
@@ -117,13 +164,13 @@ def slope(dq: Array, dk: Array, dv: Array, *known: Array, **params: Any) -> Any:
 
 
 def backward(d_result: Array, d_log_total: Array, *known: Array, **params: Any) -> Any:
-    rule, (q, k, v, result, log_total, q_offsets, k_offsets) = _Rule(**params), known
+    rule, (q, k, v, result, log_total, q_offsets, k_offsets, *noise) = _Rule(**params), known
     # What all the weights of one query have in common in their cotangents.
     common = d_log_total - (d_result.astype(log_total.dtype) * result.astype(log_total.dtype)).sum(-1)
 
     def d_dots(queries: Tile, keys: Tile, weights: Array) -> Array:
-        (_, _, d_result, common), (_, v) = queries.arrays, keys.arrays
-        d_logits = weights * (_dots(d_result, v) + _across_keys(common))
+        (_, _, d_result, common, *_), (_, v) = queries.arrays, keys.arrays
+        d_logits = weights * (rule.dropped(_dots(d_result, v), queries, keys) + _across_keys(common))
         return jnp.where(rule.visible(queries, keys), d_logits * rule.scale, 0)
 
     def to_queries(queries: Tile, keys: Tile) -> list[Array]:
@@ -132,9 +179,9 @@ def backward(d_result: Array, d_log_total: Array, *known: Array, **params: Any) 
     def to_keys(keys: Tile, queries: Tile) -> list[Array]:
         weights = rule.weights(queries, keys)
         dk = _over_queries(d_dots(queries, keys, weights), queries, queries.arrays[0])
-        return [dk, _over_queries(weights, queries, queries.arrays[2])]
+        return [dk, _over_queries(rule.dropped(weights, queries, keys), queries, queries.arrays[2])]
 
-    left = [_grouped(array, k.shape[1]) for array in (q, log_total, d_result, common)]
+    left = [_grouped(array, k.shape[1]) for array in (q, log_total, d_result, common, *noise)]
     [dq] = rule.for_each_query(to_queries, left, q_offsets, [k, v], k_offsets)
     dk, dv = rule.for_each_key(to_keys, [k, v], k_offsets, left, q_offsets)
     return dq.reshape(q.shape).astype(q.dtype), dk.astype(k.dtype), dv.astype(v.dtype)

@@ -23,7 +23,7 @@ from jragged._kernels.segments import prefix
 from jragged._kernels.xla.combining import COMBINE
 from jragged._kernels.xla.offsets import near_mean_length
 from jragged._kernels.xla.scans import scan_by
-from jragged._kernels.xla.tiling import Side, cut, tiles_for
+from jragged._kernels.xla.tiling import Side, Tiling, cut, tiles_for
 
 Visit = Callable[[Tile, Tile], tuple[list[Array], list[Array]]]
 """From a tile and a tile of its partners: arrays with an item for each slot of the first, and arrays to be summed."""
@@ -37,8 +37,15 @@ _PAIRS_ON_CPU, _PAIRS_ON_ACCELERATOR = 2**15, 2**25
 _LONG, _LARGE_TILE = 64, 128  # A row with more partners than the first gets tiles of the second.
 
 
-def _first_partner(position: Array, band: Band) -> Array:
-    return jnp.zeros_like(position) if band[0] is None else jnp.maximum(position - band[0], 0)
+def _level_partner(tiling: Tiling, other: Side, band: Band) -> Array:
+    """For each tile, the position of the partner that is level with its first item."""
+    if not band.from_end:
+        return tiling.positions
+    return tiling.positions + slots.pick(jnp.diff(other.offsets) - jnp.diff(tiling.side.offsets), tiling.rows)
+
+
+def _first_partner(level: Array, band: Band) -> Array:
+    return jnp.zeros_like(level) if band.before is None else jnp.maximum(level, band.before) - band.before
 
 
 def _sweep_bounded(visit: Visit, own: Side, other: Side, band: Band, op: str, *, reach: int) -> Any:
@@ -48,7 +55,7 @@ def _sweep_bounded(visit: Visit, own: Side, other: Side, band: Band, op: str, *,
     steps = tiles_for(reach, max(_PAIRS_ON_ACCELERATOR // (count * own.tile), other.tile))
     other = other._replace(tile=8 * tiles_for(tiles_for(reach, steps), 8))
     mine, _ = own.load(tiling.rows, tiling.positions)
-    first = _first_partner(tiling.positions, band)
+    first = _first_partner(_level_partner(tiling, other, band), band)
 
     def meet(step: Any) -> tuple[list[Array], list[Array]]:
         theirs, _ = other.load(tiling.rows, first + step * other.tile)
@@ -80,10 +87,11 @@ def _sweep_in_lanes(visit: Visit, own: Side, other: Side, band: Band, op: str, *
     """For rows of any length, with up to `pairs` pairs of items in flight."""
     tiling, combine = cut(own), COMBINE[op]
     count = len(tiling.rows)
-    first = _first_partner(tiling.positions, band)
+    level = _level_partner(tiling, other, band)
+    first = _first_partner(level, band)
     stop = jnp.clip(slots.pick(jnp.diff(other.offsets), tiling.rows), 0, other.capacity)
-    if band[1] is not None:
-        stop = jnp.minimum(stop - band[1], tiling.positions + own.tile) + band[1]
+    if band.after is not None:
+        stop = jnp.minimum(stop - band.after, level + own.tile) + band.after
     # The jobs of tile `i` are numbered from `jobs[i]`: one for each tile of its partners.
     jobs = prefix(slots.keep_live(jnp.maximum(tiles_for(stop - first, other.tile), 0), tiling.offsets[-1]))
     # Lanes also split one long row, which sums it in blocks, so either side's tiles may set their number.
@@ -151,7 +159,8 @@ def _run(job: Job, offsets: Sequence[Array], operands: Sequence[Array], tiles: t
             return [shares[i] for i in mine], [shares[i] for i in shared]
 
         if mine or shared:
-            found = sweep(visit, sides[own], sides[1 - own], job.band if own == LEFT else job.band[::-1], job.op)
+            band = job.band if own == LEFT else job.band.mirrored()
+            found = sweep(visit, sides[own], sides[1 - own], band, job.op)
             results.update(zip(mine + shared, itertools.chain(*found), strict=True))
 
     # Shared results go with a sweep that is needed anyway.
@@ -165,8 +174,8 @@ def _sweep_on_accelerator(visit: Visit, own: Side, other: Side, band: Band, op: 
     def reach(tile: int) -> int | None:
         """How many partners a tile can have, if the call sets a bound."""
         bounds = [] if max_length is None else [max_length]
-        if band[0] is not None and band[1] is not None:
-            bounds.append(band[0] + tile + band[1])
+        if band.before is not None and band.after is not None:
+            bounds.append(band.before + tile + band.after)
         return max(min(*bounds, other.capacity), 1) if bounds else None
 
     def sweep(own: Side, other: Side, reach: int | None) -> Any:

@@ -44,7 +44,7 @@ class Side(NamedTuple):
         at = position[..., None] + slots.iota(self.tile)
         live = at < stop - start
         slot = start + jnp.where(live, at, position[..., None])
-        return Tile([slots.pick(array, slot) for array in self.arrays], at, live), slot
+        return Tile([slots.pick(array, slot) for array in self.arrays], at, live, row, (stop - start)[..., 0]), slot
 
 
 class Tiling(NamedTuple):

@@ -1,0 +1,137 @@
+"""`nn.KVCache` against lists of keys and values."""
+
+import functools
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from layer_checks import close, normal
+from platforms import as_on
+
+import jragged as jrg
+from jragged.nn import KVCache
+
+NROWS, CAPACITY, ITEM = 3, 24, (2, 4)
+
+
+def tokens(seed, lengths, item=ITEM):
+    return jrg.from_lengths(normal(seed, (9, *item), sum(lengths)), np.asarray(lengths, np.int32))
+
+
+def rows(x):
+    return np.split(np.asarray(x.values), np.asarray(x.offsets))[1:-1]
+
+
+def causal(q, k, v):
+    k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
+    weights = np.exp(np.einsum("qhd,khd->hqk", q, k) / 2) * np.tri(len(q), len(k), len(k) - len(q))
+    return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
+
+
+def test_a_random_history_matches_lists_and_compiles_once(kernels):
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(cache, ancestors, finished, q, k, v):
+        cache = cache.take(ancestors).clear(finished).append(k, v)
+        return cache, cache.attend(q)
+
+    random, nothing = np.random.default_rng(0), np.zeros((0, 2, *ITEM))
+    cache, held, fullest = KVCache.empty(NROWS, CAPACITY, *ITEM), [nothing] * NROWS, 0
+    for seed in range(0, 180, 3):
+        ancestors, lengths = random.integers(NROWS, size=NROWS), random.integers(4, size=NROWS)
+        if sum(len(held[i]) for i in ancestors) > CAPACITY:
+            ancestors = np.arange(NROWS)
+        finished = np.array([len(held[i]) + n > CAPACITY // NROWS for i, n in zip(ancestors, lengths, strict=True)])
+        q, k, v = tokens(seed, lengths, (4, 4)), tokens(seed + 1, lengths), tokens(seed + 2, lengths)
+        held = [nothing if done else held[i] for i, done in zip(ancestors, finished, strict=True)]
+        held = [np.concatenate([old, np.stack(new, 1)]) for old, *new in zip(held, rows(k), rows(v), strict=True)]
+        cache, found = step(cache, ancestors, finished, q, k, v)
+        assert cache.lengths.tolist() == [len(row) for row in held]
+        close(rows(found), [causal(own, row[:, 0], row[:, 1]) for own, row in zip(rows(q), held, strict=True)])
+        fullest = max(fullest, sum(map(len, held)))
+    assert fullest >= CAPACITY - 1
+    assert step._cache_size() == 1
+
+
+def test_nan_reaches_neither_another_row_nor_one_that_reuses_its_slots(kernels):
+    bad, good = tokens(0, [7, 0, 0]) * np.nan, tokens(1, [0, 2, 0])
+    cache = KVCache.empty(NROWS, 9, *ITEM).append(bad, bad).append(good, good)
+    close(rows(cache.attend(good))[1], causal(*[rows(good)[1]] * 3))
+    again = tokens(2, [0, 0, 3])
+    cache = cache.clear([True, False, False]).append(again, again)
+    close(rows(cache.attend(again))[2], causal(*[rows(again)[2]] * 3))
+
+
+def test_gradients_and_options_are_those_of_attention():
+    old, new = tokens(0, [3, 0, 4]), tokens(1, [2, 1, 1])
+    options = {"local_window_size": 2, "dropout_rate": 0.2, "key": jax.random.key(0)}
+    forks = np.array([2, 2, 0])
+
+    def cached(a, b):
+        a, b = old.with_values(a), new.with_values(b)
+        cache = KVCache.empty(NROWS, CAPACITY, *ITEM).append(a, -a).take(forks).append(b, -b)
+        return (cache.attend(b, **options) ** 2).sum()
+
+    def plain(a, b):
+        b = new.with_values(b)
+        k = jrg.concatenate([jrg.take(old.with_values(a), forks, 0, capacity=12), b], axis=1)
+        return (jrg.nn.attention(b, k, -k, is_causal=True, align="end", **options) ** 2).sum()
+
+    close(*(jax.jit(jax.value_and_grad(f, (0, 1)))(old.values, new.values) for f in (cached, plain)))
+
+
+def test_bfloat16(kernels):
+    x = tokens(0, [3, 0, 4]).astype(jnp.bfloat16)
+    found = KVCache.empty(NROWS, CAPACITY, *ITEM, dtype=jnp.bfloat16).append(x, x).attend(x)
+    assert found.dtype == jnp.bfloat16
+    close(rows(found), rows(jrg.nn.attention(x, x, x, is_causal=True)), 2**-7)
+
+
+def test_a_donated_cache_is_written_in_place():
+    cache, x = KVCache.empty(NROWS, 4096, 8, 64), tokens(0, [1, 1, 1], (8, 64))
+    step = jax.jit(lambda cache, x: (cache := cache.append(x, x), cache.attend(x)), donate_argnums=0)
+    assert step.lower(cache, x).compile().memory_analysis().temp_size_in_bytes < 4096 * 8 * 64
+
+
+def test_running_out_of_room_is_a_failed_check_and_loses_nothing():
+    x, text = tokens(0, [3, 0, 4]), "holds 7 tokens and cannot take 7 more, since its capacity is 13"
+    cache = KVCache.empty(NROWS, 13, *ITEM).append(x, x)
+    with pytest.raises(ValueError, match=text):
+        cache.append(x, x)
+    error, after = jax.jit(jrg.checked(KVCache.append))(cache, -x, -x)
+    assert text in error.get()
+    assert after.attend(x).tolist() == cache.attend(x).tolist()
+    with as_on("tpu"):
+        assert np.isnan(jax.jit(lambda cache, x: cache.append(x, x).attend(x).sum())(cache, x))
+    with pytest.raises(ValueError, match="capacity is 13"):
+        cache.take([2, 2, 2, 2])
+
+
+def test_it_follows_its_device_and_pickles(cpus):
+    x = tokens(0, [3, 0, 4])
+    cache = KVCache.empty(NROWS, CAPACITY, *ITEM, device=cpus[1]).append(x, x).take([0, 1, 2]).clear([False] * 3)
+    assert {leaf.device for leaf in jax.tree.leaves(cache)} == {cpus[1]} == {cache.attend(x).device}
+    assert b"_cache" not in pickle.dumps(cache)
+    assert pickle.loads(pickle.dumps(cache)).attend(x).tolist() == cache.attend(x).tolist()
+    assert repr(cache) == "<jragged.nn.KVCache of 3 rows in float32[24, 2, 4]>"
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "text"),
+    [
+        (lambda c, x: c.append(x.values, x), TypeError, "k must be a Ragged"),
+        (lambda c, x: c.append(x, x[:2]), ValueError, r"v has shape \(2, None, 2, 4\), but the cache takes \(3,"),
+        (lambda c, x: c.append(x, x[::-1]), ValueError, "different row lengths"),
+        (lambda c, x: c.attend(x[:2]), ValueError, "got the shapes"),
+        (lambda c, x: c.take([3]), IndexError, "out of range"),
+        (lambda c, x: c.take(0), ValueError, "a vector of row numbers"),
+        (lambda c, x: c.take([True, False, True]), TypeError, "integers"),
+        (lambda c, x: c.clear([0, 1, 2]), ValueError, "one boolean for each of the 3 rows"),
+        (lambda c, x: jax.tree.map(lambda a: a[None], c).attend(x), ValueError, "a stack of caches"),
+        (lambda c, x: KVCache.empty(1, 1, 1, 1, dtype=int), TypeError, "dtype must be a float"),
+    ],
+)
+def test_bad_calls(call, error, text):
+    with pytest.raises(error, match=text):
+        call(KVCache.empty(NROWS, CAPACITY, *ITEM), tokens(0, [3, 0, 4]))
