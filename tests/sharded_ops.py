@@ -24,6 +24,14 @@ def _attention(x, axis, shared):
     return jrg.nn.attention(heads, heads, heads, is_causal=True)
 
 
+def _attention_options(x, axis, shared):
+    heads = _vectors(x, shared)[..., None, :]
+    options = {"dropout_rate": 0.3, "key": _row_keys(x, axis, shared), "align": "end"}
+    return jrg.nn.attention(
+        heads, heads, heads, score_mod=lambda s, r, h, i, j: s + shared["w"][abs(i - j), 0], **options
+    )
+
+
 def _row_keys(x, axis, shared):
     fold = jax.random.fold_in
     for _ in range(axis):
@@ -56,6 +64,7 @@ TABLE = {op.name: lambda x, axis, shared, op=op: op.fn(x, axis) for op in OPS if
 
 LAYERS = {
     "attention": _attention,
+    "attention_options": _attention_options,
     "matmul": lambda x, axis, shared: _vectors(x, shared) @ shared["w"].T,
     "matmul_a_row": _matrix_a_row,
     "embedding_bag": _bag("mean"),

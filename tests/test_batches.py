@@ -47,7 +47,61 @@ def test_every_row_comes_once_in_one_shape(rows, batch_size):
     assert len(seen) == 1
 
 
+@hypothesis.given(nested_rows, st.integers(4, 30), st.none() | st.integers(1, 9))
+@hypothesis.example([[], [], []], 4, None)
+def test_empty_fillers_take_no_slots(rows, capacity, batch_size):
+    data = {"x": jrg.asarray(rows, ragged_rank=2, dtype=np.int32), "id": np.arange(len(rows)) + 1}
+    seen = set()
+    for key in (None, jax.random.key(0)):
+        pairs = list(jrg.batches(data, batch_size, key=key, capacity=capacity, filler=batch_size and "empty"))
+        assert sorted(real_rows(pairs, "id")) == list(range(1, len(rows) + 1))
+        for batch, real in pairs:
+            assert batch["x"].tolist() == [rows[i - 1] if i else [] for i in batch["id"].tolist()]
+            assert (batch["x"].capacity, real.tolist()) == (capacity, [i > 0 for i in batch["id"].tolist()])
+            seen.add(shapes(batch))
+    assert len(seen) == 1
+
+
+@pytest.mark.parametrize(
+    ("lengths", "key", "least"),
+    [
+        (np.random.default_rng(0).integers(60, 301, 5000), jax.random.key(0), 0.97),
+        (np.sort(np.random.default_rng(0).integers(60, 301, 5000)), None, 0.97),
+        (np.random.default_rng(0).choice([20, 180], 9000), jax.random.key(0), 0.97),
+        (np.random.default_rng(0).poisson(0.2, 10**6), None, 0.95),
+    ],
+    ids=["shuffled", "sorted", "two lengths", "mostly empty"],
+)
+def test_a_budget_is_filled(lengths, key, least):
+    batches = jrg.batches(jrg.from_lengths(np.zeros(lengths.sum(), np.int8), lengths), capacity=8192, key=key)
+    assert lengths.sum() / (8192 * len(batches)) >= least
+    assert next(iter(batches))[0].nrows <= 3 * 8192 / lengths.mean()
+
+
+def test_a_budget_on_one_column_and_over_shards():
+    data = {"a": jrg.asarray([[1, 2, 3], [4]] * 20), "b": jrg.asarray([[5], [6] * 7] * 20)}
+    pairs = list(jrg.batches(data, capacity={"a": 8}))
+    assert (len(pairs), real_rows(pairs, "b")) == (10, data["b"].tolist())
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "rows"), jax.P("rows"))
+    stacks = [jax.device_get(stack) for stack, _ in jrg.batches(data["a"], capacity=8, device=sharding)]
+    assert [stack.offsets[:, -1].tolist() for stack in stacks] == [[8, 8]] * 5
+
+
+def test_bad_budgets_are_explained():
+    x = jrg.asarray([[1, 2, 3], [4]])
+    for data in (x, np.ones(3)):
+        with pytest.raises(TypeError, match="pass batch_size"):
+            jrg.batches(data)
+    with pytest.raises(ValueError, match=r"has 3 items, but capacity is 2. Pass capacity=3 or more\.$"):
+        jrg.batches(x, capacity=2)
+    with pytest.raises(ValueError, match="or filler='empty'"):
+        jrg.batches(x, 2, capacity=3)
+    with pytest.raises(ValueError, match="filler must be"):
+        jrg.batches(x, 2, filler="zeros")
+
+
 def test_no_rows_give_no_batches():
+    assert list(jrg.batches(jrg.asarray([]), capacity=4)) == []
     batches = jrg.batches(jrg.asarray([]), 4, key=jax.random.key(0))
     assert (len(batches), list(batches)) == (0, [])
 

@@ -17,7 +17,20 @@ import jragged as jrg
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("README.md"), *ROOT.glob("CONTRIBUTING.md"), *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^( *)```(?:python|py|pycon)\b[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
-PEERS = {"awkward", "equinox", "flax", "optax", "orbax", "pandas", "polars", "pyarrow", "safetensors", "scipy", "torch"}
+PEERS = {
+    "awkward",
+    "equinox",
+    "flax",
+    "grain",
+    "optax",
+    "orbax",
+    "pandas",
+    "polars",
+    "pyarrow",
+    "safetensors",
+    "scipy",
+    "torch",
+}
 
 
 def skip_without_peers(code):

@@ -37,14 +37,16 @@ def current():
 
 
 def is_kept(released, now):
-    """Whether the line `now` is `released`, but for new optional arguments at its end."""
-    return now == released or re.fullmatch(re.escape(released[:-1]) + r"(, \*|, \w+=[^,]+)+\)", now) is not None
+    """Whether the line `now` is `released`, but for new optional arguments at its end, and required ones now optional."""
+    start = re.sub(r"(?<=[ (])(\w+)(?=,|$)", r"\1(=None)?", re.escape(released[:-1]))
+    return now == released or re.fullmatch(start + r"(, \*|, \w+=[^,]+)*\)", now) is not None
 
 
 def test_released_signatures_are_kept():
     lines = current()
     assert [line for line in PINNED.read_text().splitlines() if not any(is_kept(line, now) for now in lines)] == []
     assert not is_kept("f(x)", "f(x, y)")
+    assert not is_kept("f(x=None)", "f(x)")
 
 
 if __name__ == "__main__":

@@ -46,6 +46,8 @@ BUDGETS = {
     "per-row matmul": Budget(25, flops=2),
     "attention": Budget(120, in_bfloat16=True),
     "attention and gradient": Budget(350, in_bfloat16=True),
+    "attention with dropout and ALiBi, and gradient": Budget(350, in_bfloat16=True),
+    "decoding step": Budget(120, in_bfloat16=True),
     "attention with no bound": Budget(None, waits=8, in_bfloat16=True),
     "transformer block's gradient": Budget(500),
 }

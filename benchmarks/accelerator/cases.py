@@ -93,7 +93,11 @@ def _experts(name: str) -> Case:
     return _matmul(over(name, rng.multinomial(TOKENS, rng.dirichlet(np.full(64, 5)))), 1024)
 
 
-def _attention(w: Workload, *, bounded: bool = True, backward: bool = False) -> Case:
+def _alibi(score: Array, row: Array, head: Array, i: Array, j: Array) -> Array:
+    return score - abs(i - j).astype(score.dtype) * 2.0 ** -(1.0 + head.astype(score.dtype))
+
+
+def _attention(w: Workload, *, bounded: bool = True, backward: bool = False, has_options: bool = False) -> Case:
     w = _batch(w, *HEADS)
     longest, x = int(w.lengths.max()), w.x.astype(jnp.bfloat16)
 
@@ -101,8 +105,12 @@ def _attention(w: Workload, *, bounded: bool = True, backward: bool = False) -> 
         return with_gradient(lambda arrays: function(*arrays))(arrays) if backward else function(*arrays)
 
     def mine(x: jrg.Ragged, k: Array, v: Array) -> Any:
+        options: dict[str, Any] = {"max_length": longest if bounded else None}
+        if has_options:
+            options |= {"score_mod": _alibi, "dropout_rate": 0.1, "key": jax.random.key(x.offsets[1])}
+
         def attend(*arrays: Array) -> Array:
-            return jrg.nn.attention(*map(x.with_values, arrays), max_length=longest if bounded else None).values
+            return jrg.nn.attention(*map(x.with_values, arrays), **options).values
 
         return passes(attend, x.values, k, v)
 
@@ -111,6 +119,25 @@ def _attention(w: Workload, *, bounded: bool = True, backward: bool = False) -> 
 
     padded = _shape(w.nrows, longest, *HEADS, dtype=x.dtype)
     return Case((mine, x, x.values, x.values), (plain, x.lengths, padded, padded, padded))
+
+
+def _decoding(w: Workload) -> Case:
+    """One new token a row is appended to a cache of the workload's rows, and attends to it."""
+    w = _batch(w, *HEADS)
+    longest, x = int(w.lengths.max()) + 1, w.x.astype(jnp.bfloat16)
+    cache = jrg.nn.KVCache.empty(w.nrows, x.capacity + w.nrows, *HEADS, dtype=x.dtype).append(x, x)
+    new = jnp.ones((w.nrows, 1, *HEADS), x.dtype)
+
+    def mine(cache: jrg.nn.KVCache, new: jrg.Ragged) -> Any:
+        cache = cache.append(new, new)
+        return cache, cache.attend(new, max_length=longest)
+
+    def plain(lengths: Array, k: Array, v: Array, new: Array) -> Any:
+        k, v = (held.at[jnp.arange(w.nrows), lengths].set(new[:, 0]) for held in (k, v))
+        return k, v, jax.nn.dot_product_attention(new, k, v, key_value_seq_lengths=lengths + 1)
+
+    padded = _shape(w.nrows, longest, *HEADS, dtype=x.dtype)
+    return Case((mine, cache, jrg.asarray(new)), (plain, x.lengths, padded, padded, new))
 
 
 def _from_the_manual() -> dict[str, Any]:
@@ -148,6 +175,8 @@ _BUILDERS: dict[str, Callable[[Workload], Case]] = {
     "softmax and gradient": functools.partial(_op, "softmax", transform=with_gradient),
     "attention": _attention,
     "attention and gradient": functools.partial(_attention, backward=True),
+    "attention with dropout and ALiBi, and gradient": functools.partial(_attention, backward=True, has_options=True),
+    "decoding step": _decoding,
     "attention with no bound": functools.partial(_attention, bounded=False),
     "transformer block's gradient": _block,
 }

@@ -60,7 +60,7 @@ class MappedFile:
             return MappedFile(self._path, self._mapped, self._checksum, layout, tree, (*self._chosen, index[:]))
         require_whole(self)
         rows = self._rows(index)
-        taken = host.take(_OP, self._tree, rows.reshape(-1))
+        taken = host.take_ranges(_OP, self._tree, rows.ravel(), rows.ravel() + 1)
         if rows.ndim:
             return host.put(_OP, taken, None)
         return map_fields(lambda field: field.values if is_ragged(field) else field[0], taken)

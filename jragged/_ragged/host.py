@@ -204,11 +204,6 @@ def take_ranges(
     return walk(tree, np.asarray(starts, np.int64), np.asarray(stops, np.int64), nrows)
 
 
-def take(op: str, tree: Any, rows: np.ndarray, capacities: Iterable[int] = ()) -> Any:
-    """`take_ranges` for single rows."""
-    return take_ranges(op, tree, rows, rows + 1, None, capacities)
-
-
 def cut(op: str, tree: Any, bounds: np.ndarray, members: Iterable[int]) -> dict[int, Any]:
     """Some members of the stack in which member `i` has the rows from `bounds[i]` to `bounds[i + 1]`."""
     nrows, capacities = int(np.diff(bounds).max(initial=0)), list(longest(tree, bounds))

@@ -46,7 +46,7 @@ def _allotted(slots: Ragged, free: Array, k: Ragged, v: Ragged, *, op: str) -> t
 
 @compiled
 def _written(pools: list[Array], targets: Array, buffers: list[Array], *, op: str) -> list[Array]:
-    """This is an op of its own, with no check, because poisoning its results would rewrite the whole pool."""
+    """An op of its own, with no check, because poisoning its results would rewrite the whole pool."""
     return [
         K.put(pool, targets >= 0, targets, new.astype(pool.dtype)) for pool, new in zip(pools, buffers, strict=True)
     ]
@@ -187,7 +187,7 @@ class KVCache:
         """The cache with the rows emptied in which `where`, a boolean for each, is True. Their room is free again."""
         op = "nn.KVCache.clear"
         slots, flags = self._rows(op), dtypes.as_operand(op, where)
-        if jnp.shape(flags) != (slots.nrows,) or jnp.result_type(flags) != bool:
+        if jnp.shape(flags) != (slots.nrows,) or jnp.result_type(flags) != jnp.bool_:
             raise ValueError(
                 f"jragged.{op}: where must be one boolean for each of the {slots.nrows} rows, but has shape "
                 f"{jnp.shape(flags)} and dtype {jnp.result_type(flags)}."
