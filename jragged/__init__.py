@@ -154,7 +154,7 @@ from jragged._ops.selecting.take import take as take
 from jragged._ops.selecting.take_along import take_along_axis as take_along_axis
 from jragged._ragged import Ragged as Ragged
 from jragged._sharding import shard as shard, unshard as unshard
-from jragged._vmap import vmap as vmap
+from jragged._vmap import map_flat as map_flat, vmap as vmap
 
 __version__ = "0.1.0"
 

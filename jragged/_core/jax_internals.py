@@ -9,6 +9,8 @@ from __future__ import annotations
 import ast
 import functools
 import os
+import sys
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import CodeType, FrameType
@@ -18,7 +20,7 @@ import jax
 from jax._src import config, core, dtypes
 from jax._src.export import shape_poly
 from jax._src.numpy import array_methods, einsum, indexing
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, primitives
 from jax.interpreters import partial_eval
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -303,3 +305,88 @@ def shard_map_options(params: Mapping[str, Any]) -> dict[str, Any]:
     """The keyword arguments of `jax.shard_map` that made an equation."""
     names = {"mesh": "mesh", "in_specs": "in_specs", "out_specs": "out_specs", "check_vma": "check_vma"}
     return {name: params[key] for name, key in (names | {"axis_names": "newly_manual_axes"}).items()}
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# A trace of our own. Only a trace sees an operation while the code that made it is still running
+# ---------------------------------------------------------------------------------------------------------------------
+
+
+class _Alias(weakref.ref[Any]):
+    """A trace's identity, which passes for that of its caller when a library compares opaque trace states.
+
+    Flax NNX updates a variable only in the trace that made it. To `jit`, whose cache has it as a key, it is itself.
+    """
+
+    __hash__ = weakref.ref.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        asker, trace = sys._getframe(1), self()
+        if self is other or trace is None or asker.f_code is not core.OpaqueTraceState.__eq__.__code__:
+            return self is other
+        trace.on_alias(asker)
+        return bool(core.OpaqueTraceState(trace.caller._weakref) == core.OpaqueTraceState(other))
+
+
+def _routed(name: str, place: int) -> Any:
+    """The method `name` of a trace, whose argument at `place`, after the primitive, is the operands."""
+
+    def process(self: Interposer, primitive: Any, *args: Any, **options: Any) -> Any:
+        def bind(*operands: Any) -> Any:
+            with core.take_current_trace() as trace:
+                return getattr(trace, name)(primitive, *args[:place], operands, *args[place + 1 :], **options)
+
+        return self.route(bind, args[place], can_repeat=False)
+
+    return process
+
+
+class Interposer(core.Trace):
+    """A trace that hands every operation to `route`.
+
+    Attributes:
+        caller: The trace of the code that called jragged.
+    """
+
+    def __init__(self, caller: Any) -> None:
+        super().__init__()
+        self.caller, self.requires_low, self._weakref = caller, False, _Alias(self)
+
+    def route(self, bind: Callable[..., Any], operands: Sequence[Any], *, can_repeat: bool) -> Any:
+        """The results of an operation. `bind(*operands)` performs it in the current trace, once unless `can_repeat`."""
+        raise NotImplementedError
+
+    def on_alias(self, frame: FrameType) -> None:
+        """Called when the code in `frame`, or its callers, may take this trace for the caller's."""
+
+    def is_callers(self, value: Any) -> bool:
+        """Whether `value` is valid in the caller's trace."""
+        return not isinstance(value, core.Tracer) or value._trace in core.unsafe_get_trace_stack(self.caller)
+
+    def process_primitive(self, primitive: Any, operands: Sequence[Any], params: Any, /) -> Any:
+        return self.route(functools.partial(primitive.bind, **params), operands, can_repeat=True)
+
+    def stage_value(self, value: Any) -> Any:
+        def bind(value: Any) -> Any:
+            with core.take_current_trace() as trace:
+                return trace.stage_value(value)
+
+        return self.route(bind, [value], can_repeat=True)
+
+    def cur_qdd(self, value: Any) -> Any:
+        return self.caller.cur_qdd(value)
+
+    process_call = _routed("process_call", 1)
+    process_shard_map = _routed("process_shard_map", 1)
+    process_custom_jvp_call = _routed("process_custom_jvp_call", 2)
+    process_custom_vjp_call = _routed("process_custom_vjp_call", 3)
+
+
+def with_shape(aval: Any, shape: Sequence[Any]) -> Any:
+    """The type of an array like this one, which has `shape` and is not sharded."""
+    return aval.update(shape=tuple(shape), sharding=aval.sharding.update(spec=jax.P(*[None] * len(shape))))
+
+
+def weakly_typed(array: Any) -> Any:
+    """`array` with the weak type of a Python scalar, which no public function gives."""
+    return primitives.convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)

@@ -7,6 +7,11 @@ import sys
 from typing import Any
 
 
+def is_imported(module: str) -> bool:
+    """Whether the program has imported `module`."""
+    return module in sys.modules
+
+
 def is_instance(obj: Any, module: str, *names: str) -> bool:
     """Whether `obj` is of one of these classes. It imports nothing: no object comes from a module not yet imported."""
     return any(isinstance(obj, getattr(sys.modules.get(module), name, ())) for name in names)

@@ -169,6 +169,18 @@ def require_innermost(op: str, x: Ragged, axis: int) -> None:
         )
 
 
+def require_alike(op: str, f: Any, xs: Sequence[Any]) -> None:
+    """Refuse anything but a function, and one or more `Ragged` whose fields all have the same ragged axes."""
+    if not callable(f) or not xs:
+        raise TypeError(f"jragged.{op}: pass a function f, and at least one Ragged after f.")
+    ranks = {len(levels(require_ragged(op, x, "each of xs"))) for x in xs}
+    if len(ranks) > 1 or any(has_ragged(x.flat_values) for x in xs):
+        raise ValueError(
+            f"jragged.{op}: every array and field must have the same ragged axes, but the shapes are "
+            f"{[x.shape for x in xs]}. Broadcast or choose fields first."
+        )
+
+
 def map_stack(op: str, function: Callable[..., Any], *operands: Any) -> Any:
     """`function` on each member of the stacks among `operands`, which are pytrees.
 

@@ -3,6 +3,7 @@
 | part | job |
 |---|---|
 | `api` | The arguments, and the choice of how to run |
+| `flat` | `jragged.map_flat`, which runs the same rules on all items as one row |
 | `tracing/` | Makes a jaxpr for each region of lengths in which the function does one thing |
 | `program`, `results` | Give each jaxpr its rows, and merge what they return |
 | `interpreter` | Walks a jaxpr. `batch`, `values`, `steps` and `sizes` are what it works with |
@@ -12,5 +13,6 @@
 
 from jragged._vmap import rules  # noqa: F401
 from jragged._vmap.api import vmap
+from jragged._vmap.flat import map_flat
 
-__all__ = ["vmap"]
+__all__ = ["map_flat", "vmap"]

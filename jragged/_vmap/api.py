@@ -13,7 +13,7 @@ from jax import Array
 
 from jragged._core import checks, dtypes, placement
 from jragged._core.jax_internals import Expression, expression_of
-from jragged._ragged import Ragged, is_ragged, stack_ndim, wrap
+from jragged._ragged import Ragged, is_ragged, layers, stack_ndim, wrap
 from jragged._ragged.dispatch import compiled
 from jragged._ragged.guarding import guarded
 from jragged._ragged.structure import require_ragged
@@ -21,6 +21,7 @@ from jragged._ragged.validity import require_valid
 from jragged._vmap import expressions, program, sizes
 from jragged._vmap.expressions import symbol
 from jragged._vmap.program import Plan
+from jragged._vmap.steps import uses_length
 from jragged._vmap.tracing import cases
 from jragged._vmap.tracing.refusals import RaggedField
 from jragged._vmap.tracing.search import Leaf
@@ -220,7 +221,8 @@ def vmap(
 
     def run(arguments: _Arguments) -> Any:
         ragged, leaves = arguments.ragged, tuple(arguments.leaves)
-        row, constants = cases.trace(functools.partial(arguments.call, f), leaves, least, most)
+        function = layers.watched(_OP, "row", functools.partial(arguments.call, f), uses_length)
+        row, constants = cases.trace(function, leaves, least, most)
         plan = Plan(row, tuple(leaf.source for leaf in leaves), least, most, skips)
         plan = plan._replace(pair_counts=_pair_counts(plan, ragged))
         operands = ragged, arguments.dense, constants, _fills(row, fill_value)

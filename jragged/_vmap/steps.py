@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax import Array
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import jaxprs_in_params, subjaxprs
 
 from jragged._core import jax_internals, lowering
 from jragged._vmap.errors import NoRuleError
@@ -66,6 +66,13 @@ def lengths_in(params: Mapping[str, Any]) -> list[Size]:
     """The symbolic sizes among the parameters of a primitive, such as the start of a slice."""
     tuples = [value for value in params.values() if isinstance(value, tuple)]
     return [*filter(is_length, [*params.values(), *jax.tree.leaves(tuples)])]
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """The equations of `jaxpr`, and of the jaxprs inside it."""
+    yield from jaxpr.eqns
+    for inner in subjaxprs(jaxpr):
+        yield from equations(inner)
 
 
 def uses_length(equation: Any) -> bool:

@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 
-from jragged._ragged import Ragged, levels
+from jragged._ragged import Ragged, layers, levels
 from jragged._ragged.broadcast import nest, share_rows
 from jragged._ragged.closures import call_guarded, fill_spares, run_once
-from jragged._ragged.structure import has_ragged, map_stack, require_ragged
+from jragged._ragged.structure import map_stack, require_alike
 
 
 def map_elements(f: Callable[..., Any], /, *xs: Ragged) -> Any:
@@ -29,14 +29,8 @@ def map_elements(f: Callable[..., Any], /, *xs: Ragged) -> Any:
         [[0.0, 2.0], [3.0]]
     """
     op = "map_elements"
-    if not xs:
-        raise TypeError("jragged.map_elements: pass at least one Ragged after f.")
-    ranks = {len(levels(require_ragged(op, x, "each of xs"))) for x in xs}
-    if len(ranks) > 1 or any(has_ragged(x.flat_values) for x in xs):
-        raise ValueError(
-            f"jragged.{op}: every array and field must have the same ragged axes, but the shapes are "
-            f"{[x.shape for x in xs]}. Broadcast or choose fields first."
-        )
+    require_alike(op, f, xs)
+    f = layers.watched(op, "element", f)
 
     def member(*xs: Ragged) -> Any:
         offsets, buffers = share_rows(op, xs, len(levels(xs[0])))

@@ -61,7 +61,7 @@ def _stack(error: BaseException) -> list[tuple[CodeType, int]]:
     return [(frame.f_code, number) for frame, number in traceback.walk_tb(error.__traceback__)][::-1]
 
 
-def _place(error: BaseException) -> str:
+def place(error: BaseException) -> str:
     """The user's line. If `f` is itself a library's function, that is the line which calls `jragged.vmap`."""
     callers = [(frame.f_code, number) for frame, number in traceback.walk_stack(None)]
     return f"at {frames.users_line([*_stack(error), *callers])}"
@@ -97,7 +97,7 @@ def _is_in_numpy(error: BaseException) -> bool:
 def summary(error: BaseException) -> str:
     """The error's class, the first line of its text, and the user's line."""
     text = str(error).strip().partition("\n")[0].rstrip(".")
-    return f"{type(error).__name__}{': ' if text else ''}{text}, {_place(error)}"
+    return f"{type(error).__name__}{': ' if text else ''}{text}, {place(error)}"
 
 
 def hashed(line: str) -> TypeError:
@@ -123,7 +123,7 @@ def foreign_size(line: str | None) -> ForeignSizeError:
 def too_many_questions(last: BaseException) -> TypeError:
     """For a function whose comparisons of lengths split the rows into too many regions."""
     return TypeError(
-        f"jragged.vmap: f compares a row's length too many times, the last of them {_place(last)}. It is traced again "
+        f"jragged.vmap: f compares a row's length too many times, the last of them {place(last)}. It is traced again "
         f"for each answer. To loop, use lax.scan, lax.fori_loop or lax.while_loop. To branch, {_AS_ARRAY}."
     )
 
@@ -136,15 +136,15 @@ def is_about_a_symbol(error: Exception) -> bool:
 
 def needs_an_int(error: Exception, *, is_about_shapes: bool) -> TypeError:
     """For a function that fails only because the length is a symbol."""
-    callee, place = _callee(error), _place(error)
+    callee, where = _callee(error), place(error)
     if callee == _ITERATION:
         return TypeError(
-            f"jragged.vmap: f loops over a row in Python {place}, but the number of items differs from row to row. "
+            f"jragged.vmap: f loops over a row in Python {where}, but the number of items differs from row to row. "
             "Use lax.scan, jax.vmap or a reduction such as jnp.sum, and take single items by index."
         )
     if jax_internals.is_uneven_reshape(error):
         return TypeError(
-            f"jragged.vmap: f reshapes a row {place} into groups that do not divide every length. For groups of k, "
+            f"jragged.vmap: f reshapes a row {where} into groups that do not divide every length. For groups of k, "
             "write row[: n // k * k].reshape(-1, k), or pad the row to (n + k - 1) // k * k items first."
         )
     if is_about_shapes and not isinstance(error, InconclusiveDimensionOperation):
@@ -154,17 +154,17 @@ def needs_an_int(error: Exception, *, is_about_shapes: bool) -> TypeError:
         )
     if callee is not None and not _is_in_numpy(error):
         return TypeError(
-            f"jragged.vmap: {callee}, which f calls {place}, works only on arrays whose length is a Python int, "
+            f"jragged.vmap: {callee}, which f calls {where}, works only on arrays whose length is a Python int, "
             f"but a row's differs from row to row. {instead_of(callee) or WAY_OUT}"
         )
     advice = [text for pattern, text in _FOR_NUMBERS.items() if re.match(pattern, _expression(error))]
     if not advice and isinstance(error, jax.errors.TracerBoolConversionError):
         return TypeError(
-            f"jragged.vmap: f branches in Python {place} on an array that it has made from a row's length, as `/` "
+            f"jragged.vmap: f branches in Python {where} on an array that it has made from a row's length, as `/` "
             "does. Compare integers, as in 2 * n > m, or choose with jnp.where or lax.cond."
         )
     return TypeError(
-        f"jragged.vmap: f needs a row's length as a Python number {place}, but it differs from row to row. "
+        f"jragged.vmap: f needs a row's length as a Python number {where}, but it differs from row to row. "
         f"Write {'; '.join(advice or _FOR_NUMBERS.values())}."
     )
 
@@ -177,26 +177,26 @@ def needs_values(error: Exception) -> bool:
 def explained(error: Exception) -> Exception:
     """The error for a function that fails on plain arrays too. One that the user's own code raises is left as it is."""
     if jax_internals.mixes_scopes(error):
-        return foreign_size(_place(error).removeprefix("at "))
+        return foreign_size(place(error).removeprefix("at "))
     if "RaggedField" in str(error):
         return TypeError(
-            f"jragged.vmap: f uses a field of a record that is ragged itself {_place(error)}, but a row must be an "
+            f"jragged.vmap: f uses a field of a record that is ragged itself {place(error)}, but a row must be an "
             "array. Reduce that field first, as in x.with_field(name, x[name].sum(axis=2))."
         )
     if isinstance(error, jax.errors.NonConcreteBooleanIndexError):
         return TypeError(
-            f"jragged.vmap: f indexes by a mask {_place(error)}, so a size would depend on the values. Filter before "
+            f"jragged.vmap: f indexes by a mask {place(error)}, so a size would depend on the values. Filter before "
             "the call, as in x[x > 0], or keep the size with jnp.where or where=."
         )
     if isinstance(error, jax.errors.TracerBoolConversionError):
         return TypeError(
-            f"jragged.vmap: f branches in Python on an array {_place(error)}, but f is traced once for many rows. Use "
+            f"jragged.vmap: f branches in Python on an array {place(error)}, but f is traced once for many rows. Use "
             "jnp.where or lax.cond."
         )
     if needs_values(error):
         advice = instead_of(_callee(error)) or "Use jnp functions rather than NumPy's, and sizes that are fixed."
         return TypeError(
-            f"jragged.vmap: f needs the values of an array {_place(error)}, but it is traced, as under jit. {advice}"
+            f"jragged.vmap: f needs the values of an array {place(error)}, but it is traced, as under jit. {advice}"
         )
     stack = _stack(error)
     if frames.origin(stack[0][0].co_filename) != "jax" or type(error) not in (TypeError, ValueError, IndexError):

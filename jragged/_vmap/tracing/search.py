@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import subjaxprs
 
 from jragged._core import jax_internals
 from jragged._core.jax_internals import expression_of
+from jragged._ragged.layers import MisusedLayerError
 from jragged._vmap import expressions, frames, sizes
 from jragged._vmap.expressions import symbol
-from jragged._vmap.steps import lengths_in
+from jragged._vmap.steps import equations, lengths_in
 from jragged._vmap.tracing import refusals, regions
 from jragged._vmap.tracing.lengths import Doubt, Undecided, as_dimension, as_length, taking_notes
 from jragged._vmap.tracing.regions import Question, Region, at_least, scope_of
@@ -71,12 +71,6 @@ def _cause(error: BaseException, doubt: Doubt | None) -> Question | None:
     return doubt.question if doubt is not None and doubt.spot in refusals.spots_of(error) else None
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    yield from jaxpr.eqns
-    for inner in subjaxprs(jaxpr):
-        yield from _equations(inner)
-
-
 def _rehearse(equation: Any) -> None:
     """Trace the code that `equation` holds for later, so that its questions come while they can still be answered."""
     types, primitive = [x.aval for x in equation.invars], equation.primitive
@@ -113,7 +107,7 @@ def _require_plain_sizes(jaxpr: Any, scope: regions.Scope) -> None:
 
 def _require_own_lengths(jaxpr: Any, scope: regions.Scope) -> None:
     """The interpreter knows a symbol by its name alone, and would take another scope's `n` for this one's."""
-    for equation in _equations(jaxpr):
+    for equation in equations(jaxpr):
         shapes = [getattr(x.aval, "shape", ()) for x in (*equation.invars, *equation.outvars)]
         for size in itertools.chain(lengths_in(equation.params), *shapes):
             if isinstance(size, jax_internals.Dimension) and size.scope is not scope:
@@ -155,14 +149,14 @@ class Search:
                 closed, results = self._trace([as_length(length) for length in lengths])
                 _require_own_lengths(closed.jaxpr, scope)
                 _require_plain_sizes(closed.jaxpr, scope)
-                for equation in _equations(closed.jaxpr):
+                for equation in equations(closed.jaxpr):
                     _rehearse(equation)
                 outcome: Outcome | Undecided = Success(region, closed, jax.tree.structure(results))
             except Undecided as undecided:
                 if undecided.scope is not scope:  # It is for the search of a row function around this one.
                     raise
                 outcome = undecided
-            except refusals.ForeignSizeError:
+            except (refusals.ForeignSizeError, MisusedLayerError):
                 raise
             except Exception as error:  # Libraries report shapes that they dislike with exceptions of any class.
                 outcome = Failure(region, error, _cause(error, notes.doubt))

@@ -1,0 +1,235 @@
+"""`jragged.map_flat`: a function of all the real items, which the rules of `jragged.vmap` run as one long row.
+
+Each operation is run as soon as `f` makes it. One whose result has no axis of items, such as a mean over the batch,
+gives an ordinary array in the caller's trace. So `f` is called once, and a layer can keep such a result as its state.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import find_top_trace, set_current_trace
+
+from jragged import _kernels as K
+from jragged._core import jax_internals, placement
+from jragged._ragged import Ragged, is_ragged, layers, levels
+from jragged._ragged.broadcast import nest, share_rows
+from jragged._ragged.closures import Trace
+from jragged._ragged.dispatch import compiled
+from jragged._ragged.structure import map_stack, require_alike
+from jragged._vmap import frames, sizes
+from jragged._vmap.batch import Batch, Slots, moved
+from jragged._vmap.errors import NoRuleError
+from jragged._vmap.expressions import symbol
+from jragged._vmap.interpreter import interpret
+from jragged._vmap.steps import equations, uses_length
+from jragged._vmap.tracing import refusals
+from jragged._vmap.tracing.lengths import Undecided, as_length, depth, taking_notes
+from jragged._vmap.tracing.regions import Region, scope_of
+from jragged._vmap.values import Value, stored
+
+_OP = "map_flat"
+_BY_ROW = "To work inside each row, use jragged.vmap."
+
+
+def _one_row(total: Array, capacity: int) -> Batch:
+    name, offsets = symbol(0), jnp.stack([jnp.zeros_like(total), total])
+    return Batch({name: total[None]}, {name: offsets}, nrows=1, capacities=((name, capacity),))
+
+
+def _sources(offsets: Array, capacity: int) -> tuple[Array, Array]:
+    """For a stack, where the items of each member begin once they lie end to end, and in its buffer."""
+    counts = offsets[..., -1].ravel()
+    return K.prefix(counts), K.iota(len(counts)) * capacity
+
+
+@compiled
+def _laid_out(xs: Sequence[Ragged], *, op: str) -> tuple[Ragged, Batch, Any]:
+    """The rows that `xs` share, with no values; the one row of all items; and a `[capacity, 1, ...]` for each array."""
+
+    def member(*xs: Ragged) -> Any:
+        offsets, buffers = share_rows(op, xs, len(levels(xs[0])))
+        return nest(offsets, jnp.zeros((len(jax.tree.leaves(buffers)[0]), 0))), buffers
+
+    rows, buffers = map_stack(op, member, *xs)
+    inner = levels(rows)[-1]
+    if stack := inner.offsets.shape[:-1]:
+        bounds, starts = _sources(inner.offsets, inner.capacity)
+        batch = _one_row(bounds[-1], size := math.prod(stack) * inner.capacity)
+
+        def joined(array: Array) -> Array:
+            return K.copy_ranges([jax.lax.collapse(array, 0, len(stack) + 1)], starts, bounds, size)
+
+        buffers = jax.tree.map(functools.partial(moved, joined), buffers)
+    else:
+        batch = _one_row(inner.offsets[-1], inner.capacity)
+    live = K.iota(batch.capacities[0][1]) < batch.lengths[symbol(0)][0]
+    return rows, batch, jax.tree.map(lambda array: Slots(0, None, live).gated(array[:, None]), buffers)
+
+
+@compiled
+def _in_rows(rows: Ragged, batch: Batch, x: Value, *, op: str) -> Array:
+    """The values that put the items of `x` back in `rows`."""
+    inner, array = levels(rows)[-1], jnp.squeeze(stored(batch, x, 0).data, 1)
+    if inner.offsets.ndim == 1:
+        return moved(lambda a: K.keep_live(a, inner.offsets[-1]), array)
+    bounds, _ = _sources(inner.offsets, inner.capacity)
+    index = bounds[:-1, None] + K.iota(inner.capacity)[None]
+    index = jnp.where(index < bounds[1:, None], index, -1).reshape(*inner.offsets.shape[:-1], inner.capacity)
+    return moved(lambda a: K.gather(a, index, unique=True), array)
+
+
+@compiled
+def _step(batch: Batch, operands: list[Value], *, op: str, trace: Trace) -> list[Any]:
+    """The results of an operation: a `Value` for each that has an axis of items, and an array for the others."""
+
+    def lifted(x: Value, kind: Any) -> Any:
+        if sizes.length_axes(x.shape):
+            return x
+        array = x.data[0] if x.mapped else jnp.asarray(x.data)
+        return jax_internals.weakly_typed(array) if kind.weak_type else array
+
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        found = interpret(batch, trace.jaxpr, operands)
+        return [lifted(x, out.aval) for x, out in zip(found, trace.jaxpr.outvars, strict=True)]
+
+
+def _joins_neighbours(equation: Any) -> bool:
+    """Whether this is a recurrence, a convolution or a pooling along the axis of items."""
+    name, params = equation.primitive.name, equation.params
+    if name == "scan":
+        return sizes.is_length(params["length"])
+    if name == "conv_general_dilated":
+        axes, kernel = params["dimension_numbers"], equation.invars[1].aval.shape
+        windows = {axis: kernel[own] for axis, own in zip(axes.lhs_spec[2:], axes.rhs_spec[2:], strict=True)}
+    else:
+        windows = dict(enumerate(params.get("window_dimensions", ())))
+    return any(size != 1 and sizes.is_length(equation.invars[0].aval.shape[axis]) for axis, size in windows.items())
+
+
+class _Items(jax.core.Tracer):
+    """What `f` sees for an array that has an axis of items."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, trace: _Flat, aval: Any, value: Value) -> None:
+        super().__init__(trace, aval)
+        self.value = value
+
+
+class _Flat(layers.Stateful):
+    """Runs each operation of `f` at once."""
+
+    def __init__(self, batch: Batch) -> None:
+        super().__init__(_OP, find_top_trace(()))
+        self._batch = batch
+
+    def _require_apart(self, jaxpr: Any) -> None:
+        """Refuse what can only be meant for one row, and would mix the rows."""
+        has_pairs = any(len(sizes.length_axes(out.aval.shape)) > 1 for out in jaxpr.outvars)
+        layer = self.layer()
+        if has_pairs or (layer and any(map(_joins_neighbours, equations(jaxpr)))):
+            line = frames.users_line((frame.f_code, frame.f_lineno) for frame in self.stack())
+            raise layers.MisusedLayerError(
+                f"jragged.{_OP}: {layer or 'f'} relates items to one another at {line}, but gets the items of all "
+                f"rows as one sequence. {_BY_ROW}"
+            )
+
+    def route(self, bind: Callable[..., Any], operands: Sequence[Any], *, can_repeat: bool) -> Any:
+        with set_current_trace(self.caller):
+            traced, shapes = jax.make_jaxpr(lambda: bind(*operands), return_shape=True)()
+            jaxpr, structure = traced.jaxpr, jax.tree.structure(shapes)
+            if not any(map(uses_length, jaxpr.eqns)) and all(map(self.is_callers, traced.consts)):
+                return bind(*operands) if can_repeat else structure.unflatten(jax.core.eval_jaxpr(jaxpr, traced.consts))
+            self._require_apart(jaxpr)
+            values = [x.value if isinstance(x, _Items) else Value(x, jnp.shape(x)) for x in traced.consts]
+            found = _step(self._batch, values, op=_OP, trace=Trace(jaxpr))
+        pairs = zip(found, traced.out_avals, strict=True)
+        return structure.unflatten(_Items(self, aval, x) if isinstance(x, Value) else x for x, aval in pairs)
+
+
+def _results(tree: Any, total: Any, rows: Ragged, batch: Batch) -> Any:
+    """What `f` returned, with a `Ragged` for each array of items, and a record for each dict of them."""
+
+    def is_field(node: Any) -> bool:
+        if isinstance(node, dict):
+            return bool(node) and all(map(is_field, node.values()))
+        return isinstance(node, _Items)
+
+    def values(x: _Items) -> Array:
+        if sizes.length_axes(x.shape) != [0] or x.shape[0] != total:
+            raise ValueError(
+                f"jragged.{_OP}: f gives an array of shape {x.shape} for {total} items. A result must have one entry "
+                "for each item on its first axis, or no axis of items."
+            )
+        return _in_rows(rows, batch, x.value, op=_OP)
+
+    def one(node: Any) -> Any:
+        return nest([level.offsets for level in levels(rows)], jax.tree.map(values, node)) if is_field(node) else node
+
+    return jax.tree.map(one, tree, is_leaf=lambda node: is_field(node) or is_ragged(node))
+
+
+@contextlib.contextmanager
+def _explaining(scope: Any) -> Iterator[None]:
+    """Turns what stops a trace into this op's errors."""
+    try:
+        yield
+    except Undecided as question:
+        if question.scope is not scope:
+            raise
+        raise TypeError(
+            f"jragged.{_OP}: f asks a question about the number of items {refusals.place(question)}, but it is called "
+            "once, for any number. Compare jnp.asarray(x.shape[0]) instead, and choose with jnp.where or lax.cond."
+        ) from None
+    except NoRuleError as error:
+        raise NotImplementedError(
+            f"jragged.{_OP}: cannot run the primitive '{error.primitive}' at {error.line} on a number of items that "
+            f"is not static: {error.args[0]}."
+        ) from None
+    except Exception as error:
+        if not refusals.is_about_a_symbol(error):
+            raise
+        raise TypeError(
+            f"jragged.{_OP}: f needs the number of items as a Python int {refusals.place(error)}, but it is not "
+            "static. Write x.shape[0] instead of len(x), and use jnp functions on it."
+        ) from error
+
+
+def map_flat(f: Callable[..., Any], /, *xs: Ragged) -> Any:
+    """Call `f` once, on the real items of all rows laid end to end, and put its results back in the rows.
+
+    Spare slots take no part, so batch statistics are right and every item gets its own dropout mask. Flax layers in
+    `f` update their state as they would outside it. The items of all the members of a stack count as one batch.
+
+    Args:
+        f: Plain JAX code for an array `[total, ...]` from each of `xs`, or a dict of them from a record. Its length is
+            symbolic, as in `jragged.vmap`, and `f` cannot branch on it. A result `[total, ...]` becomes a `Ragged`,
+            and a dict of such results a record. A result with no axis of items comes back as it is.
+        xs: Arrays with the same row lengths.
+
+    Examples:
+        >>> x = jrg.asarray([[1.0, 2.0], [], [6.0]], capacity=8)
+        >>> centred, mean = jrg.map_flat(lambda items: (items - items.mean(), items.mean()), x)
+        >>> centred.tolist(), float(mean)
+        ([[-2.0, -1.0], [], [3.0]], 3.0)
+    """
+    require_alike(_OP, f, xs)
+    rows, batch, buffers = _laid_out(xs, op=_OP)
+    scope = scope_of(Region((symbol(0),), depth=depth()))
+    total, trace = as_length(scope.symbols[symbol(0)]), _Flat(batch)
+
+    def items(data: Array) -> _Items:
+        shape = (total, *data.shape[2:])
+        return _Items(trace, jax_internals.with_shape(jax.typeof(data), shape), Value(data, shape, True, (0,)))
+
+    advice = "Its new value has an entry for each item, so return that from f."
+    with taking_notes(scope), jax.disable_jit(False), _explaining(scope):
+        return _results(trace.call(f, jax.tree.map(items, buffers), advice), total, rows, batch)
