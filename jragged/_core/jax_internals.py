@@ -318,14 +318,16 @@ class _Alias(weakref.ref[Any]):
     Flax NNX updates a variable only in the trace that made it. To `jit`, whose cache has it as a key, it is itself.
     """
 
+    original: Any
     __hash__ = weakref.ref.__hash__
 
     def __eq__(self, other: object) -> bool:
-        asker, trace = sys._getframe(1), self()
-        if self is other or trace is None or asker.f_code is not core.OpaqueTraceState.__eq__.__code__:
+        asker = sys._getframe(1)
+        if self is other or asker.f_code is not core.OpaqueTraceState.__eq__.__code__:
             return self is other
-        trace.on_alias(asker)
-        return bool(core.OpaqueTraceState(trace.caller._weakref) == core.OpaqueTraceState(other))
+        if (trace := self()) is not None:
+            trace.on_alias(asker)
+        return bool(core.OpaqueTraceState(self.original) == core.OpaqueTraceState(other))
 
 
 def _routed(name: str, place: int) -> Any:
@@ -351,6 +353,7 @@ class Interposer(core.Trace):
     def __init__(self, caller: Any) -> None:
         super().__init__()
         self.caller, self.requires_low, self._weakref = caller, False, _Alias(self)
+        self._weakref.original = caller._weakref
 
     def route(self, bind: Callable[..., Any], operands: Sequence[Any], *, can_repeat: bool) -> Any:
         """The results of an operation. `bind(*operands)` performs it in the current trace, once unless `can_repeat`."""

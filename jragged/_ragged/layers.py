@@ -10,7 +10,7 @@ import itertools
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -20,6 +20,8 @@ from jax.extend.core import find_top_trace, set_current_trace
 from jragged._core import jax_internals, optional
 
 _LIBRARIES = ("flax", "equinox")
+_LAYERS = ("flax.linen.", "flax.nnx.nn.", "equinox.nn.")
+_BOOKKEEPING = ("flax.core.", "flax.nnx.rnglib")
 
 _ONE_MASK = (
     "{layer} draws its mask from a key that every {item} shares, so all would get the same one. Call that layer "
@@ -31,23 +33,39 @@ _OWN_STATISTICS = (
 )
 
 
+class MisusedLayerError(TypeError):
+    """A layer cannot do its job under the mapper that it was given to."""
+
+
+def _frames(start: FrameType) -> Iterator[FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(start))
+
+
 def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", ""))
 
 
-def _in_library(frame: FrameType) -> bool:
-    return _module(frame).partition(".")[0] in _LIBRARIES
+def _is_layer(frame: FrameType) -> bool:
+    return _module(frame).startswith(_LAYERS) and _module(frame) != "flax.linen.module"
+
+
+def _name_of(layer: FrameType) -> str:
+    return f"{_module(layer).partition('.')[0].capitalize()}'s {layer.f_code.co_qualname.partition('.')[0]}"
 
 
 def _is_stateful(stack: Sequence[FrameType]) -> bool:
-    """Whether the innermost layer in `stack` keeps its state outside the mapped function."""
+    """Whether Flax is running in `stack`, and not under a pure `init` or `apply` that is in it too."""
     if any(_module(frame) == "flax.core.scope" and frame.f_code.co_qualname.startswith("apply.") for frame in stack):
         return False
     return any(_module(frame).startswith("flax.") for frame in stack)
 
 
-def _name_of(layer: FrameType) -> str:
-    return f"{_module(layer).partition('.')[0].capitalize()}'s {layer.f_code.co_qualname.partition('.')[0]}"
+def _linen_children() -> int:
+    """How many layers the Linen module that is running has made so far."""
+    if not optional.is_imported("flax.linen"):
+        return 0
+    module = optional.require("vmap", "flax.linen.module")._context.module_stack[-1]
+    return 0 if module is None else len(module._state.children)
 
 
 class Stateful(jax_internals.Interposer):
@@ -61,42 +79,38 @@ class Stateful(jax_internals.Interposer):
 
     def stack(self) -> list[FrameType]:
         """The frames of the mapped function and of what it has called, the innermost first."""
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-        return list(itertools.takewhile(lambda frame: frame is not self._entry, frames))
+        return list(itertools.takewhile(lambda frame: frame is not self._entry, _frames(sys._getframe(1))))
 
     def layer(self) -> str | None:
         """The name of the innermost layer of a library that is running, if there is one."""
-        calls = (frame for frame in self.stack() if _in_library(frame) and ".nn." in _module(frame) or _is_linen_layer(frame))
-        return next(map(_name_of, calls), None)
+        return next(map(_name_of, filter(_is_layer, self.stack())), None)
 
     def on_alias(self, frame: FrameType) -> None:
-        for asker, _ in itertools.islice(traceback.walk_stack(frame), 4):
-            variable = asker.f_locals.get("self") if _module(asker) == "flax.nnx.variablelib" else None
+        """Note the value of a variable that asks whether it may be updated."""
+        for asker in itertools.islice(_frames(frame), 4):
+            variable: Any = asker.f_locals.get("self") if _module(asker) == "flax.nnx.variablelib" else None
             if optional.is_instance(variable, "flax.nnx", "Variable") and id(variable) not in self._variables:
-                self._variables[id(variable)] = variable, variable.get_raw_value()  # type: ignore[union-attr]
+                self._variables[id(variable)] = variable, variable.get_raw_value()
 
-    def _is_lasting(self, value: Any) -> bool:
+    def _lasts(self, value: Any) -> bool:
         return all(map(self.is_callers, jax.tree.leaves(value)))
 
     def call(self, f: Callable[..., Any], args: Sequence[Any], advice: str) -> Any:
         """`f(*args)` in this trace. A variable that is left with a value of this trace gets its old one back."""
         self._entry = sys._getframe()
-        try:
-            with set_current_trace(self):
+        with set_current_trace(self):
+            try:
                 results = f(*args)
-        finally:
-            self._entry, held, self._variables = None, self._variables.values(), {}
-            spoiled = [(v, old) for v, old in held if self._is_lasting(old) and not self._is_lasting(v.get_raw_value())]
-            for variable, old in spoiled:
-                variable.set_raw_value(old, _unsafe_bypass_check=True)
+            finally:
+                held = list(self._variables.values())
+                spoiled = [(x, old) for x, old in held if self._lasts(old) and not self._lasts(x.get_raw_value())]
+                for variable, old in spoiled:
+                    variable.set_raw_value(old)
+                self._entry, self._variables = None, {}
         if spoiled:
             kind = type(spoiled[0][0]).__name__
-            raise TypeError(f"jragged.{self.op}: f updates a Flax {kind} that comes from outside it. {advice}")
+            raise MisusedLayerError(f"jragged.{self.op}: f updates a Flax {kind} that comes from outside it. {advice}")
         return results
-
-
-def _is_linen_layer(frame: FrameType) -> bool:
-    return _module(frame).startswith("flax.linen.") and frame.f_code.co_name == "__call__"
 
 
 class _Watcher(Stateful):
@@ -106,7 +120,7 @@ class _Watcher(Stateful):
         super().__init__(op, caller)
         self._item, self._is_sized = item, is_sized
         self.parent_trace = find_top_trace(())
-        # Values are kept, so that their ids stay their own.
+        # The values are kept, so that their ids stay their own.
         self._mapped = {id(x): x for x in jax.tree.leaves(mapped)}
         self._shared_draws: list[FrameType] = []
 
@@ -115,24 +129,26 @@ class _Watcher(Stateful):
         message = f"jragged.{self.op}: {problem.format(layer=_name_of(layer), item=self._item)}."
         if self._item == "element" or _is_stateful(stack):
             raise MisusedLayerError(message)
-        warnings.warn(message, stacklevel=len(stack) + 4)
+        outer = itertools.dropwhile(lambda frame: _module(frame).startswith(_LIBRARIES), _frames(layer))
+        warnings.warn(message, stacklevel=1 + list(_frames(sys._getframe())).index(next(outer)))
 
     def _watch(self, stack: Sequence[FrameType], is_mapped: bool) -> None:
+        """Object to batch statistics, and to a mask from a shared key once its layer applies it to mapped data."""
         for callee, frame in itertools.pairwise(stack):
-            if not _in_library(frame):
-                continue
             name = callee.f_code.co_name
-            if name == "bernoulli" and not is_mapped and frame not in self._shared_draws:
+            if name == "bernoulli" and not is_mapped and _is_layer(frame):
                 self._shared_draws.append(frame)
-            elif is_mapped and frame in self._shared_draws:
-                self._shared_draws.remove(frame)
+            elif is_mapped and name != "bernoulli" and frame in self._shared_draws:
+                self._shared_draws = [other for other in self._shared_draws if other is not frame]
                 self._object(_ONE_MASK, frame, stack)
             elif is_mapped and name == "_compute_stats" and frame.f_code.co_qualname == "BatchNorm.__call__":
                 self._object(_OWN_STATISTICS, frame, stack)
+            if name == "bernoulli" and is_mapped:  # Only the rate, and not the key, was shared.
+                self._shared_draws = [other for other in self._shared_draws if other is not frame]
 
     def _is_bookkeeping(self, stack: Sequence[FrameType], bind: Callable[..., Any], operands: Sequence[Any]) -> bool:
         """Whether this is work on parameters or keys that outlive the call, and needs nothing from inside it."""
-        if not any(_module(frame).startswith(("flax.core.", "flax.nnx.rnglib")) for frame in stack):
+        if not any(_module(frame).startswith(_BOOKKEEPING) for frame in stack):
             return False
         if not _is_stateful(stack) or not all(map(self.is_callers, operands)):
             return False
@@ -150,14 +166,10 @@ class _Watcher(Stateful):
         return results
 
 
-class MisusedLayerError(TypeError):
-    """A layer cannot do its job on one row or element at a time."""
-
-
 def watched(
     op: str, item: str, f: Callable[..., Any], is_sized: Callable[[Any], bool] = lambda equation: False
 ) -> Callable[..., Any]:
-    """`f`, for a trace that has yet to begin. The layers in it keep their state in the trace that is current now.
+    """`f`, for traces that have yet to begin. The layers in it keep their state in the trace that is current now.
 
     Args:
         op: The name for errors.
@@ -167,10 +179,17 @@ def watched(
     """
     if not any(map(optional.is_imported, _LIBRARIES)):
         return f
-    caller = find_top_trace(())
+    caller, children = find_top_trace(()), _linen_children()
     advice = f"Each {item} would give it another value. Return that from f, or call the layer through jragged.map_flat."
 
     def call(*args: Any) -> Any:
-        return _Watcher(op, item, caller, args, is_sized).call(f, args, advice)
+        was_repeated = _linen_children() > children
+        results = _Watcher(op, item, caller, args, is_sized).call(f, args, advice)
+        if was_repeated:
+            raise MisusedLayerError(
+                f"jragged.{op}: f makes a Linen layer, but must be traced once for each kind of row, and each kind "
+                "would get parameters of its own. Make the layer before the call, and let f close over it."
+            )
+        return results
 
     return call

@@ -71,7 +71,7 @@ def test_linen_layers_of_a_row(nn, kind):
     def make():
         if kind == "rnn":
             return nn.RNN(nn.GRUCell(3))
-        return nn.SelfAttention(2) if kind == "attention" else nn.Conv(3, (3,))
+        return nn.MultiHeadDotProductAttention(2) if kind == "attention" else nn.Conv(3, (3,))
 
     ragged, dense = linen(nn, lambda _, x: jrg.vmap(make())(x)), linen(nn, lambda _, x: make()(x))
     params = jax.jit(ragged.init)(KEY, X)
