@@ -35,7 +35,7 @@ def test_budget(job, workload):
     assert list(overruns(job, workload, programs, cost(programs))) == []
 
 
-@pytest.mark.parametrize("job", [job for job in BUDGETS if "block" not in job])
+@pytest.mark.parametrize("job", [job for job in BUDGETS if not job.endswith(("block's gradient", "step"))])
 def test_under_plain_jit_an_op_waits_for_its_checks_at_most_once(job):
     assert Lowered(*case(job, "wide").ours).branches() <= 1
 

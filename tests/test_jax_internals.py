@@ -7,7 +7,14 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from jax.extend.core import InconclusiveDimensionOperation, Primitive, subjaxprs
+from jax.extend.core import (
+    InconclusiveDimensionOperation,
+    Primitive,
+    find_top_trace,
+    get_opaque_trace_state,
+    set_current_trace,
+    subjaxprs,
+)
 from jax.interpreters import mlir
 
 from jragged._core import jax_internals as internals
@@ -260,3 +267,29 @@ def test_a_shard_map_can_be_made_again(cpus):
     [equation] = find(jax.shard_map(jnp.cumsum, mesh=mesh, in_specs=split, out_specs=split), "shard_map")
     again = jax.shard_map(lambda r: (jnp.cumsum(r),), **internals.shard_map_options(equation.params))
     assert jax.jit(again)(jnp.ones(3))[0].tolist() == [1, 1, 1]
+
+
+def test_an_interposer_sees_every_operation_and_passes_for_its_caller():
+    class Counting(internals.Interposer):
+        count = 0
+
+        def route(self, bind, operands, *, can_repeat):
+            self.count += 1
+            with set_current_trace(self.caller):
+                return bind(*operands)
+
+    doubled = jax.custom_vjp(lambda r: r + r)
+    doubled.defvjp(lambda r: (r + r, None), lambda _, g: (2 * g,))
+    outside, trace, row = get_opaque_trace_state(), Counting(find_top_trace(())), jnp.array([-1.0, 2.0])
+    for function in (lax.neg, jax.jit(lax.neg), jax.nn.relu, doubled):
+        before = trace.count
+        with set_current_trace(trace):
+            found = function(row)
+            assert get_opaque_trace_state() == outside
+        assert trace.count > before and found.tolist() == function(row).tolist()
+    jax.make_jaxpr(lambda r: pytest.fail("A tracer passed for the caller's.") if trace.is_callers(r) else r)(row)
+
+
+def test_types_can_be_changed():
+    assert jax.typeof(internals.weakly_typed(jnp.ones(()))).weak_type
+    assert internals.with_shape(jax.typeof(ROW), (4, 5)).shape == (4, 5)

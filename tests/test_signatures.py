@@ -37,7 +37,7 @@ def current():
 
 
 def is_kept(released, now):
-    """Whether the line `now` is `released`, but for new optional arguments at its end, and required ones now optional."""
+    """Whether `now` is the line `released`, but for optional arguments at its end, and required ones now optional."""
     start = re.sub(r"(?<=[ (])(\w+)(?=,|$)", r"\1(=None)?", re.escape(released[:-1]))
     return now == released or re.fullmatch(start + r"(, \*|, \w+=[^,]+)*\)", now) is not None
 

@@ -338,7 +338,13 @@ def _routed(name: str, place: int) -> Any:
             with core.take_current_trace() as trace:
                 return getattr(trace, name)(primitive, *args[:place], operands, *args[place + 1 :], **options)
 
-        return self.route(bind, args[place], can_repeat=False)
+        results = self.route(bind, args[place], can_repeat=False)
+        # JAX insists that a function or its custom rule has run, and not both. But a route may trace the function and
+        # then differentiate that trace, so the function's note is taken back.
+        if "custom" in name and any(getattr(store, "_store", store) for store in args[1].stores):
+            for store in filter(None, args[0].stores):
+                store.reset()
+        return results
 
     return process
 

@@ -23,9 +23,14 @@ def _shapes(q: Spec, k: Spec, v: Spec, *_: Spec, **__: Any) -> tuple[Spec, Spec]
     return Spec((*q.shape[:2], v.shape[2]), q.dtype), Spec(q.shape[:2], dtypes.accumulator(q.dtype))
 
 
+def _backward_shapes(*operands: Spec, moving: tuple[int, ...], **_: Any) -> list[Spec]:
+    return [*operands[2:5], *(operands[i] for i in moving)]
+
+
 _attention = Kernel("attention", _shapes)
+# The derivative by q, k, v and the constants that are `moving`, whose positions count from the last operand.
 _forward = Kernel("attention_forward", _shapes)
-_backward = Kernel("attention_backward", lambda *operands, **_: operands[2:5])
+_backward = Kernel("attention_backward", _backward_shapes)
 
 
 def attention(
@@ -97,16 +102,16 @@ def _attention_jvp(primals: Sequence[Array], tangents: Sequence[Array | None], *
 
     if params["has_index"]:
         return jvp_of(gathered, primals, tangents)
-    if params["score_mod"] is not None:
-        return _attention.jvp_by_definition(primals, tangents, **params)
     results = _attention.bind(*primals, **params)
     slopes = [jnp.zeros_like(x) if t is None else t for x, t in zip(primals[:3], tangents, strict=False)]
-    return results, _forward.bind(*slopes, *primals[:3], *results, *primals[3:], **params)
+    moving = tuple(i for i in range(5 - len(primals), 0) if tangents[i] is not None)
+    known = *primals[:3], *results, *primals[3:]
+    return results, _forward.bind(*slopes, *(tangents[i] for i in moving), *known, moving=moving, **params)
 
 
 @_forward.deftranspose
 def _forward_transpose(cotangents: Sequence[Array], *operands: Any, **params: Any) -> Any:
-    return dict(enumerate(_backward.bind(*cotangents, *operands[3:], **params)))
+    return dict(enumerate(_backward.bind(*cotangents, *operands[3 + len(params["moving"]) :], **params)))
 
 
 @_backward.deftranspose

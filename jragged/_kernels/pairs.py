@@ -74,6 +74,7 @@ def reduce_pairs(
     op: str = "sum",
     band: Band = _EVERYWHERE,
     max_length: int | None = None,
+    totals: int = 0,
 ) -> list[Array]:
     """For each left item, combine a function of it and each right item of the same row.
 
@@ -90,6 +91,7 @@ def reduce_pairs(
         op: `"sum"`, or `"max"` or `"min"`, which carry no gradient. Items with no partner get its identity.
         band: Where a left item looks. Tiles beyond that are skipped.
         max_length: A bound on the rows of both sides, which the caller has checked.
+        totals: How many of the function's last results belong to no slot, and are summed over all the tiles.
     """
     operands = [*left, *right, *shared]
     a, b = len(left), len(left) + len(right)
@@ -103,7 +105,11 @@ def reduce_pairs(
     frame = (Tile((), Spec((1,), jnp.int32), Spec((1,), bool), number, number),) * 2  # type: ignore[arg-type]
     shapes = [x.shape if k == SHARED else (1, *x.shape[1:]) for x, k in zip(operands, kinds, strict=True)]
     shares = jax.eval_shape(flat, frame, *(Spec(shape, x.dtype) for shape, x in zip(shapes, operands, strict=True)))
-    results = tuple((LEFT, Spec((len(left[0]), *share.shape[1:]), share.dtype)) for share in shares)
+    own = len(shares) - totals
+    results = (
+        *((LEFT, Spec((len(left[0]), *share.shape[1:]), share.dtype)) for share in shares[:own]),
+        *((SHARED, Spec(share.shape, share.dtype)) for share in shares[own:]),
+    )
     if op != "sum":
         operands = jax.lax.stop_gradient(operands)
     return _pairs.bind(left_offsets, right_offsets, *operands, job=Job(flat, kinds, results, op, band, max_length))

@@ -129,8 +129,9 @@ class _Watcher(Stateful):
         message = f"jragged.{self.op}: {problem.format(layer=_name_of(layer), item=self._item)}."
         if self._item == "element" or _is_stateful(stack):
             raise MisusedLayerError(message)
-        outer = itertools.dropwhile(lambda frame: _module(frame).startswith(_LIBRARIES), _frames(layer))
-        warnings.warn(message, stacklevel=1 + list(_frames(sys._getframe())).index(next(outer)))
+        packages = [_module(frame).partition(".")[0] for frame in _frames(sys._getframe())]
+        passed = itertools.takewhile({*_LIBRARIES, "jax", "jragged", "contextlib"}.__contains__, packages)
+        warnings.warn(message, stacklevel=1 + len(list(passed)))
 
     def _watch(self, stack: Sequence[FrameType], is_mapped: bool) -> None:
         """Object to batch statistics, and to a mask from a shared key once its layer applies it to mapped data."""

@@ -16,6 +16,7 @@ _SUBSTITUTES = {
     "lstsq": "jnp.linalg.solve(a.T @ a, a.T @ b)",
     "searchsorted": "(a < v[..., None]).sum(-1)",
     "choice": "jax.random.categorical or jax.random.randint, and index the row with that",
+    "psum": "a sum over the axis itself. Equinox's BatchNorm does that if it is given x.T[None] in place of x",
     "squeeze": "squeeze with axis=",
 }
 

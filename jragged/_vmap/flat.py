@@ -18,7 +18,7 @@ from jax import Array
 from jax.extend.core import find_top_trace, set_current_trace
 
 from jragged import _kernels as K
-from jragged._core import jax_internals, placement
+from jragged._core import jax_internals
 from jragged._ragged import Ragged, is_ragged, layers, levels
 from jragged._ragged.broadcast import nest, share_rows
 from jragged._ragged.closures import Trace
@@ -26,7 +26,7 @@ from jragged._ragged.dispatch import compiled
 from jragged._ragged.structure import map_stack, require_alike
 from jragged._vmap import frames, sizes
 from jragged._vmap.batch import Batch, Slots, moved
-from jragged._vmap.errors import NoRuleError
+from jragged._vmap.errors import NoRuleError, instead_of
 from jragged._vmap.expressions import symbol
 from jragged._vmap.interpreter import interpret
 from jragged._vmap.steps import equations, uses_length
@@ -37,6 +37,7 @@ from jragged._vmap.values import Value, stored
 
 _OP = "map_flat"
 _BY_ROW = "To work inside each row, use jragged.vmap."
+_PADDED = "To run it on the whole buffer, use x.with_values(f(x.values)), and keep the spare slots out yourself."
 
 
 def _one_row(total: Array, capacity: int) -> Batch:
@@ -131,15 +132,17 @@ class _Flat(layers.Stateful):
         super().__init__(_OP, find_top_trace(()))
         self._batch = batch
 
+    def _line(self) -> str | None:
+        return frames.users_line((frame.f_code, frame.f_lineno) for frame in self.stack())
+
     def _require_apart(self, jaxpr: Any) -> None:
         """Refuse what can only be meant for one row, and would mix the rows."""
         has_pairs = any(len(sizes.length_axes(out.aval.shape)) > 1 for out in jaxpr.outvars)
         layer = self.layer()
         if has_pairs or (layer and any(map(_joins_neighbours, equations(jaxpr)))):
-            line = frames.users_line((frame.f_code, frame.f_lineno) for frame in self.stack())
             raise layers.MisusedLayerError(
-                f"jragged.{_OP}: {layer or 'f'} relates items to one another at {line}, but gets the items of all "
-                f"rows as one sequence. {_BY_ROW}"
+                f"jragged.{_OP}: {layer or 'f'} relates items to one another at {self._line()}, but gets the items "
+                f"of all rows as one sequence. {_BY_ROW}"
             )
 
     def route(self, bind: Callable[..., Any], operands: Sequence[Any], *, can_repeat: bool) -> Any:
@@ -150,7 +153,11 @@ class _Flat(layers.Stateful):
                 return bind(*operands) if can_repeat else structure.unflatten(jax.core.eval_jaxpr(jaxpr, traced.consts))
             self._require_apart(jaxpr)
             values = [x.value if isinstance(x, _Items) else Value(x, jnp.shape(x)) for x in traced.consts]
-            found = _step(self._batch, values, op=_OP, trace=Trace(jaxpr))
+            try:
+                found = _step(self._batch, values, op=_OP, trace=Trace(jaxpr))
+            except NoRuleError as error:
+                error.line = self._line()
+                raise
         pairs = zip(found, traced.out_avals, strict=True)
         return structure.unflatten(_Items(self, aval, x) if isinstance(x, Value) else x for x, aval in pairs)
 
@@ -192,7 +199,7 @@ def _explaining(scope: Any) -> Iterator[None]:
     except NoRuleError as error:
         raise NotImplementedError(
             f"jragged.{_OP}: cannot run the primitive '{error.primitive}' at {error.line} on a number of items that "
-            f"is not static: {error.args[0]}."
+            f"is not static: {error.args[0]}. {instead_of(error.primitive) or _PADDED}"
         ) from None
     except Exception as error:
         if not refusals.is_about_a_symbol(error):
@@ -230,6 +237,9 @@ def map_flat(f: Callable[..., Any], /, *xs: Ragged) -> Any:
         shape = (total, *data.shape[2:])
         return _Items(trace, jax_internals.with_shape(jax.typeof(data), shape), Value(data, shape, True, (0,)))
 
+    def call(*arrays: Any) -> Any:
+        return jax.tree.map(lambda x: jnp.asarray(x) if sizes.is_length(x) else x, f(*arrays))
+
     advice = "Its new value has an entry for each item, so return that from f."
     with taking_notes(scope), jax.disable_jit(False), _explaining(scope):
-        return _results(trace.call(f, jax.tree.map(items, buffers), advice), total, rows, batch)
+        return _results(trace.call(call, jax.tree.map(items, buffers), advice), total, rows, batch)

@@ -78,6 +78,18 @@ def test_score_mod_and_the_gradients_of_what_it_closes_over():
     close(found, with_gradients(lambda q, k, v, *xs: dense(q, k, v, score_mod=biased(*xs), shift=True), *extra))
 
 
+def test_score_mod_in_forward_mode_and_to_second_order():
+    arrays = Q.values, K.values, V.values, normal(3, (HEADS, 7)), normal(4, (5,))
+
+    def derivatives(attend):
+        def loss(q, k, v, *xs):
+            return jnp.sin(attend(q, k, v, score_mod=biased(*xs))).sum()
+
+        return jax.jit(lambda *xs: jax.jvp(jax.value_and_grad(loss, (3, 4)), xs, xs)[1])(*arrays)
+
+    close(derivatives(packed), derivatives(dense), 1e-3)
+
+
 def test_score_mod_is_never_asked_about_a_spare_slot():
     x, times = jrg.from_lengths(normal(0, (8, 1, 2), 5), [3, 2]), jrg.from_lengths(normal(1, (8,), 5), [3, 2])
 

@@ -149,7 +149,10 @@ def test_nnx_in_evaluation(nnx, mapper):
 @pytest.mark.parametrize("mapper", ["map_elements", "vmap"])
 def test_layers_of_the_batch_refuse_other_mappers(nn, nnx, mapper):
     run, model = MAPPERS[mapper], block(nnx)
-    for layer, problem in [(model.layers[2], "Flax's Dropout draws"), (nnx.BatchNorm(4, rngs=nnx.Rngs(0)), "statistics")]:
+    for layer, problem in [
+        (model.layers[2], "Flax's Dropout draws"),
+        (nnx.BatchNorm(4, rngs=nnx.Rngs(0)), "statistics"),
+    ]:
         with pytest.raises(TypeError, match=f"jragged.{mapper}: .*{problem}.*map_flat"):
             run(layer, X)
     for make in (lambda: nn.Dropout(0.5, deterministic=False), lambda: nn.BatchNorm(use_running_average=False)):
@@ -181,13 +184,22 @@ def test_a_shared_key_for_a_pure_dropout(eqx):
     assert_close(items(found), np.concatenate([layer(row, key=KEY) for row in ROWS]))
     assert_close(items(jrg.map_flat(lambda x: layer(x, key=KEY), X)), layer(ITEMS, key=KEY))
     # One mask for all is what dropout on the weights means.
-    assert_close(items(jrg.map_elements(lambda x: x * layer(jnp.ones(4), key=KEY), X)), ITEMS * layer(jnp.ones(4), key=KEY))
+    assert_close(
+        items(jrg.map_elements(lambda x: x * layer(jnp.ones(4), key=KEY), X)), ITEMS * layer(jnp.ones(4), key=KEY)
+    )
 
 
 def test_equinox_batch_norm(eqx):
     layer, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(4, axis_name="items", mode="batch")
     run = jax.vmap(layer, (0, None), (0, None), axis_name="items")
-    found, after = jrg.map_flat(lambda x: run(x, state), X)
+    with pytest.raises(NotImplementedError, match=r"at .*test_layer_state.*given x.T\[None\]"):
+        jrg.map_flat(lambda x: run(x, state), X)
+
+    def normalised(x):
+        y, after = run(x.T[None], state)
+        return y[0].T, after
+
+    found, after = jrg.map_flat(normalised, X)
     expected, expected_state = run(ITEMS, state)
     assert_close((items(found), jax.tree.leaves(after)), (expected, jax.tree.leaves(expected_state)))
 

@@ -17,6 +17,7 @@ from jax import Array, lax
 from jragged._core import dtypes
 from jragged._kernels import slots
 from jragged._kernels.attention import is_kept
+from jragged._kernels.kernel import jvp_of
 from jragged._kernels.pairs import Band, Tile, reduce_pairs
 
 
@@ -66,6 +67,10 @@ class _Rule(NamedTuple):
     has_noise: bool
     score_mod: Callable[..., Array] | None
 
+    def split(self, rest: Sequence[Array]) -> tuple[Sequence[Array], Sequence[Array]]:
+        """The last operands, as the noise, if there is any, and the constants of `score_mod`."""
+        return rest[: self.has_noise], rest[self.has_noise :]
+
     def shift(self, queries: Tile, keys: Tile) -> Array | int:
         """The position of the row's first query."""
         return keys.length - queries.length if self.from_end else 0
@@ -79,8 +84,10 @@ class _Rule(NamedTuple):
             flags &= ahead <= self.after
         return flags[None, None]
 
-    def scores(self, queries: Tile, keys: Tile, constants: Sequence[Array]) -> Array:
-        scores = _dots(queries.arrays[0], keys.arrays[0]) * self.scale
+    def logits(self, queries: Tile, keys: Tile) -> Array:
+        return _dots(queries.arrays[0], keys.arrays[0]) * self.scale
+
+    def modified(self, queries: Tile, keys: Tile, scores: Array, *constants: Array) -> Array:
         if self.score_mod is None:
             return scores
         modify = functools.partial(self.score_mod, *constants)
@@ -92,9 +99,9 @@ class _Rule(NamedTuple):
         found = modify(by_head, queries.row, slots.iota(len(by_head)), first + self.shift(queries, keys), second)
         return found.astype(scores.dtype).reshape(scores.shape)
 
-    def weights(self, queries: Tile, keys: Tile, constants: Sequence[Array] = ()) -> Array:
+    def weights(self, queries: Tile, keys: Tile, scores: Array) -> Array:
         """`exp(scores - shift)`, where the shift is the queries' second array."""
-        gap = self.scores(queries, keys, constants) - _across_keys(queries.arrays[1])
+        gap = scores - _across_keys(queries.arrays[1])
         return jnp.exp(jnp.where(self.visible(queries, keys), gap, -jnp.inf))
 
     def dropped(self, pairs: Array, queries: Tile, keys: Tile) -> Array:
@@ -117,8 +124,7 @@ class _Rule(NamedTuple):
 
 def attention(q: Array, k: Array, v: Array, q_offsets: Array, k_offsets: Array, *rest: Array, **params: Any) -> Any:
     rule, grouped, groups = _Rule(**params), _grouped(q, k.shape[1]), k.shape[1]
-    index, rest = rest[: rule.has_index], rest[rule.has_index :]
-    noise, constants = [_grouped(array, groups) for array in rest[: rule.has_noise]], rest[rule.has_noise :]
+    index, (noise, constants) = rest[: rule.has_index], rule.split(rest[rule.has_index :])
 
     def sweep(function: Callable[..., list[Array]], left: list[Array], right: list[Array], op: str) -> list[Array]:
         if not index:
@@ -131,57 +137,74 @@ def attention(q: Array, k: Array, v: Array, q_offsets: Array, k_offsets: Array, 
         return rule.for_each_query(looking_up, left, q_offsets, index, k_offsets, [*right, *constants], op=op)
 
     def largest(queries: Tile, keys: Tile, *constants: Array) -> list[Array]:
-        scores = jnp.where(rule.visible(queries, keys), rule.scores(queries, keys, constants), -jnp.inf)
-        return [_per_query(scores.max(-1))]
+        scores = rule.modified(queries, keys, rule.logits(queries, keys), *constants)
+        return [_per_query(jnp.where(rule.visible(queries, keys), scores, -jnp.inf).max(-1))]
 
     def sums(queries: Tile, keys: Tile, *constants: Array) -> list[Array]:
-        weights = rule.weights(queries, keys, constants)
+        weights = rule.weights(queries, keys, rule.modified(queries, keys, rule.logits(queries, keys), *constants))
         return [_over_keys(rule.dropped(weights, queries, keys), keys, keys.arrays[1]), _per_query(weights.sum(-1))]
 
     [peak] = sweep(largest, [grouped], [k], "max")
     peak = jnp.where(peak == -jnp.inf, 0, peak)
-    mixed, total = sweep(sums, [grouped, peak, *noise], [k, v], "sum")
+    mixed, total = sweep(sums, [grouped, peak, *(_grouped(array, groups) for array in noise)], [k, v], "sum")
     total = jnp.where(total == 0, 1, total)
     result = (mixed / total[..., None]).reshape(*q.shape[:2], v.shape[2])
     return result.astype(q.dtype), (peak + jnp.log(total)).reshape(q.shape[:2])
 
 
-def slope(dq: Array, dk: Array, dv: Array, *known: Array, **params: Any) -> Any:
-    rule, (q, k, v, result, log_total, q_offsets, k_offsets, *noise) = _Rule(**params), known
+def slope(dq: Array, dk: Array, dv: Array, *others: Array, moving: tuple[int, ...], **params: Any) -> Any:
+    rule, d_constants = _Rule(**params), others[: len(moving)]
+    q, k, v, result, log_total, q_offsets, k_offsets, *rest = others[len(moving) :]
+    noise, constants = rule.split(rest)
 
-    def sums(queries: Tile, keys: Tile) -> list[Array]:
+    def sums(queries: Tile, keys: Tile, *shared: Array) -> list[Array]:
         (q, _, dq, *_), (k, v, dk, dv) = queries.arrays, keys.arrays
-        weights = rule.weights(queries, keys)
-        slopes = weights * ((_dots(dq, k) + _dots(q, dk)) * rule.scale)
+        given = dict(zip(moving, shared[len(constants) :], strict=True))
+        scores, d_scores = jvp_of(
+            functools.partial(rule.modified, queries, keys),
+            [rule.logits(queries, keys), *shared[: len(constants)]],
+            [(_dots(dq, k) + _dots(q, dk)) * rule.scale, *map(given.get, range(-len(constants), 0))],
+        )
+        weights = rule.weights(queries, keys, scores)
+        slopes = weights * jnp.where(rule.visible(queries, keys), d_scores, 0)
         mixed = [_over_keys(rule.dropped(a, queries, keys), keys, b) for a, b in ((slopes, v), (weights, dv))]
         return [mixed[0] + mixed[1], _per_query(slopes.sum(-1))]
 
     left = [_grouped(array, k.shape[1]) for array in (q, log_total, dq, *noise)]
-    mixed, total = rule.for_each_query(sums, left, q_offsets, [k, v, dk, dv], k_offsets)
+    mixed, total = rule.for_each_query(sums, left, q_offsets, [k, v, dk, dv], k_offsets, [*constants, *d_constants])
     total = total.reshape(log_total.shape)
     d_result = mixed.reshape(result.shape) - total[..., None] * result.astype(total.dtype)
     return d_result.astype(result.dtype), total
 
 
-def backward(d_result: Array, d_log_total: Array, *known: Array, **params: Any) -> Any:
-    rule, (q, k, v, result, log_total, q_offsets, k_offsets, *noise) = _Rule(**params), known
+def backward(d_result: Array, d_log_total: Array, *known: Array, moving: tuple[int, ...], **params: Any) -> Any:
+    rule, (q, k, v, result, log_total, q_offsets, k_offsets, *rest) = _Rule(**params), known
+    noise, constants = rule.split(rest)
     # What all the weights of one query have in common in their cotangents.
     common = d_log_total - (d_result.astype(log_total.dtype) * result.astype(log_total.dtype)).sum(-1)
 
-    def d_dots(queries: Tile, keys: Tile, weights: Array) -> Array:
+    def pulled(queries: Tile, keys: Tile, constants: Sequence[Array]) -> tuple[Array, Array, list[Array]]:
+        """The weights, the cotangents of the products of q and k, and those of the moving constants."""
         (_, _, d_result, common, *_), (_, v) = queries.arrays, keys.arrays
-        d_logits = weights * (rule.dropped(_dots(d_result, v), queries, keys) + _across_keys(common))
-        return jnp.where(rule.visible(queries, keys), d_logits * rule.scale, 0)
+        visible = rule.visible(queries, keys)
+        scores, pull = jax.vjp(functools.partial(rule.modified, queries, keys), rule.logits(queries, keys), *constants)
+        weights = rule.weights(queries, keys, scores)
+        d_scores = weights * (rule.dropped(_dots(d_result, v), queries, keys) + _across_keys(common))
+        found = pull(jnp.where(visible, d_scores, 0))
+        totals = [found[i].astype(dtypes.accumulator(found[i].dtype)) for i in moving]
+        return weights, jnp.where(visible, found[0] * rule.scale, 0), totals
 
-    def to_queries(queries: Tile, keys: Tile) -> list[Array]:
-        return [_over_keys(d_dots(queries, keys, rule.weights(queries, keys)), keys, keys.arrays[0])]
+    def to_queries(queries: Tile, keys: Tile, *constants: Array) -> list[Array]:
+        _, d_dots, totals = pulled(queries, keys, constants)
+        return [_over_keys(d_dots, keys, keys.arrays[0]), *totals]
 
-    def to_keys(keys: Tile, queries: Tile) -> list[Array]:
-        weights = rule.weights(queries, keys)
-        dk = _over_queries(d_dots(queries, keys, weights), queries, queries.arrays[0])
+    def to_keys(keys: Tile, queries: Tile, *constants: Array) -> list[Array]:
+        weights, d_dots, _ = pulled(queries, keys, constants)
+        dk = _over_queries(d_dots, queries, queries.arrays[0])
         return [dk, _over_queries(rule.dropped(weights, queries, keys), queries, queries.arrays[2])]
 
     left = [_grouped(array, k.shape[1]) for array in (q, log_total, d_result, common, *noise)]
-    [dq] = rule.for_each_query(to_queries, left, q_offsets, [k, v], k_offsets)
-    dk, dv = rule.for_each_key(to_keys, [k, v], k_offsets, left, q_offsets)
-    return dq.reshape(q.shape).astype(q.dtype), dk.astype(k.dtype), dv.astype(v.dtype)
+    dq, *totals = rule.for_each_query(to_queries, left, q_offsets, [k, v], k_offsets, constants, totals=len(moving))
+    dk, dv = rule.for_each_key(to_keys, [k, v], k_offsets, left, q_offsets, constants)
+    found, primals = [dq.reshape(q.shape), dk, dv, *totals], [q, k, v, *(constants[i] for i in moving)]
+    return [cotangent.astype(x.dtype) for cotangent, x in zip(found, primals, strict=True)]
