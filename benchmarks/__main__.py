@@ -22,7 +22,10 @@ import jax
 from benchmarks import machine, pages, report, summary
 from benchmarks.harness import ROUNDS, measure
 
-GROUPS = ("ops", "gradients", "jobs", "layers", "row_functions", "minilm", "files", "latency", "scaling")
+GROUPS = (
+    *("ops", "gradients", "jobs", "layers", "row_functions", "sequences"),
+    *("minilm", "language_model", "files", "latency", "scaling"),
+)
 
 
 def _run(group: str, arguments: argparse.Namespace) -> dict[str, Any] | None:

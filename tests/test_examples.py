@@ -80,3 +80,95 @@ def test_sentence_embeddings_match_the_onnx_export():
         feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         mean = session.run(None, feed)[0][0].mean(0)
         np.testing.assert_allclose(vector, mean / np.linalg.norm(mean), rtol=0, atol=1e-4)
+
+
+def test_recommender_steps_as_pytorch_does():
+    recommender, torch = example("recommender", "tqdm"), pytest.importorskip("torch")
+    users, params = recommender.make_users(12, 3000), recommender.initial(jax.random.key(0), 3000)
+    theirs = {name: torch.tensor(np.asarray(array), requires_grad=True) for name, array in params.items()}
+    optimizer = torch.optim.Adagrad(theirs.values(), recommender.RATE, initial_accumulator_value=1e-4)
+    squares, table, bias = jax.tree.map(lambda x: 0 * x + 1e-4, params), theirs["table"], theirs["bias"]
+
+    def their_loss(tags, history, slate, seconds):
+        profile = table[tags].sum(0) / max(len(tags), 1)
+        q, k, v = (
+            x.reshape(-1, recommender.HEADS, recommender.DIM // recommender.HEADS).transpose(0, 1)
+            for x in (profile + theirs["query"], table[history] @ theirs["keys"], table[history])
+        )
+        ages = torch.log1p(torch.tensor(seconds)).long().clamp(max=recommender.AGES - 1)
+        interest = torch.nn.functional.scaled_dot_product_attention(q, k, v, bias[:, None, ages]).ravel()
+        return -torch.log_softmax(table[slate] @ (profile + interest), 0)[0]
+
+    [(batch, _)] = jrg.batches(users, 16, filler="empty")
+    rows = list(zip(*(users[name].tolist() for name in (*recommender.IDS, "seconds")), strict=True))
+    for _ in range(3):
+        error, (params, squares, value) = recommender.step(params, squares, batch)
+        error.throw()
+        optimizer.zero_grad()
+        (expected := torch.stack([their_loss(*row) for row in rows]).mean()).backward()
+        optimizer.step()
+        assert float(value) == pytest.approx(expected.item(), 1e-4)
+    for name, array in params.items():
+        np.testing.assert_allclose(array, theirs[name].detach(), atol=1e-4)
+
+    def temporary_bytes(items):
+        shapes = jax.eval_shape(lambda: recommender.initial(jax.random.key(0), items))
+        return recommender.step.lower(shapes, shapes, batch).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(10**7) == temporary_bytes(10**6) < 10**7  # A million rows take 128 MB.
+
+
+@pytest.mark.slow
+def test_recommender_learns(capsys):
+    example("recommender", "tqdm").main(["--items", "5000"])
+    assert float(re.search(r"first for ([\d.]+)%", capsys.readouterr().out)[1]) > 60  # Chance is 11.
+
+
+def language_model():
+    lm = example("language_model", "flax.nnx", "optax", "huggingface_hub", "safetensors", "tokenizers", "tqdm")
+    try:
+        for name in ("model.safetensors", "tokenizer.json", "config.json"):
+            lm.hf_hub_download(lm.MODEL, name)
+    except Exception as error:
+        pytest.skip(f"distilgpt2 cannot be downloaded from Hugging Face: {error}")
+    return lm
+
+
+@pytest.mark.slow
+def test_language_model_matches_transformers():
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    lm = language_model()
+    theirs, model = transformers.GPT2LMHeadModel.from_pretrained(lm.MODEL).eval(), lm.load_model()
+    texts = [*lm.PROMPTS, "It", "The people of the United States " * 4, "Ünïcödé, 漢字 and"]
+    prompts, counts = transformers.AutoTokenizer.from_pretrained(lm.MODEL)(texts)["input_ids"], [9, 3, 12, 1, 7, 5]
+
+    hidden = jax.jit(lm.hidden_states)(model, jrg.asarray(prompts, capacity=64))
+    for prompt, row in zip(prompts, hidden, strict=True):
+        expected = theirs(torch.tensor([prompt])).logits[0].detach()
+        np.testing.assert_allclose(model.logits(row), expected, rtol=0, atol=1e-3)
+
+    found = lm.generate(model, prompts, counts, jax.random.key(0), top_p=0, nrows=2)
+    for prompt, count, tokens in zip(prompts, counts, found, strict=True):
+        expected = theirs.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False, pad_token_id=lm.END)
+        assert tokens == expected[0, len(prompt) :].tolist()
+
+
+@pytest.mark.slow
+def test_language_model_learns_and_decodes_with_one_compilation(capsys, monkeypatch, tmp_path):
+    lm, traces, path = language_model(), [], tmp_path / "text"
+    decode = lm._decode
+    monkeypatch.setattr(lm, "_decode", lambda *operands, top_p: traces.append(top_p) or decode(*operands, top_p=top_p))
+    path.write_text("A ragged array has rows.\n\nIts rows differ in length, as sentences do.", encoding="utf-8")
+    lm.main(
+        [str(path), "--steps", "4", "--capacity", "32", "--tokens", "4", *(f"--prompt={'so ' * n}" for n in range(18))]
+    )
+    first, last = map(float, re.search(r"from ([\d.]+) to ([\d.]+)", capsys.readouterr().out).groups())
+    assert last < first - 0.3
+    assert traces == [0.9]
+
+
+def test_top_p_draws_from_the_likeliest_tokens():
+    lm = example("language_model", "flax.nnx", "optax", "huggingface_hub", "safetensors", "tokenizers", "tqdm")
+    logits = np.log(np.tile(np.float32([0.1, 0.5, 0.15, 0.25]), (3000, 1)))
+    drawn = jax.jit(lm.sample, static_argnums=2)(jax.random.split(jax.random.key(0), 3000), logits, 0.7)
+    np.testing.assert_allclose(np.bincount(drawn, minlength=4) / 3000, [0, 2 / 3, 0, 1 / 3], atol=0.03)

@@ -1,8 +1,11 @@
 """`lax.scan` along the row.
 
-Whole rows are dealt out, in order, to lanes that advance together, and a lane's carry restarts at each row. With `k`
-lanes the loop has `2 * capacity / k` steps, which is enough if no row is longer than half of that. So the work is at
-most twice the capacity for any lengths, and every loop has a static length and so a reverse derivative.
+The buffer is cut into equal lanes that advance together, and a lane's carry restarts at each row. So the work is the
+capacity for any lengths, and every loop has a static length and so a reverse derivative.
+
+A row that a cut divides is rotated, as in McNaughton's wrap-around rule: its first items open the later lane, and its
+last items close the earlier one. If no row is longer than a lane, one part ends before the other begins. In between,
+the row's carry is parked.
 
 `max_length` says how many lanes fit. Without it, the program holds a few loops and runs the widest that fits. A GPU
 waits for the host once to choose, where a loop that followed the longest row would wait at every step.
@@ -36,60 +39,68 @@ class _Plan(NamedTuple):
     lanes: int
     steps: int
 
-    def bounds(self, offsets: Array, capacity: int) -> Array:
-        """Lane `i` takes the slots from entry `i` to entry `i + 1`: the rows that begin in its share of the buffer."""
-        shares = K.iota(self.lanes + 1) * -(-capacity // self.lanes)
-        return offsets[jnp.minimum(jnp.searchsorted(offsets, shares, method="scan_unrolled"), len(offsets) - 1)]
 
-
-def _bounded_plan(batch: Batch, longest: int, capacity: int) -> _Plan:
-    lanes = max(min(capacity // max(longest, 1), batch.nrows), 1)
-    return _Plan(lanes, min(-(-capacity // lanes) + max(longest, 1), capacity))
+def _plan(lanes: int, capacity: int) -> _Plan:
+    return _Plan(max(lanes, 1), -(-capacity // max(lanes, 1)))
 
 
 def _plans(widest: int, capacity: int) -> list[_Plan]:
     """The loops to choose from, widest first, each narrower by the same factor. The last fits any rows."""
     count = 2 if widest <= _LANES_ON_CPU else 3
     widths = [int(widest ** (i / count)) for i in range(count, 0, -1)]
-    return [*(_Plan(lanes, 2 * -(-capacity // lanes)) for lanes in widths if lanes > 2), _Plan(1, capacity)]
+    return [*(_plan(lanes, capacity) for lanes in widths if lanes > 2), _plan(1, capacity)]
 
 
 def _take(array: Array, index: Array, *, unique: bool = False) -> Array:
     return moved(lambda a: K.gather(a, index, unique=unique), array)
 
 
+def _choose(lanes: Array, these: Sequence[Array], others: Sequence[Array]) -> list[Array]:
+    return [jnp.where(K.column(lanes, other), this, other) for this, other in zip(these, others, strict=True)]
+
+
 def _run(plan: _Plan, step: Step, capacity: int, batch: Batch, offsets: Array, *operands: list[Value]) -> Any:
     """Each row's last carry, and each slot's outputs."""
     constants, start, xs = operands
-    reverse, bounds = step.params["reverse"], plan.bounds(offsets, capacity)
-    slot = bounds[None, :-1] + K.iota(plan.steps)[:, None]
-    slot = jnp.where(slot < bounds[None, 1:], slot, -1)
-    row = K.gather(K.row_ids(offsets, capacity) + 1, slot) - 1
-    first, last = (offsets[1:] - 1, offsets[:-1]) if reverse else (offsets[:-1], offsets[1:] - 1)
+    reverse, steps = step.params["reverse"], max(plan.steps, 1)
+    begins, counts = offsets[:-1], jnp.diff(offsets)
+    turns = jnp.maximum((offsets[1:] - 1) // steps * steps - begins, 0)  # How many of a row's slots lie before a cut.
+
+    def rotated(row: Array, position: Array, sign: int) -> Array:
+        """The slot that is read at a position of the lanes laid end to end, or with sign 1 the reverse. -1 is none."""
+        begin, count, turn = (K.gather(array, row) for array in (begins, counts, turns))
+        return jnp.where(row >= 0, begin + (position - begin + sign * turn) % jnp.maximum(count, 1), -1)
+
+    rows = K.keep_live(K.row_ids(offsets, capacity), offsets[-1], -1)
+    position = K.iota(plan.lanes)[None] * plan.steps + K.iota(plan.steps)[:, None]
+    row = K.gather(rows + 1, jnp.where(position < offsets[-1], position, -1)) - 1
+    slot, is_cut = rotated(row, position, -1), K.gather(turns, row) > 0
+    first, last = (offsets[1:] - 1, begins) if reverse else (begins, offsets[1:] - 1)
     restarts = (slot == K.gather(first, row)) | (slot < 0)
+    resumes, parks = (is_cut & (position == K.gather(end, row)) for end in (first, last))
     live = slot >= 0 if batch.active is None else K.gather(batch.active, row)
     # Everything is gathered before the loop: a gather inside would have a gradient as large as its table in each step.
     per_row = jax.tree.map(lambda array: _take(array, row), (batch.lengths, [x for x in constants + start if x.mapped]))
     items = jax.tree.map(lambda array: _take(array, slot, unique=True), xs)
 
-    def advance(carry: list[Array], now: Any) -> tuple[list[Array], list[Array]]:
-        restarts, live, (lengths, mapped), items = now
+    def advance(carries: tuple[list[Array], list[Array]], now: Any) -> tuple[Any, list[Array]]:
+        (carry, parked), ((restarts, resumes, parks), live, (lengths, mapped), items) = carries, now
         lanes = dataclasses.replace(batch, lengths=lengths, offsets={}, kept=live, chosen=None, nrows=plan.lanes)
         supply = iter(mapped)
         own, fresh = ([next(supply) if x.mapped else x for x in group] for group in (constants, start))
-        state = [
-            Value(jnp.where(K.column(restarts, old), stored(lanes, new).data, old), new.shape, True)
-            for old, new in zip(carry, fresh, strict=True)
-        ]
+        carry = _choose(resumes, [jnp.roll(array, 1 if reverse else -1, 0) for array in parked], carry)
+        carry = _choose(restarts, [stored(lanes, x).data for x in fresh], carry)
+        state = [Value(array, x.shape, True) for array, x in zip(carry, fresh, strict=True)]
         found = [stored(lanes, x).data for x in interpret(lanes, step.params["jaxpr"], [*own, *state, *items])]
-        return found[: len(carry)], found
+        return (found[: len(carry)], _choose(parks, found[: len(carry)], parked)), found
 
     blank = varying([jnp.zeros((plan.lanes, *sizes.unit(x.shape)), x.dtype) for x in start], offsets)
-    _, found = lax.scan(advance, blank, (restarts, live, per_row, items), reverse=reverse, unroll=step.params["unroll"])
+    schedule = (restarts, resumes, parks), live, per_row, items
+    _, found = lax.scan(advance, (blank, blank), schedule, reverse=reverse, unroll=step.params["unroll"])
     found = [array.reshape(plan.steps * plan.lanes, *array.shape[2:]) for array in found]
-    lane = K.expand(K.iota(plan.lanes), bounds, capacity)
-    place = K.keep_live(K.positions(bounds, capacity) * plan.lanes + lane, offsets[-1], -1)
-    ends = K.keep(offsets[1:] > offsets[:-1], K.gather(place, last), -1)
+    lane, time = jnp.divmod(rotated(rows, K.iota(capacity), 1), steps)
+    place = jnp.where(rows >= 0, time * plan.lanes + lane, -1)
+    ends = K.keep(counts > 0, K.gather(place, last), -1)
     return [_take(array, ends if i < len(start) else place, unique=True) for i, array in enumerate(found)]
 
 
@@ -99,7 +110,7 @@ def _run_widest(widest: int, step: Step, capacity: int, batch: Batch, offsets: A
     loops = [functools.partial(_run, plan, step, capacity) for plan in plans]
     if len(plans) == 1:
         return loops[0](batch, offsets, *operands)
-    fits = [jnp.diff(plan.bounds(offsets, capacity)).max() <= plan.steps for plan in plans]
+    fits = [jnp.diff(offsets).max() <= plan.steps for plan in plans]
     # Without remat the gradient would allocate the saved values of every loop, and not just of the one that runs.
     return lax.switch(jnp.argmax(jnp.stack(fits)), [jax.checkpoint(loop) for loop in loops], batch, offsets, *operands)
 
@@ -116,7 +127,8 @@ def scan_along_rows(
     operands = varying((batch, slots.offsets, list(constants), list(start), items))
     widest = batch.nrows // _ROWS_IN_A_LANE
     if (longest := batch.longest(step.params["length"])) is not None:
-        found = _run(_bounded_plan(batch, longest, slots.capacity), step, slots.capacity, *operands)
+        plan = _plan(min(slots.capacity // max(longest, 1), batch.nrows), slots.capacity)
+        found = _run(plan, step, slots.capacity, *operands)
     elif widest <= _LANES_ON_CPU:
         found = _run_widest(widest, step, slots.capacity, *operands)
     else:

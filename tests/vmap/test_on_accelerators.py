@@ -81,8 +81,8 @@ def test_an_accelerator_gets_more_lanes_than_a_cpu(monkeypatch):
     mapped = jax.jit(jrg.vmap(lambda r: lax.scan(lambda c, a: (c / 2 + a, None), 0.0, r)[0]))
     x = jrg.from_lengths(jnp.ones(432), np.full(216, 2))
     assert_close(mapped(x), [1.5] * 216)
-    # The widest loop has 27 lanes, and so 32 steps.
-    assert ["tensor<32x27xf32>" in text_for(platform, mapped.trace(x)) for platform in ("cpu", "cuda")] == [False, True]
+    # The widest loop has 27 lanes, and so 16 steps.
+    assert ["tensor<16x27xf32>" in text_for(platform, mapped.trace(x)) for platform in ("cpu", "cuda")] == [False, True]
 
 
 def attend(r, first=None, second=None):
@@ -113,3 +113,13 @@ def test_precision_reaches_every_product(name):
 def test_an_algorithm_reaches_the_kernel():
     mapped = jrg.vmap(lambda r: jnp.matmul(r.T, r, precision="TF32_TF32_F32"))
     assert "lhs_precision_type = tf32" in text_for("cuda", jax.jit(mapped).trace(ragged((3, 1), 2)))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("lengths", [(4, 5, 5, 0, 3, 5, 1, 2), (1, 5, 5, 5, 5, 4), (5, 0, 5, 5)])
+def test_a_scan_hands_the_carry_of_a_divided_row_to_the_next_lane(lengths, reverse):
+    def scan(p, r):
+        last, each = lax.scan(lambda c, a: (jnp.tanh(c @ p["w"] + a), c * a), r.sum(0), r, reverse=reverse)
+        return each + last
+
+    check(Case(scan), lengths, eager=False, max_length=5)
