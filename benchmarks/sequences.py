@@ -1,4 +1,4 @@
-"""What sequence models need beyond plain attention: dropout, biases, a cache, a recurrence and budgeted batches."""
+"""What sequence models need beyond plain attention: dropout, biases, a cache, a recurrence, batches and sampling."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ def _in_place(step: Callable[..., Any], cache: Any, *operands: Any) -> Callable[
     operands = jax.device_put(operands)
 
     def call() -> Any:
-        cache, result = compiled(tree.unflatten(leaves), integers, *operands)
+        cache, result = compiled(jax.tree.unflatten(tree, leaves), integers, *operands)
         leaves[:] = [leaf for leaf in jax.tree.leaves(cache) if leaf.dtype == jnp.float32]
         return result
 
@@ -167,12 +167,25 @@ def _recurrence(backward: bool) -> Cell:
     return Cell("GRU" + ", and gradient" * backward, w.name, contenders, close_to(padded.prepare()(), 1e-3, 1e-5))
 
 
+def _neighbours() -> Cell:
+    rng, key = np.random.default_rng(0), jax.random.key(0)
+    large, seeds = over("", rng.poisson(10, 10**6)).x, rng.integers(10**4, size=256)
+
+    def sample(key: Array, graph: jrg.Ragged, seeds: Array) -> jrg.Ragged:
+        return jrg.random.choice(key, jrg.take(graph, seeds, axis=0, capacity=4096), 5, replace=False)
+
+    small = Contender("jragged on a hundredth of the graph", lambda: jitted(sample, key, large[: 10**4], seeds))
+    contenders = [Contender("jragged", lambda: jitted(sample, key, large, seeds), "ours"), small]
+    return Cell("sample neighbours", "256 seeds among 10 million edges", contenders, close_to(small.prepare()()), 0.5)
+
+
 def cells() -> Iterator[Cell]:
     for backward in (False, True):
         yield _dropout(backward)
         yield from (_biased(name, backward) for name in BIASES)
         yield _recurrence(backward)
     yield from (_cache(held, attends) for attends in (False, True) for held in (10, 100, 1000))
+    yield _neighbours()
 
 
 def _seconds_to_compile(function: Callable[..., Any], *operands: Any) -> float:

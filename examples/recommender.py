@@ -43,7 +43,7 @@ def make_users(count: int, items: int, seed: int = 0) -> Users:
         session = np.repeat(np.arange(len(topics)), rng.poisson(6, len(topics)))
         users["tags"].append(rng.permutation(topics)[: rng.integers(4)])
         users["history"].append(catalogue[topics[session], rng.integers(catalogue.shape[1], size=len(session))])
-        users["seconds"].append(np.float32(session * 86400 + rng.exponential(300, len(session))))
+        users["seconds"].append((session * 86400 + rng.exponential(300, len(session))).astype(np.float32))
         users["slate"].append(
             np.append(rng.choice(catalogue[topics[0]]), rng.choice(catalogue.ravel(), rng.integers(4, 16)))
         )

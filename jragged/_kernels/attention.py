@@ -67,7 +67,7 @@ def attention(
         from_end: The last query has the position of the last key. Otherwise the first has that of the first.
         max_length: A bound on the rows of both sides, which the caller has checked.
         index: As long as `k`. The keys and values are then `k[index]` and `v[index]`.
-        noise: `uint32[capacity, heads, 3]`, from which `is_kept` tells the weights that are not dropped.
+        noise: `uint32[capacity, heads, 3]`, from which `dropout` tells the weights that are dropped.
         score_mod: A hashable `function(*constants, score, row, head, query_position, key_position)` on scalars.
         constants: Its first arguments.
     """
@@ -81,8 +81,8 @@ def attention(
     return _attention.bind(*operands, **flags, **params)[0]
 
 
-def is_kept(noise: Array, position: Array) -> Array:
-    """Whether dropout keeps the weight of the key at `position`. `noise` ends in two random words and a threshold.
+def dropout(pairs: Array, noise: Array, position: Array) -> Array:
+    """`pairs`, dropped or scaled up, for the keys at `position`. `noise` ends in two random words and a threshold.
 
     The words come from Threefry, once for each query and head. Running it for each key too would cost as much as the
     attention, so the keys take two rounds of a multiplying hash. `attention.h` does the same.
@@ -90,7 +90,8 @@ def is_kept(noise: Array, position: Array) -> Array:
     bits = noise[..., 0] + position.astype(np.uint32) * np.uint32(0x9E3779B9)
     bits = (bits ^ (bits >> 16)) * np.uint32(0x21F0AAAD) + noise[..., 1]
     bits = (bits ^ (bits >> 15)) * np.uint32(0x735A2D97)
-    return bits >> (32 - NOISE_BITS) >= noise[..., 2]
+    gain = 2.0**NOISE_BITS / jnp.maximum(2.0**NOISE_BITS - noise[..., 2].astype(pairs.dtype), 1)
+    return jnp.where(bits >> (32 - NOISE_BITS) >= noise[..., 2], pairs * gain, 0)
 
 
 @_attention.defjvp

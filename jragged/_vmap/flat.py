@@ -148,9 +148,9 @@ class _Flat(layers.Stateful):
     def route(self, bind: Callable[..., Any], operands: Sequence[Any], *, can_repeat: bool) -> Any:
         with set_current_trace(self.caller):
             traced, shapes = jax.make_jaxpr(lambda: bind(*operands), return_shape=True)()
-            jaxpr, structure = traced.jaxpr, jax.tree.structure(shapes)
+            jaxpr, rebuild = traced.jaxpr, functools.partial(jax.tree.unflatten, jax.tree.structure(shapes))
             if not any(map(uses_length, jaxpr.eqns)) and all(map(self.is_callers, traced.consts)):
-                return bind(*operands) if can_repeat else structure.unflatten(jax.core.eval_jaxpr(jaxpr, traced.consts))
+                return bind(*operands) if can_repeat else rebuild(jax.core.eval_jaxpr(jaxpr, traced.consts))
             self._require_apart(jaxpr)
             values = [x.value if isinstance(x, _Items) else Value(x, jnp.shape(x)) for x in traced.consts]
             try:
@@ -159,7 +159,7 @@ class _Flat(layers.Stateful):
                 error.line = self._line()
                 raise
         pairs = zip(found, traced.out_avals, strict=True)
-        return structure.unflatten(_Items(self, aval, x) if isinstance(x, Value) else x for x, aval in pairs)
+        return rebuild(_Items(self, aval, x) if isinstance(x, Value) else x for x, aval in pairs)
 
 
 def _results(tree: Any, total: Any, rows: Ragged, batch: Batch) -> Any:

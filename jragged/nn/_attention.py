@@ -37,7 +37,7 @@ class _Shared(NamedTuple):
     factor: Array | None
     dropout_rate: Any
     constants: list[Array]
-    index: Array | None
+    slots: Array | None
 
 
 def _require_shapes(op: str, q: Ragged, k: Ragged, v: Ragged) -> None:
@@ -56,10 +56,10 @@ def _require_shapes(op: str, q: Ragged, k: Ragged, v: Ragged) -> None:
         )
 
 
-def _noise(draws: Draws, q: Ragged, rate: Array) -> Array:
+def _noise(draws: Draws, q: Ragged, rate: Any) -> Array:
     """For each query and head, two random words and the threshold below which a weight is dropped."""
     words = draws.words(levels(q), q.flat_values.shape[:2])
-    threshold = jnp.round(jnp.clip(rate, 0, 1) * 2**K.NOISE_BITS).astype(jnp.uint32)
+    threshold = jnp.round(jnp.clip(jnp.asarray(rate, jnp.float32), 0, 1) * 2**K.NOISE_BITS).astype(jnp.uint32)
     return jnp.stack([*words, jnp.broadcast_to(threshold, words[0].shape)], axis=-1)
 
 
@@ -77,17 +77,10 @@ def _member(op: str, options: _Options, shared: _Shared, q: Ragged, k: Ragged, v
     if options.max_length is not None:
         longest = jnp.maximum(K.longest(query_offsets), K.longest(key_offsets))
         query_offsets += require_room(op, longest, options.max_length, "the longest row has", "max_length")
-
-    def attended(noise: Array | None) -> Array:
-        arrays = queries, keys.astype(dtype), values.astype(dtype), query_offsets, key_offsets
-        return K.attention(*arrays, index=shared.index, noise=noise, constants=shared.constants, **options._asdict())
-
-    if words is None:
-        return nest([*outer, q.offsets], attended(None))
-    rate = jnp.asarray(shared.dropout_rate, jnp.float32)
-    kept = attended(_noise(Draws(op, words), nest(outer, q), rate))
-    scaled = kept.astype(dtypes.accumulator(dtype)) / jnp.where(rate < 1, 1 - rate, 1)
-    return nest([*outer, q.offsets], scaled.astype(dtype))
+    noise = None if words is None else _noise(Draws(op, words), nest(outer, q), shared.dropout_rate)
+    arrays = queries, keys.astype(dtype), values.astype(dtype), query_offsets, key_offsets
+    mixed = K.attention(*arrays, index=shared.slots, noise=noise, constants=shared.constants, **options._asdict())
+    return nest([*outer, q.offsets], mixed)
 
 
 @compiled
@@ -142,7 +135,7 @@ def attend(
         factor, scale = scale, 1.0
     if not _has_dropout(op, dropout_rate, key):
         dropout_rate = key = None
-    traced, constants = None, []
+    traced, constants = None, list[Array]()
     if score_mod is not None:
         dtype = dtypes.inexact(jnp.result_type(*(numbers(op, x) for x in (q, k, v))))
         traced, constants = _scores.trace(op, score_mod, dtypes.accumulator(dtype))

@@ -120,8 +120,8 @@ class KVCache:
             placement.require_whole_rows(op, device, 0)
         # Each leaf is an array of its own, since one that appeared twice could not be donated.
         keys, values = (jnp.zeros(shape, dtype, device=device) for _ in range(2))
-        slots = wrap(*(jnp.zeros(size, jnp.int32, device=device) for size in (shape[0], nrows + 1)))
-        return cls(keys, values, slots, jnp.arange(shape[0], dtype=jnp.int32, device=device))
+        slots, offsets = (jnp.zeros(size, jnp.int32, device=device) for size in (shape[0], nrows + 1))
+        return cls(keys, values, wrap(slots, offsets), jnp.arange(shape[0], dtype=jnp.int32, device=device))
 
     @property
     def lengths(self) -> Array:
@@ -170,7 +170,8 @@ class KVCache:
         op = "nn.KVCache.attend"
         slots = self._rows(op)
         k, v = (wrap(pool, slots.offsets) for pool in (self._keys, self._values))
-        return attend(op, q, k, v, slots.values, **({"is_causal": True, "align": "end"} | options))
+        options = {"is_causal": True, "align": "end", **options}
+        return attend(op, q, k, v, slots.values, **options)
 
     def take(self, rows: ArrayLike, /) -> KVCache:
         """The cache whose row `i` is this one's row `rows[i]`, as beam search needs. No key or value moves.

@@ -135,3 +135,15 @@ def test_it_follows_its_device_and_pickles(cpus):
 def test_bad_calls(call, error, text):
     with pytest.raises(error, match=text):
         call(KVCache.empty(NROWS, CAPACITY, *ITEM), tokens(0, [3, 0, 4]))
+
+
+@pytest.mark.parametrize(("dtype", "window"), [(jnp.float32, None), (jnp.float32, 70), (jnp.bfloat16, None)])
+def test_one_new_token_after_rows_of_any_length(kernels, dtype, window):
+    lengths = np.array([1, 17, 64, 65, 9000])
+    k, v = (jrg.from_lengths(normal(i, (lengths.sum(), *ITEM), lengths.sum()), lengths).astype(dtype) for i in (0, 1))
+    q = tokens(2, [1] * 5, (6, 4)).astype(dtype)
+    found = KVCache.empty(5, 9200, *ITEM, dtype=dtype).append(k, v).attend(q, local_window_size=window)
+    seen = slice(None if window is None else -window - 1, None)
+    for result, *operands in zip(*(rows(x.astype(float)) for x in (found, q, k, v)), strict=True):
+        expected = causal(*(x[seen].astype(np.float64) for x in operands))
+        np.testing.assert_allclose(result, expected, atol=2e-2 if dtype == jnp.bfloat16 else 1e-5)

@@ -52,12 +52,28 @@ struct Attention {
     return {to, size, 1};
   }
 
+  // All the heads of one key or value.
+  const float* Item(const Array& pool, const Floats& whole, int64_t key, Buffer<float>& room) const {
+    if (!index) return whole[key];
+    auto slot = [&](int64_t j) { return Clamp(index[Least<int64_t>(j, k_offsets[rows] - 1)], 0, pool.rows - 1); };
+    const int64_t bytes = ItemBytes(pool);
+    for (int64_t line = 0, at = slot(key + 4) * bytes; line < bytes; line += 64) Fetch(pool.data + at + line);
+    if (pool.type == Type::kF32) return Elements<float>(pool) + slot(key) * pool.width;
+    float* to = room.Reserve(pool.width + 1);
+    ReadAs<float>(pool, slot(key) * pool.width, pool.width, to);
+    return to;
+  }
+
+  // The position among its row's keys that a query is level with.
+  int64_t Position(int64_t row, int64_t query) const {
+    return from_end ? query - q_offsets[row + 1] + k_offsets[row + 1] - k_offsets[row] : query - q_offsets[row];
+  }
+
   // Calls f(first key, keys, k, v) on each tile of keys that the queries can see, after filling `logits` for it.
   template <class F>
   void ForTiles(const Queries& qs, float* logits, F f) const {
     const int64_t start = k_offsets[qs.row], length = k_offsets[qs.row + 1] - start;
-    const int64_t position = from_end ? qs.first - q_offsets[qs.row + 1] + length : qs.first - q_offsets[qs.row];
-    const int64_t end = Least(length, position + qs.count + after);
+    const int64_t position = Position(qs.row, qs.first), end = Least(length, position + qs.count + after);
     Buffer<float> k_room, v_room;
     for (int64_t at = Most<int64_t>(0, position - before); at < end; at += kKeys) {
       const int64_t keys = Least<int64_t>(kKeys, end - at);
@@ -89,7 +105,7 @@ struct Attention {
   const Floats q, k, v;
 };
 
-// Which weights of a run of queries dropout keeps, by the hash of `is_kept` in attention.py.
+// Which weights of a run of queries dropout keeps, by the hash of `dropout` in attention.py.
 class Dropout {
  public:
   Dropout(const Attention& a, const Attention::Queries& qs) : is_on_(a.noise), start_(a.k_offsets[qs.row]) {
@@ -97,22 +113,24 @@ class Dropout {
     for (int64_t i = 0; i < kQueries; ++i) {
       const uint32_t* own = a.noise + ((qs.first + Least(i, qs.count - 1)) * a.heads + qs.head) * 3;
       for (int word = 0; word < 3; ++word) words_[word][i] = own[word];
+      gains_[i] = 0x1p24f / Most(0x1p24f - own[2], 1.f);
     }
   }
 
-  // `pairs`, which are those of one key with the queries from `i` on, with zeros where the weight is dropped.
+  // `pairs`, which are those of one key with the queries from `i` on, after dropout.
   Vec<float> operator()(Vec<float> pairs, int64_t key, int64_t i) const {
     if (!is_on_) return pairs;
     Vec<uint32_t> bits = Load(words_[0] + i) + uint32_t(key - start_) * 0x9E3779B9u;
     bits = (bits ^ bits >> 16) * 0x21F0AAADu + Load(words_[1] + i);
     bits = (bits ^ bits >> 15) * 0x735A2D97u;
-    return Vec<int32_t>(bits >> 8) >= Vec<int32_t>(Load(words_[2] + i)) ? pairs : Vec<float>{};
+    return Vec<int32_t>(bits >> 8) >= Vec<int32_t>(Load(words_[2] + i)) ? pairs * Load(gains_ + i) : Vec<float>{};
   }
 
  private:
   const bool is_on_;
   const int64_t start_;
   alignas(64) uint32_t words_[3][kQueries];
+  alignas(64) float gains_[kQueries];
 };
 
 void AttendRun(const Attention& a, const Attention::Queries& qs, float* out, float* log_totals) {
@@ -161,10 +179,67 @@ void AttendRun(const Attention& a, const Attention::Queries& qs, float* out, flo
   rescale();
 }
 
+// A lone query, as in decoding, would leave its tile nearly empty. So here the keys take the lanes, and each is read
+// once, where it lies, for all the heads.
+void AttendAlone(const Attention& a, int64_t row, int64_t query, float* __restrict out, float* log_totals) {
+  constexpr int64_t kRun = 64;
+  const int64_t start = a.k_offsets[row], length = a.k_offsets[row + 1] - start, position = a.Position(row, query);
+  const int64_t heads = a.heads, share = heads / a.groups, dim = a.dim, v_dim = a.v_dim;
+  Buffer<float> scratch(heads * (kRun + 3)), room;
+  float *logits = scratch, *peaks = logits + heads * kRun, *totals = peaks + heads, *factors = totals + heads;
+  const int64_t long_rows = length > kLongSum ? heads : 0;
+  LongSum long_out(out, long_rows, v_dim, v_dim), long_totals(totals, long_rows, 1, 1);
+  auto for_heads = [&](auto f) LAMBDA {
+    for (int64_t h = 0, g = 0; h < heads; ++g) {
+      for (const int64_t last = h + share; h < last; ++h) f(h, g);
+    }
+  };
+  for (int64_t h = 0; h < heads; ++h) peaks[h] = kLowest<float>, totals[h] = 0;
+  std::memset(out, 0, heads * v_dim * sizeof(float));
+  const int64_t end = start + Least(length, position + 1 + a.after);
+  for (int64_t at = start + Most<int64_t>(0, position - a.before); at < end; at += kRun) {
+    const int64_t keys = Least(kRun, end - at);
+    for (int64_t j = 0; j < keys; ++j) {
+      const float *q = a.q[query], *k = a.Item(a.in[1], a.k, at + j, room);
+      for_heads([&](int64_t h, int64_t g)
+                    LAMBDA { logits[h * kRun + j] = Dot(q + h * dim, k + g * dim, dim) * a.scale; });
+    }
+    for (int64_t h = 0; h < heads; ++h) {
+      float *own = logits + h * kRun, peak = peaks[h];
+      for (int64_t j = 0; j < keys; ++j) peak = own[j] > peak ? own[j] : peak;
+      const float shift = peak == kLowest<float> ? 0 : peak;
+      Vec<float> total = {};
+      for (int64_t j = 0; j < keys; j += kFloats) {
+        Store(own + j, ExpOfNegative(First(Least<int64_t>(keys - j, kFloats), Load(own + j), kLowest<float>) - shift));
+        total += Load(own + j);
+      }
+      const float factor = factors[h] = __builtin_expf(peaks[h] - shift);
+      totals[h] = totals[h] * factor + Prefix<Sum>(total)[kFloats - 1], peaks[h] = peak;
+      for (int64_t c = 0; c < v_dim; ++c) out[h * v_dim + c] *= factor;
+    }
+    for (int64_t j = 0; j < keys; ++j) {
+      const float* __restrict v = a.Item(a.in[2], a.v, at + j, room);
+      for_heads([&](int64_t h, int64_t g) LAMBDA {
+        const float weight = logits[h * kRun + j];
+        for (int64_t c = 0; c < v_dim; ++c) out[h * v_dim + c] += weight * v[g * v_dim + c];
+      });
+    }
+    long_out.Take(factors);
+    long_totals.Take(factors);
+  }
+  long_out.Finish();
+  long_totals.Finish();
+  for (int64_t h = 0; h < heads; ++h) {
+    for (int64_t c = h * v_dim; c < (h + 1) * v_dim; ++c) out[c] = totals[h] == 0 ? 0 : out[c] / totals[h];
+    log_totals[h] = totals[h] == 0 ? 0 : peaks[h] + __builtin_logf(totals[h]);
+  }
+}
+
 void AttentionForward(const Call& call) {
   const Attention a(call, call.in, call.in + 3);
   const Floats out(call, call.out[0], false), log_totals(call, call.out[1], false);
   ForRuns(call, a.q_offsets, a.rows, kQueries, [&](int64_t row, int64_t first, int64_t count) {
+    if (count == 1 && !a.noise) return AttendAlone(a, row, first, out[first], log_totals[first]);
     for (int64_t h = 0; h < a.heads; ++h)
       AttendRun(a, {row, h, first, count}, out[first] + h * a.v_dim, log_totals[first] + h);
   });

@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from jragged._core import dtypes
 from jragged._kernels import slots
-from jragged._kernels.attention import is_kept
+from jragged._kernels.attention import dropout
 from jragged._kernels.kernel import jvp_of
 from jragged._kernels.pairs import Band, Tile, reduce_pairs
 
@@ -105,11 +105,11 @@ class _Rule(NamedTuple):
         return jnp.exp(jnp.where(self.visible(queries, keys), gap, -jnp.inf))
 
     def dropped(self, pairs: Array, queries: Tile, keys: Tile) -> Array:
-        """`pairs`, with zeros where dropout takes the weight away."""
+        """`pairs` after dropout, if there is any."""
         if not self.has_noise:
             return pairs
         noise = jnp.moveaxis(queries.arrays[-1], 0, 2)[:, :, :, None]
-        return jnp.where(is_kept(noise, keys.positions[None, None, None]), pairs, 0)
+        return dropout(pairs, noise, keys.positions[None, None, None])
 
     @property
     def for_each_query(self) -> Any:
