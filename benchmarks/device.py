@@ -10,13 +10,13 @@ from collections.abc import Iterator
 
 import jax
 
-from benchmarks import agreement, gradients, machine, ops
+from benchmarks import agreement, gradients, machine, ops, tuned
 from benchmarks.harness import FAILED, Cell, brief, measure
 from benchmarks.results import Result, milliseconds, table
 
 _COLUMNS = ("jragged checked", "jragged", "jax.ops", "torch")
 # The other contenders run on the host, or are jragged with settings that matter only there.
-_ON_THE_DEVICE = r"jragged( checked.*)?|jax\.ops.*|lax\..*|padded (JAX|torch)|torch.*"
+_ON_THE_DEVICE = r"jragged( checked.*| tuned)?|jax\.ops.*|lax\..*|padded (JAX|torch)|torch.*"
 
 
 def _check(pattern: str) -> Iterator[str]:
@@ -38,6 +38,7 @@ def _check(pattern: str) -> Iterator[str]:
 def _cells(scale: float) -> Iterator[Cell]:
     yield from ops.cells(scale)
     yield from gradients.cells(scale)
+    yield from tuned.cells(scale)
     if importlib.util.find_spec("torch") is None:
         print("Leaving out PyTorch, and the timings of layers: torch is not installed.")
         return
@@ -73,9 +74,7 @@ def run(pattern: str, scale: float, rounds: int) -> int:
     with jax.default_matmul_precision("highest"):
         failures = list(_check(pattern))
         cells = list(_time(pattern, scale, rounds))
-    print(
-        "\nThe best time in milliseconds, until the device has finished. Each result was first checked against NumPy."
-    )
+    print("\nThe best time in milliseconds, until the device has finished. Each result was checked first.")
     print(f"\n{table(['op', 'workload', *_COLUMNS, 'others'], map(_row, cells))}\n")
     for cell in cells:
         for name, timing in cell["timings"].items():

@@ -27,7 +27,7 @@ from benchmarks.sequences import append_dense, attend_dense
 from benchmarks.workloads import DATA, federalist_lengths
 from examples import language_model as lm
 
-BATCHES, BATCH_SIZE, CAPACITY_STEP = 2, 24, 64
+BATCHES, BATCH_SIZE, CAPACITY_STEP = 2, 16, 64
 REQUESTS, ROWS = 32, 16
 
 Rows = list[list[int]]

@@ -12,14 +12,17 @@ from jragged._core import kernel_sets
 
 
 @contextlib.contextmanager
-def as_on(platform):
-    """Inside the `with` block, every kernel is lowered in its form for `"gpu"` or `"tpu"`."""
+def as_on(platform, kernels="xla"):
+    """Inside the `with` block, every kernel of a set is lowered in its form for `"gpu"` or `"tpu"`."""
 
     def moved(entry):
-        return entry._replace(lower=lambda ctx, call, xs: entry.lower(ctx, call._replace(platform=platform), xs))
+        return entry._replace(
+            supports=lambda call: entry.supports(call._replace(platform=platform)),
+            lower=lambda ctx, call, xs: entry.lower(ctx, call._replace(platform=platform), xs),
+        )
 
-    table = {kernel: moved(entry) for kernel, entry in kernel_sets.SETS["xla"].table.items()}
-    name = f"xla as on {platform}"
+    table = {kernel: moved(entry) for kernel, entry in kernel_sets.SETS[kernels].table.items()}
+    name = f"{kernels} as on {platform}"
     with (
         mock.patch.dict(kernel_sets.SETS, {name: kernel_sets.KernelSet(name, table)}),
         mock.patch.object(lax, "platform_dependent", lambda *operands, default, **_: default(*operands)),

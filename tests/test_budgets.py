@@ -5,6 +5,8 @@ Those that only lower run everywhere.
 """
 
 import dataclasses
+import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -30,12 +32,29 @@ def _default_promotion():
 
 @compiles
 @pytest.mark.parametrize(("job", "workload"), CELLS)
-def test_budget(job, workload):
+def test_budget(job, workload, caplog):
     programs = case(job, workload)
-    assert list(overruns(job, workload, programs, cost(programs))) == []
+    with jrg.options(explain=job.startswith("tuned")):
+        assert list(overruns(job, workload, programs, cost(programs))) == []
+    assert "not the tuned" not in caplog.text
 
 
-@pytest.mark.parametrize("job", [job for job in BUDGETS if not job.endswith(("block's gradient", "step"))])
+@compiles
+@pytest.mark.parametrize("op", ["causal self-attention", "causal cross-attention from the end"])
+def test_the_tuned_kernels_compile_for_grouped_queries_and_stacks(op, caplog):
+    def loss(values, q, k):
+        q = q.with_values(values)
+        attend = functools.partial(jrg.nn.attention, is_causal=True, align="end", max_length=100)
+        return jax.vmap(lambda q, k: attend(q, *[k if "cross" in op else q[:, :, :2]] * 2))(q, k).values.sum()
+
+    q, k = (jrg.stack([jrg.asarray([np.ones((3, h, 128), jnp.bfloat16)], capacity=3001)] * 2) for h in (4, 2))
+    with jrg.options(kernels="tuned", explain=True):
+        work = h100.count(jrg.checked(jax.grad(loss)), q.values, q, k).work
+    assert "runs the tuned" in caplog.text and "not the tuned" not in caplog.text
+    assert work.launches <= 50 and work.dynamic_loops == work.conditionals == 0
+
+
+@pytest.mark.parametrize("job", [job for job in BUDGETS if not re.search("^tuned|block|step", job)])
 def test_under_plain_jit_an_op_waits_for_its_checks_at_most_once(job):
     assert Lowered(*case(job, "wide").ours).branches() <= 1
 

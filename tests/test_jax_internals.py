@@ -293,3 +293,25 @@ def test_an_interposer_sees_every_operation_and_passes_for_its_caller():
 def test_types_can_be_changed():
     assert jax.typeof(internals.weakly_typed(jnp.ones(()))).weak_type
     assert internals.with_shape(jax.typeof(ROW), (4, 5)).shape == (4, 5)
+
+
+def test_a_lowering_knows_whether_it_will_be_partitioned_and_can_forget_varying_axes(cpus):
+    seen, primitive = [], jax.extend.core.Primitive("probe")
+    primitive.def_abstract_eval(lambda x: x)
+
+    def lower(ctx, x):
+        with internals.without_varying_axes():
+            seen.append((internals.is_partitioned(ctx), jax.config.check_vma))
+        return [x]
+
+    jax.interpreters.mlir.register_lowering(primitive, lower)
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (jax.sharding.AxisType.Auto,) * 2, devices=cpus)
+    spec = jax.sharding.PartitionSpec("a")
+    sharded = jax.device_put(jnp.ones(4), jax.sharding.NamedSharding(mesh, spec))
+    jax.jit(primitive.bind).lower(jnp.ones(4))
+    jax.jit(primitive.bind).lower(sharded)
+    for names in ({"a"}, {"a", "b"}):
+        jax.jit(jax.shard_map(primitive.bind, mesh=mesh, in_specs=spec, out_specs=spec, axis_names=names)).lower(
+            sharded
+        )
+    assert seen == [(False, False), (True, False), (True, False), (False, False)]

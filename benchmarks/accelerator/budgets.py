@@ -50,9 +50,13 @@ BUDGETS = {
     "decoding step": Budget(120, in_bfloat16=True),
     "attention with no bound": Budget(None, waits=8, in_bfloat16=True),
     "transformer block's gradient": Budget(500),
+    **dict.fromkeys(["tuned attention", "tuned attention with no bound"], Budget(25)),
+    "tuned attention and gradient": Budget(50),
+    "tuned per-row matmul": Budget(12),
+    "tuned per-row matmul and gradients": Budget(36),
 }
 
-CELLS = [*((job, name) for name in NAMES for job in BUDGETS), ("per-row matmul", "experts")]
+CELLS = [*((job, name) for name in NAMES for job in BUDGETS), *((job, "experts") for job in BUDGETS if "matmul" in job)]
 """Each job and the name of its workload."""
 
 
@@ -68,7 +72,8 @@ class Cost:
 def cost(case: Case) -> Cost:
     """Compiles jragged's program. Loops of unknown length count with the trips that they make on the workload."""
     function, operands = jrg.checked(case.ours[0]), case.ours[1:]
-    lowered = Lowered(function, *operands)
+    with h100.as_default_device():
+        lowered = Lowered(function, *operands)
     trips = lowered.trips()
     counts = h100.count(function, *operands, trips=max(trips, default=1))
     # The host reads a loop's condition before each trip, and once more to learn that it is over.

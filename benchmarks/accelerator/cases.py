@@ -77,20 +77,20 @@ def _embedding_bag(w: Workload) -> Case:
     return Case((jrg.nn.embedding_bag, table, ids), (plain, table, ids.values, w.ids))
 
 
-def _matmul(w: Workload, width: int) -> Case:
+def _matmul(w: Workload, width: int, dtype: Any) -> Case:
     def mine(values: Array, x: jrg.Ragged, matrices: Array) -> jrg.Ragged:
         return x.with_values(values) @ matrices
 
-    values, matrices = _shape(len(w.values), width), _shape(w.nrows, width, width)
+    values, matrices = _shape(len(w.values), width, dtype=dtype), _shape(w.nrows, width, width, dtype=dtype)
     plain = jax.lax.ragged_dot, values, matrices, w.x.lengths
     return Case((mine, values, w.x, matrices), plain, 2 * len(w.values) * width**2)
 
 
-def _experts(name: str) -> Case:
+def _experts(name: str, dtype: Any = np.float32) -> Case:
     if name != "experts":
-        return _matmul(_batch(workload(name)), 256)
+        return _matmul(_batch(workload(name)), 256, dtype)
     rng = np.random.default_rng(0)
-    return _matmul(over(name, rng.multinomial(TOKENS, rng.dirichlet(np.full(64, 5)))), 1024)
+    return _matmul(over(name, rng.multinomial(TOKENS, rng.dirichlet(np.full(64, 5)))), 1024, dtype)
 
 
 def _alibi(score: Array, row: Array, head: Array, i: Array, j: Array) -> Array:
@@ -182,8 +182,21 @@ _BUILDERS: dict[str, Callable[[Workload], Case]] = {
 }
 
 
+def _tuned(job: str, name: str) -> Case:
+    found = _experts(name, jnp.bfloat16) if "matmul" in job else case(job, name)
+    function, *operands = found.ours
+
+    def with_gradients(values: Array, x: jrg.Ragged, matrices: Array) -> Any:
+        return with_gradient(lambda pair: function(pair[0], x, pair[1]).values)((values, matrices))
+
+    chosen = with_gradients if job == "per-row matmul and gradients" else function
+    return dataclasses.replace(found, ours=(jrg.options(kernels="tuned")(chosen), *operands))
+
+
 def case(job: str, name: str) -> Case:
     """`job` on the workload `name`."""
+    if job.startswith("tuned "):
+        return _tuned(job.removeprefix("tuned "), name)
     if job == "per-row matmul":
         return _experts(name)
     return _BUILDERS.get(job, functools.partial(_op, job))(workload(name))

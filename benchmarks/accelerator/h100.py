@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 from jax.experimental import topologies
@@ -62,12 +63,20 @@ def _device() -> Any:
     return topologies.get_topology_desc("h100", "cuda", target_config=description, topology="1x1x1").devices[0]
 
 
+def as_default_device() -> Any:
+    """A context in which tokamax, which chooses its kernels by the default device, finds an H100."""
+    device = mock.Mock(platform="gpu", device_kind="NVIDIA H100 80GB HBM3", compute_capability="9.0", core_count=132)
+    return mock.patch("jax.extend.backend.get_default_device", lambda: device)
+
+
 def count(function: Callable[..., Any], *operands: Any, trips: int = 1) -> Counts:
     """Compiles `function` for the shapes of `operands`. Each loop of unknown length is taken to make `trips` trips."""
     sharding = jax.sharding.make_single_device_sharding(_device())
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), operands)
     with tempfile.TemporaryDirectory() as folder:
-        compiled = jax.jit(function).lower(*shapes).compile({**_QUICKLY, "xla_dump_to": folder})
+        with as_default_device():
+            lowered = jax.jit(function).lower(*shapes)
+        compiled = lowered.compile({**_QUICKLY, "xla_dump_to": folder})
         thunks = next(Path(folder).glob("*.thunk_sequence.txt")).read_text()
     memory: Any = compiled.memory_analysis()
     least = memory.argument_size_in_bytes + memory.output_size_in_bytes

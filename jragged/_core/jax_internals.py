@@ -288,6 +288,19 @@ def is_on_one_device(ctx: Any) -> bool:
     return getattr(ctx.module_context.axis_context, "num_devices", None) == 1
 
 
+def is_partitioned(ctx: Any) -> bool:
+    """Whether XLA will divide what is being lowered among devices, as it does unless a `shard_map` has done so."""
+    context = ctx.module_context.axis_context
+    if hasattr(context, "manual_axes"):
+        return any(size > 1 for name, size in context.mesh.shape.items() if name not in context.manual_axes)
+    return not is_on_one_device(ctx)
+
+
+def without_varying_axes() -> AbstractContextManager[Any]:
+    """A context in which `shard_map` tracks no varying axes. Kernels written for Pallas do not declare theirs."""
+    return config._check_vma(False)
+
+
 def without_dead_code(jaxpr: Any) -> Any:
     """The open `jaxpr` with the same inputs, and only the work that its results need, as `jit` would lower it."""
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]

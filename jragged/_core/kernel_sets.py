@@ -1,15 +1,20 @@
 """Kernel sets: named tables that say how to lower each kernel.
 
 The set `"xla"` defines every kernel in pure JAX. Another set lists only the kernels that it does better, and a kernel
-that it lacks, or does not support for these operands or on this platform, falls to `"xla"`.
+that it lacks, or does not support for these operands, falls to `"xla"`. On a platform that a set is not for, the best
+set there takes its place.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+
+from jragged._core import jax_internals
 
 Spec = jax.ShapeDtypeStruct
 
@@ -23,11 +28,13 @@ class Settings(NamedTuple):
         kernels: The name of the kernel set.
         checks: Whether checks are on, so that a kernel which meets damaged offsets should raise.
         precision: JAX's default precision of matrix products.
+        explain: Whether to log which set runs the kernel, and why.
     """
 
     kernels: str
     checks: bool
     precision: str | None
+    explain: bool
 
 
 class Call(NamedTuple):
@@ -41,6 +48,7 @@ class Call(NamedTuple):
         operands: The operands' types, without those axes.
         results: Likewise for the results.
         params: The kernel's static parameters.
+        is_partitioned: Whether XLA is to divide the call among devices.
     """
 
     kernel: str
@@ -50,10 +58,21 @@ class Call(NamedTuple):
     operands: Sequence[Spec]
     results: Sequence[Spec]
     params: Mapping[str, Any]
+    is_partitioned: bool
 
 
 PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu", "tpu": "tpu", None: None}
 """For each platform that JAX lowers for, its `Call.platform`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Declined:
+    """A False from `Implementation.supports` that gives its reason."""
+
+    reason: str
+
+    def __bool__(self) -> bool:
+        return False
 
 
 class Implementation(NamedTuple):
@@ -65,7 +84,7 @@ class Implementation(NamedTuple):
         function: If it is written in JAX: the function of one batch member.
     """
 
-    supports: Callable[[Call], bool]
+    supports: Callable[[Call], bool | Declined]
     lower: Callable[[Any, Call, Sequence[Any]], Any]
     function: Callable[..., Any] | None = None
 
@@ -101,6 +120,26 @@ def register(kernel_set: KernelSet) -> None:
     SETS[kernel_set.name] = kernel_set
 
 
+def default(platform: str | None) -> KernelSet:
+    """The set that runs unasked on `platform`."""
+    usable = (own for own in SETS.values() if own.is_default and own.applies_to(platform) and not own.why_missing())
+    return next(usable, SETS[DEFINITIONS])
+
+
+def in_effect(name: str, platform: str | None) -> KernelSet:
+    """The set that runs on `platform` when `name` is chosen."""
+    return SETS[name] if SETS[name].applies_to(platform) else default(platform)
+
+
+def _explain(call: Call, own: KernelSet, verdict: bool | Declined) -> None:
+    outcome = f"the {own.name} kernel"
+    if not verdict:
+        reason = verdict.reason if isinstance(verdict, Declined) else "it does not suit these operands"
+        outcome = f"the {DEFINITIONS} kernel, and not {outcome}: {reason}"
+    types = ", ".join(f"{x.dtype}{list(x.shape)}" for x in call.operands)
+    logging.getLogger("jragged").warning("%s(%s) on %s runs %s.", call.kernel, types, call.platform, outcome)
+
+
 def definition(kernel: str) -> Callable[..., Any]:
     """The function that defines `kernel`."""
     function = SETS[DEFINITIONS].table[kernel].function
@@ -117,9 +156,10 @@ def lower(
         return [Spec(aval.shape[batch:], aval.dtype) for aval in avals]
 
     sizes = ctx.avals_in[0].shape[:batch]
-    call = Call(kernel, settings, platform, sizes, members(ctx.avals_in), members(ctx.avals_out), params)
-    own = SETS[settings.kernels]
-    chosen = own.table.get(kernel) if own.applies_to(platform) else None
-    if chosen is None or not chosen.supports(call):
-        chosen = SETS[DEFINITIONS].table[kernel]
-    return chosen.lower(ctx, call, operands)
+    types = members(ctx.avals_in), members(ctx.avals_out)
+    call = Call(kernel, settings, platform, sizes, *types, params, jax_internals.is_partitioned(ctx))
+    own = in_effect(settings.kernels, platform)
+    verdict = kernel in own.table and own.table[kernel].supports(call)
+    if settings.explain and kernel in own.table:
+        _explain(call, own, verdict)
+    return (own if verdict else SETS[DEFINITIONS]).table[kernel].lower(ctx, call, operands)

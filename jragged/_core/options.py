@@ -1,4 +1,4 @@
-"""The two settings, held in a context that is part of `jit`'s cache key."""
+"""The settings, held in a context that is part of `jit`'s cache key."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from collections.abc import Iterator
 
 import jax
 
-from jragged._core.kernel_sets import DEFINITIONS, SETS, Settings
+from jragged._core.kernel_sets import DEFINITIONS, SETS, Settings, in_effect
 
 _checks = jax.make_user_context(os.environ.get("JRAGGED_CHECKS", "1").lower() not in ("0", "false", "off", "no"))
 _kernels = jax.make_user_context(os.environ.get("JRAGGED_KERNELS") or None)
+_explain = jax.make_user_context(False)
 
 
 def _require_usable(name: str, source: str) -> None:
@@ -36,18 +37,24 @@ def use_checks() -> bool:
 
 def current() -> Settings:
     """The settings for code that is traced now."""
-    return Settings(chosen_kernels(), use_checks(), jax.config.jax_default_matmul_precision)  # type: ignore[attr-defined]
+    precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    return Settings(chosen_kernels(), use_checks(), precision, _explain.value)
 
 
 @contextlib.contextmanager
 def restored(settings: Settings) -> Iterator[None]:
     """Trace under the settings of an earlier moment."""
-    with _kernels(settings.kernels), _checks(settings.checks), jax.default_matmul_precision(settings.precision):
+    with (
+        _kernels(settings.kernels),
+        _checks(settings.checks),
+        _explain(settings.explain),
+        jax.default_matmul_precision(settings.precision),
+    ):
         yield
 
 
 @contextlib.contextmanager
-def options(*, checks: bool | None = None, kernels: str | None = None) -> Iterator[None]:
+def options(*, checks: bool | None = None, kernels: str | None = None, explain: bool | None = None) -> Iterator[None]:
     """Change the settings inside a `with` block, for this thread.
 
     The settings are part of `jit`'s cache key, so a jitted function follows them. The environment variables
@@ -55,7 +62,10 @@ def options(*, checks: bool | None = None, kernels: str | None = None) -> Iterat
 
     Args:
         checks: False removes the run-time checks. Results of bad calls are then unspecified, but memory-safe.
-        kernels: `"native"` (C++, for CPU; raises where it is not installed) or `"xla"` (pure JAX).
+        kernels: `"native"` (C++, for CPU; raises where it is not installed), `"xla"` (pure JAX) or `"tuned"` (other
+            libraries' kernels for GPUs and TPUs; on a CPU it is the best set there).
+        explain: True logs which set runs each kernel that the chosen set has, and why, when a call is compiled.
+            The logger is named `"jragged"`.
 
     Examples:
         >>> with jrg.options(kernels="xla"):
@@ -65,6 +75,8 @@ def options(*, checks: bool | None = None, kernels: str | None = None) -> Iterat
     with contextlib.ExitStack() as stack:
         if checks is not None:
             stack.enter_context(_checks(bool(checks)))
+        if explain is not None:
+            stack.enter_context(_explain(bool(explain)))
         if kernels is not None:
             _require_usable(kernels, "options(kernels=...)")
             stack.enter_context(_kernels(kernels))
@@ -72,11 +84,10 @@ def options(*, checks: bool | None = None, kernels: str | None = None) -> Iterat
 
 
 def kernels() -> str:
-    """The kernel set that arrays on the default backend use: `"native"` or `"xla"`.
+    """The kernel set that arrays on the default backend use: `"native"`, `"tuned"` or `"xla"`.
 
     Examples:
         >>> jrg.kernels() in ("native", "xla")
         True
     """
-    name = chosen_kernels()
-    return name if SETS[name].applies_to(jax.default_backend()) else DEFINITIONS
+    return in_effect(chosen_kernels(), jax.default_backend()).name

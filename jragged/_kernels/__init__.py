@@ -4,7 +4,7 @@
 gradient. The files here say what each kernel is: its shapes and its derivatives. Each folder is a kernel set.
 """
 
-from jragged._kernels import native as native, xla as xla
+from jragged._kernels import native as native, tuned as tuned, xla as xla
 from jragged._kernels.arithmetic import ARITHMETIC as ARITHMETIC, with_row as with_row
 from jragged._kernels.attention import NOISE_BITS as NOISE_BITS, attention as attention
 from jragged._kernels.bag import bag_max as bag_max, bag_sum as bag_sum

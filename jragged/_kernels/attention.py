@@ -12,7 +12,7 @@ from jax import Array
 from jragged._core import dtypes
 from jragged._core.kernel_sets import Spec
 from jragged._kernels.gather import gather
-from jragged._kernels.kernel import Kernel, jvp_of
+from jragged._kernels.kernel import Kernel, jvp_of, or_zeros
 from jragged._kernels.slots import keep_live
 
 NOISE_BITS = 24
@@ -77,6 +77,7 @@ def attention(
     after = None if after is None or after >= (most if from_end else len(k)) else after
     operands = [q, k, v, q_offsets, k_offsets, *(x for x in (index, noise) if x is not None), *constants]
     flags = {"from_end": from_end, "has_index": index is not None, "has_noise": noise is not None}
+    flags["is_self"] = q_offsets is k_offsets and len(q) == len(k)
     params = {"scale": scale, "before": before, "after": after, "max_length": max_length, "score_mod": score_mod}
     return _attention.bind(*operands, **flags, **params)[0]
 
@@ -104,17 +105,21 @@ def _attention_jvp(primals: Sequence[Array], tangents: Sequence[Array | None], *
     if params["has_index"]:
         return jvp_of(gathered, primals, tangents)
     results = _attention.bind(*primals, **params)
-    slopes = [jnp.zeros_like(x) if t is None else t for x, t in zip(primals[:3], tangents, strict=False)]
+    slopes = or_zeros(tangents[:3], primals[:3])
     moving = tuple(i for i in range(5 - len(primals), 0) if tangents[i] is not None)
     known = *primals[:3], *results, *primals[3:]
     return results, _forward.bind(*slopes, *(tangents[i] for i in moving), *known, moving=moving, **params)
 
 
 @_forward.deftranspose
-def _forward_transpose(cotangents: Sequence[Array], *operands: Any, **params: Any) -> Any:
-    return dict(enumerate(_backward.bind(*cotangents, *operands[3 + len(params["moving"]) :], **params)))
+def _forward_transpose(cotangents: Sequence[Array | None], *operands: Any, **params: Any) -> Any:
+    known = operands[3 + len(params["moving"]) :]
+    # Only a second derivative has a cotangent for the log totals.
+    moves_total = cotangents[1] is not None
+    return dict(enumerate(_backward.bind(*or_zeros(cotangents, known[3:5]), *known, moves_total=moves_total, **params)))
 
 
 @_backward.deftranspose
-def _backward_transpose(cotangents: Sequence[Array], *operands: Any, **params: Any) -> Any:
-    return dict(enumerate(_forward.bind(*cotangents, *operands[2:], **params)))
+def _backward_transpose(cotangents: Sequence[Array | None], *operands: Any, moves_total: bool, **params: Any) -> Any:
+    slopes = or_zeros(cotangents, _backward_shapes(*operands, **params))
+    return dict(enumerate(_forward.bind(*slopes, *operands[2:], **params)))

@@ -10,7 +10,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from jragged._core import lowering
-from jragged._core.kernel_sets import Call, Implementation
+from jragged._core.kernel_sets import Call, Declined, Implementation
 from jragged._core.options import restored
 from jragged._kernels.kernel import Rule, as_list
 
@@ -30,7 +30,11 @@ def _on_each_device(function: Rule, size: int) -> Rule:
 
 
 def in_jax(
-    function: Rule, *, supports: Callable[[Call], bool] = lambda call: True, loops: bool = False, **by_platform: Rule
+    function: Rule,
+    *,
+    supports: Callable[[Call], bool | Declined] = lambda call: True,
+    loops: bool = False,
+    **by_platform: Rule,
 ) -> Implementation:
     """The entry for `function(*operands, **params)` on one batch member. It may call other kernels.
 
@@ -46,7 +50,7 @@ def in_jax(
 
         def mapped(*operands: Array) -> list[Array]:
             run = lowering.vmap_leading(lambda *xs: as_list(form(*xs, **call.params)), len(call.batch))
-            if loops and call.batch:
+            if loops and call.batch and call.is_partitioned:
                 run = _on_each_device(run, call.batch[0])
             with (
                 restored(call.settings),

@@ -28,6 +28,11 @@ def _member(aval: Any, batch: int) -> Spec:
     return Spec(aval.shape[batch:], aval.dtype)
 
 
+def or_zeros(arrays: Sequence[Array | None], like: Sequence[Any]) -> list[Array]:
+    """`arrays`, with zeros like the other one in place of each None."""
+    return [jnp.zeros(y.shape, y.dtype) if x is None else x for x, y in zip(arrays, like, strict=True)]
+
+
 def jvp_of(function: Rule, primals: Sequence[Array], tangents: Sequence[Array | None]) -> tuple[Any, Any]:
     """`jax.jvp` of `function` in the operands whose tangent is not None."""
     moving = [i for i, tangent in enumerate(tangents) if tangent is not None]
@@ -90,7 +95,8 @@ class Kernel:
     def deftranspose(self, rule: Rule) -> Rule:
         """Set `rule(cotangents, *operands, **params)`, which returns a dict from position to cotangent.
 
-        The operands in which the kernel is being transposed arrive as `Spec`.
+        The operands in which the kernel is being transposed arrive as `Spec`. If the kernel has several results, the
+        cotangent of one that is known to be zero arrives as None.
         """
         self._transpose = rule
         return rule
@@ -153,7 +159,10 @@ class Kernel:
 
         known = [x if spec is None else None for x, spec in zip(operands, specs, strict=True)]
         with restored(settings):
-            found = lowering.vmap_leading(member, batch)([*map(ad.instantiate_zeros, cotangents)], known)
+            given = [
+                None if type(x) is ad.Zero and len(cotangents) > 1 else ad.instantiate_zeros(x) for x in cotangents
+            ]
+            found = lowering.vmap_leading(member, batch)(given, known)
         return [None if spec is None else found.get(i) for i, spec in enumerate(specs)]
 
     def _lower(

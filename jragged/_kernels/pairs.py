@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jragged._core.kernel_sets import Spec
-from jragged._kernels.kernel import Kernel, jvp_of
+from jragged._kernels.kernel import Kernel, jvp_of, or_zeros
 from jragged._kernels.slots import keep
 
 LEFT, RIGHT, SHARED = range(3)
@@ -155,5 +155,6 @@ def _pairs_transpose(cotangents: Any, left_offsets: Array, right_offsets: Array,
     kinds = tuple(job.operands[i] for i in known) + tuple(kind for kind, _ in job.results)
     results = tuple((job.operands[i], spec) for i, spec in linear.items())
     transposed = dataclasses.replace(job, function=function, operands=kinds, results=results)
+    cotangents = or_zeros(cotangents, [spec for _, spec in job.results])
     found = _pairs.bind(left_offsets, right_offsets, *(operands[i] for i in known), *cotangents, job=transposed)
     return {2 + i: cotangent for i, cotangent in zip(linear, found, strict=True)}

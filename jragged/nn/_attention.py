@@ -76,7 +76,9 @@ def _member(op: str, options: _Options, shared: _Shared, q: Ragged, k: Ragged, v
         options = options._replace(scale=queries.shape[2] ** -0.5)
     if options.max_length is not None:
         longest = jnp.maximum(K.longest(query_offsets), K.longest(key_offsets))
-        query_offsets += require_room(op, longest, options.max_length, "the longest row has", "max_length")
+        checked = query_offsets + require_room(op, longest, options.max_length, "the longest row has", "max_length")
+        # A kernel knows self-attention by its one array of offsets.
+        query_offsets, key_offsets = checked, checked if key_offsets is query_offsets else key_offsets
     noise = None if words is None else _noise(Draws(op, words), nest(outer, q), shared.dropout_rate)
     arrays = queries, keys.astype(dtype), values.astype(dtype), query_offsets, key_offsets
     mixed = K.attention(*arrays, index=shared.slots, noise=noise, constants=shared.constants, **options._asdict())

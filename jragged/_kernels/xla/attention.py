@@ -65,6 +65,7 @@ class _Rule(NamedTuple):
     max_length: int | None
     has_index: bool
     has_noise: bool
+    is_self: bool
     score_mod: Callable[..., Array] | None
 
     def split(self, rest: Sequence[Array]) -> tuple[Sequence[Array], Sequence[Array]]:
@@ -177,7 +178,9 @@ def slope(dq: Array, dk: Array, dv: Array, *others: Array, moving: tuple[int, ..
     return d_result.astype(result.dtype), total
 
 
-def backward(d_result: Array, d_log_total: Array, *known: Array, moving: tuple[int, ...], **params: Any) -> Any:
+def backward(
+    d_result: Array, d_log_total: Array, *known: Array, moving: tuple[int, ...], moves_total: bool, **params: Any
+) -> Any:
     rule, (q, k, v, result, log_total, q_offsets, k_offsets, *rest) = _Rule(**params), known
     noise, constants = rule.split(rest)
     # What all the weights of one query have in common in their cotangents.
