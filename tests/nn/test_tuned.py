@@ -236,6 +236,7 @@ X = ragged(0, [3, 1], 2, 64)
     [
         (lambda x: jrg.nn.attention(*[x.astype(float)] * 3), "not float32"),
         (lambda x: jrg.nn.attention(*[x[..., :5]] * 3), "not of 5"),
+        (lambda x: jrg.nn.attention(x, x, x, scale=-1.0), "positive scale"),
         (lambda x: jrg.nn.attention(x, x, x, score_mod=lambda score, *_: -score), "score_mod"),
         (lambda x: jrg.nn.attention(x, x, x, dropout_rate=0.5, key=jax.random.key(0)), "dropout"),
         (lambda x: jrg.nn.KVCache.empty(2, 8, 2, 64, dtype=HALF).append(x, x).attend(x), "KVCache"),

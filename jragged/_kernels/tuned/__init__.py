@@ -34,7 +34,7 @@ def _entry(function: Rule, lacks: Callable[[Call], str | None]) -> Implementatio
             return Declined("an operand is empty")
         if call.is_partitioned:
             return Declined("XLA cannot divide it among devices, so it needs a shard_map over all the mesh's axes")
-        reason = lacks(call) or library.why_missing(call.kernel)
+        reason = lacks(call) or library.why_missing()
         return Declined(reason) if reason else True
 
     return in_jax(form(tpu), gpu=form(nvidia), supports=supports)

@@ -117,6 +117,8 @@ def forward_lacks(call: Call) -> str | None:
     for option, name in (("score_mod", "score_mod"), ("has_noise", "dropout"), ("has_index", "a KVCache")):
         if call.params[option]:
             return f"it does not take {name}"
+    if call.platform == "gpu" and not call.params["scale"] > 0:
+        return "it masks before it scales, and so takes only a positive scale"
     sizes = {x.shape[2] for x in call.operands if x.ndim == 3}
     if not sizes <= {32, 64, 96, 128, 192, 256}:
         return f"it takes heads of 32, 64, 96, 128, 192 or 256, not of {' and '.join(map(str, sorted(sizes)))}"

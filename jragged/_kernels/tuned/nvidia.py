@@ -26,12 +26,12 @@ DTYPES = ("bfloat16", "float16")
 _TILE = 128
 
 
-def why_missing(kernel: str) -> str | None:
-    """Why this process cannot run `kernel` by tokamax, or None. tokamax tunes for the default device."""
+def why_missing() -> str | None:
+    """Why this process cannot use tokamax, or None. tokamax chooses its kernels by the default device."""
     device = backend.get_default_device()
-    generations = ("9",) if kernel == "outer" else ("9", "10")
-    if "NVIDIA" not in device.device_kind or str(device.compute_capability).partition(".")[0] not in generations:
-        return f"it needs an NVIDIA GPU of compute capability {' or '.join(generations)}, not {device.device_kind}"
+    # Other generations have kernels of their own, which cannot be compiled or checked without such a device.
+    if "NVIDIA" not in device.device_kind or str(device.compute_capability) != "9.0":
+        return f"it needs an NVIDIA GPU of the Hopper generation, such as an H100, not {device.device_kind}"
     if importlib.util.find_spec("tokamax") is None:
         cure = "In your clone of jragged, with Python 3.12 or later, run: pip install '.[tuned]'"
         warnings.warn(f"jragged: the tuned kernels need tokamax, so the xla kernels run instead. {cure}", stacklevel=1)

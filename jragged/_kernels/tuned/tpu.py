@@ -23,7 +23,7 @@ DTYPES = ("bfloat16",)
 _BLOCK, _LANES = 512, 128
 
 
-def why_missing(kernel: str) -> str | None:
+def why_missing() -> str | None:
     """These kernels come with JAX."""
     return None
 
