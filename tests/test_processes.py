@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -43,9 +44,9 @@ def work(address, process_id, path):
     with pytest.raises(ValueError, match="other processes"):
         jrg.save(f"{path}.{process_id}", stack)
 
-    take, report["read"] = host.take, []
-    host.take = lambda op, tree, rows, *rest: report["read"].append(rows.tolist()) or take(op, tree, rows, *rest)
-    pairs = jrg.batches(jrg.open_memmap(path), 8, capacity=8, device=sharding)
+    with mock.patch.object(host, "take_ranges", wraps=host.take_ranges) as spy:
+        pairs = list(jrg.batches(jrg.open_memmap(path), 8, capacity=8, device=sharding))
+    report["read"] = [call.args[2].tolist() for call in spy.call_args_list]
     report["batches"] = [jrg.unshard(pair).tolist() for pair in pairs]
     print(json.dumps(report))
 
