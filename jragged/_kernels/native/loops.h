@@ -163,7 +163,7 @@ OUTLINE void Fold(const Block& block, int64_t width, const Stored* v, const T* c
   }
   for (int64_t r = 0; r < rows; ++r) {
     const int64_t start = block.offsets[r] - begin, length = block.offsets[r + 1] - block.offsets[r];
-    ForColumns<T>(width, [&](auto vectors, int64_t c) {
+    ForColumns<T, kColumns, 6, 4, 3, 2>(width, [&](auto vectors, int64_t c) {
       constexpr int count = vectors;
       Vec<T> sums[count];
       UNROLL for (int k = 0; k < count; ++k) sums[k] = Splat(kIdentity);
