@@ -12,9 +12,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from jragged._core import checks, failures, optional, placement
+from jragged._core import checks, failures, placement
 from jragged._core.collecting import collect
 from jragged._core.failures import Message
+from jragged._ragged import layers
 from jragged._ragged.dispatch import aliases
 
 P = ParamSpec("P")
@@ -71,10 +72,6 @@ jax.export.register_pytree_node_serialization(
 )
 
 
-def _is_nnx(value: Any) -> bool:
-    return optional.is_instance(value, "flax.nnx", "Pytree", "Variable")
-
-
 def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, (Array, np.ndarray))
 
@@ -97,34 +94,8 @@ def _collect_trees(function: Callable[..., R], *trees: Any) -> tuple[CheckResult
     return error, jax.tree.unflatten(given["structure"], results)
 
 
-def _collect_with_nnx(call: Callable[[list[Any]], R], leaves: list[Any]) -> tuple[CheckResult, R]:
-    """NNX's objects are changed in place, which they allow only in the trace that made them.
-
-    So the function gets copies, made inside its own trace, and their final state is written back.
-    """
-    nnx = optional.require("checked", "flax.nnx")
-    objects = [leaf for leaf in leaves if _is_nnx(leaf)]
-    graph, state = nnx.split(objects)
-
-    def on_copies(state: Any, others: list[Any]) -> tuple[R, Any]:
-        copies = nnx.merge(graph, state)
-        supply = iter(copies)
-        result = call([next(supply) if _is_nnx(leaf) else other for leaf, other in zip(leaves, others, strict=True)])
-        return result, nnx.state(copies)
-
-    error, (result, state) = _collect_trees(on_copies, state, [None if _is_nnx(leaf) else leaf for leaf in leaves])
-    nnx.update(objects, state)
-    return error, result
-
-
 def _call_checked(f: Callable[..., R], /, *args: Any, **kwargs: Any) -> tuple[CheckResult, R]:
-    leaves, structure = jax.tree.flatten((f, args, kwargs), is_leaf=_is_nnx)
-
-    def call(leaves: list[Any]) -> R:
-        f, args, kwargs = jax.tree.unflatten(structure, leaves)
-        return f(*args, **kwargs)
-
-    return _collect_with_nnx(call, leaves) if any(map(_is_nnx, leaves)) else _collect_trees(call, leaves)
+    return layers.call_in_new_trace("checked", _collect_trees, f, args, kwargs)
 
 
 def checked(f: Callable[P, R], /) -> Callable[P, tuple[CheckResult, R]]:

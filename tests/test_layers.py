@@ -10,7 +10,7 @@ from pathlib import Path
 import jragged as jrg
 
 ROOT = Path(jrg.__file__).parent
-LAYERS = ["_core", "_kernels", "_ragged", "_ops", "_vmap"]
+LAYERS = ["_core", "_kernels", "_fuse", "_ragged", "_ops", "_vmap"]
 KERNEL_SETS = [path.parent.name for path in ROOT.glob("_kernels/*/__init__.py")]
 TREES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())

@@ -20,7 +20,7 @@ import jax
 from jax._src import config, core, dtypes
 from jax._src.export import shape_poly
 from jax._src.numpy import array_methods, einsum, indexing
-from jax.extend.core import JaxprEqn, primitives
+from jax.extend.core import ClosedJaxpr, JaxprEqn, primitives
 from jax.interpreters import partial_eval
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -304,6 +304,12 @@ def without_varying_axes() -> AbstractContextManager[Any]:
 def without_dead_code(jaxpr: Any) -> Any:
     """The open `jaxpr` with the same inputs, and only the work that its results need, as `jit` would lower it."""
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+
+
+def with_needed_inputs(closed: Any) -> tuple[Any, list[bool]]:
+    """A closed jaxpr with only the work and the inputs that its results need, and which inputs those are."""
+    jaxpr, needed = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars))
+    return ClosedJaxpr(jaxpr, closed.consts), needed
 
 
 def bind_again(equation: JaxprEqn, operands: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:

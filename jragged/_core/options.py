@@ -64,8 +64,8 @@ def options(*, checks: bool | None = None, kernels: str | None = None, explain: 
         checks: False removes the run-time checks. Results of bad calls are then unspecified, but memory-safe.
         kernels: `"native"` (C++, for CPU; raises where it is not installed), `"xla"` (pure JAX) or `"tuned"` (other
             libraries' kernels for GPUs and TPUs; on a CPU it is the best set there).
-        explain: True logs which set runs each kernel that the chosen set has, and why, when a call is compiled.
-            The logger is named `"jragged"`.
+        explain: True logs which set runs each kernel that the chosen set has and why, and what is fused, when a call
+            is compiled. The logger is named `"jragged"`.
 
     Examples:
         >>> with jrg.options(kernels="xla"):

@@ -12,6 +12,7 @@ from jragged._kernels.copy import (
     compress as compress,
     copy_ranges as copy_ranges,
     pad as pad,
+    shift as shift,
     zero_spares as zero_spares,
 )
 from jragged._kernels.draws import (
@@ -20,6 +21,7 @@ from jragged._kernels.draws import (
     random_words as random_words,
     with_gumbel as with_gumbel,
 )
+from jragged._kernels.fused import Loop as Loop, fused as fused, pull_back as pull_back
 from jragged._kernels.gather import (
     gather as gather,
     gather_columns as gather_columns,
@@ -29,6 +31,7 @@ from jragged._kernels.gather import (
 from jragged._kernels.matmul import row_matmul as row_matmul, row_outer as row_outer
 from jragged._kernels.pairs import Tile as Tile, reduce_pairs as reduce_pairs
 from jragged._kernels.poison import failure_in as failure_in, poison as poison
+from jragged._kernels.recurrence import Recurrence as Recurrence, recurrence as recurrence
 from jragged._kernels.rows import (
     any_true as any_true,
     choose_rows as choose_rows,

@@ -15,17 +15,14 @@ ARITHMETIC = ("add", "subtract", "multiply", "divide")
 _with_row = Kernel("with_row", lambda values, *_, op: values)
 
 
-def with_row(
-    values: Array, items: Array, offsets: Array, op: str, *, reverse: bool = False, centers: Array | None = None
-) -> Array:
+def with_row(values: Array, items: Array, offsets: Array, op: str, *, reverse: bool = False) -> Array:
     """`op(values, items[row])` for one of `ARITHMETIC`, or with `reverse` the other way round, and then zeros.
 
-    All are floats of one dtype and item shape. For a product or a quotient, `centers[row]` may be subtracted from
-    `values` first.
+    All are floats of one dtype and item shape.
     """
     if reverse and op in ("subtract", "divide"):
         op = f"r{op}"
-    return _with_row(values, items, offsets, *([] if centers is None else [centers]), op=op)
+    return _with_row(values, items, offsets, op=op)
 
 
 @_with_row.defjvp

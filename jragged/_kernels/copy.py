@@ -31,6 +31,7 @@ _add_ranges = Kernel(
 _pad = Kernel(
     "pad", lambda values, offsets, width, left: Spec(((len(offsets) - 1) * width, *values.shape[1:]), values.dtype)
 )
+_shift = Kernel("shift", lambda values, old, new, capacity, by: Spec((capacity, *values.shape[1:]), values.dtype))
 _zero_spares = Kernel("zero_spares", lambda values, count: values)
 _compress = Kernel("compress", lambda values, mask: values)
 
@@ -59,6 +60,11 @@ def pad(values: Array, offsets: Array, width: int, *, left: bool = False) -> Arr
     return _pad(values, offsets, width=width, left=left)
 
 
+def shift(values: Array, old: Array, new: Array, capacity: int, by: int) -> Array:
+    """The rows `new`, whose item `p` is item `p + by` of the same row of `old`, or zero if that has none."""
+    return _shift(values, old, new, capacity=capacity, by=by)
+
+
 def zero_spares(values: Array, count: Array) -> Array:
     """`keep_live` as a kernel, for the end of a stretch of elementwise work, where a CPU has faster ways."""
     if jax.typeof(values).weak_type:  # A kernel's results are never weakly typed.
@@ -71,6 +77,10 @@ def compress(values: Array, mask: Array) -> Array:
     return _compress(values, mask)
 
 
+_shift.deflinear(0)
+_shift.deftranspose(
+    lambda cotangents, values, old, new, capacity, by: {0: shift(cotangents[0], new, old, len(values), -by)}
+)
 _pad.deflinear(0)
 
 

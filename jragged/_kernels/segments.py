@@ -30,6 +30,7 @@ _expand = Kernel(
 _row_ids = Kernel("row_ids", lambda offsets, capacity: Spec((capacity,), np.int32))
 _prefix = Kernel("prefix", lambda lengths: Spec((len(lengths) + 1,), np.int32))
 _scan = Kernel("scan", lambda values, offsets, op: values)
+_scan_back = Kernel("scan_back", lambda values, offsets, op: values)
 
 
 def reduce(values: Array, offsets: Array, op: str, dtype: DTypeLike | None = None) -> Array:
@@ -54,9 +55,9 @@ def expand(rows: Array, offsets: Array, capacity: int, *, for_elementwise: bool 
     return _expand(rows, offsets, capacity=capacity, for_elementwise=for_elementwise)
 
 
-def scan(values: Array, offsets: Array, op: str) -> Array:
-    """Each row's running `"sum"`, `"prod"`, `"max"` or `"min"`, and zeros in spare slots."""
-    return _scan(values, offsets, op=op)
+def scan(values: Array, offsets: Array, op: str, *, reverse: bool = False) -> Array:
+    """Each row's running `"sum"`, `"prod"`, `"max"` or `"min"`, from its start or its end, and zeros in spare slots."""
+    return (_scan_back if reverse else _scan)(values, offsets, op=op)
 
 
 def prefix(lengths: Array) -> Array:
@@ -131,6 +132,12 @@ def _scan_jvp(primals: Sequence[Array], tangents: Sequence[Array], *, op: str) -
     return result, slots.keep_live(gather_columns(tangent, source), offsets[-1])
 
 
-@_scan.deftranspose
-def _scan_transpose(cotangents: Sequence[Array], values: Spec, offsets: Array, *, op: str) -> Any:
-    return {0: mirrored(lambda values, offsets: scan(values, offsets, "sum"), cotangents[0], offsets)}
+@_scan_back.defjvp
+def _scan_back_jvp(primals: Sequence[Array], tangents: Sequence[Array], *, op: str) -> Any:
+    if op != "sum":
+        return _scan_back.jvp_by_definition(primals, tangents, op=op)
+    return _scan_back(*primals, op=op), _scan_back(tangents[0], primals[1], op=op)
+
+
+_scan.deftranspose(lambda cotangents, values, offsets, op: {0: _scan_back(cotangents[0], offsets, op=op)})
+_scan_back.deftranspose(lambda cotangents, values, offsets, op: {0: _scan(cotangents[0], offsets, op=op)})

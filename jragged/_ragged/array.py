@@ -37,12 +37,10 @@ class Known(NamedTuple):
 
     Attributes:
         equal_offsets: Other offsets that this array's own have been checked against.
-        difference: If the values are `source - centers[row]`: those values, `source` and the `PerRow` of centers.
         is_valid: Whether the offsets, and all those inside, are known to describe the values. See `validity`.
     """
 
     equal_offsets: tuple[Array, ...] = ()
-    difference: tuple[Array, Array, Any] | None = None
     is_valid: bool = False
 
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jragged import _kernels as K
 from jragged._core import dtypes, placement
-from jragged._ragged.array import Ragged, is_ragged, stack_ndim, wrap
+from jragged._ragged.array import Ragged, is_ragged, stack_ndim
 from jragged._ragged.broadcast import PerRow, align, pad_axes, written_out
 from jragged._ragged.dispatch import compiled
 from jragged._ragged.structure import map_stack, numbers, rebuild, require_ragged
@@ -40,23 +40,12 @@ def _is_like_its_items(values: Any, row: Any) -> bool:
 
 
 def _with_row(op: str, chain: list[Ragged], first: Any, second: Any) -> Ragged | None:
-    """The result, if this is arithmetic between elements and items of their rows that one kernel can do.
-
-    A difference remembers its operands, so that scaling it is one kernel too, as in `(x - center) / scale`. The
-    subtraction is then dead code, unless something else needs it.
-    """
+    """The result, if this is arithmetic between elements and items of their rows that one kernel can do."""
     reverse = isinstance(first, PerRow)
     row, values = (first, second) if reverse else (second, first)
     if op not in K.ARITHMETIC or not _is_like_its_items(values, row):
         return None
-    level, centers = chain[-1], None
-    if level._known.difference and (op == "multiply" or (op == "divide" and not reverse)):
-        difference, source, subtracted = level._known.difference
-        if difference is values and subtracted.offsets is row.offsets:
-            values, centers = source, subtracted.items
-    result = K.with_row(values, row.items, row.offsets, op, reverse=reverse, centers=centers)
-    known = level._known._replace(difference=(result, values, row) if op == "subtract" and not reverse else None)
-    return rebuild(chain[:-1], wrap(result, level.offsets, known))
+    return rebuild(chain, K.with_row(values, row.items, row.offsets, op, reverse=reverse))
 
 
 def _with_masked_operands(function: Callable[..., Array], buffers: list[Any], live: Array) -> Array:

@@ -1,6 +1,6 @@
 """What jragged knows about the layers of Flax and Equinox, so that they keep their state and are not misused.
 
-It recognises them by their frames on Python's stack, while a mapped function runs. A layer under a `jit` of its own
+It recognises misuse by their frames on Python's stack, while a mapped function runs. A layer under a `jit` of its own
 has no such frame by then. `tests/vmap/test_layer_state.py` tests each name that is used here.
 """
 
@@ -194,3 +194,35 @@ def watched(
         return results
 
     return call
+
+
+def _is_nnx(value: Any) -> bool:
+    return optional.is_instance(value, "flax.nnx", "Pytree", "Variable")
+
+
+def call_in_new_trace(op: str, transform: Callable[..., Any], f: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """`f(*args, **kwargs)` by `transform(function, *trees)`, which gives something of its own and `function(*trees)`.
+
+    NNX's objects are changed in place, which they allow only in the trace that made them. So the function gets copies,
+    made inside the new trace, and their final state is written back.
+    """
+    leaves, structure = jax.tree.flatten((f, args, kwargs), is_leaf=_is_nnx)
+
+    def call(leaves: list[Any]) -> Any:
+        f, args, kwargs = jax.tree.unflatten(structure, leaves)
+        return f(*args, **kwargs)
+
+    if not (objects := list(filter(_is_nnx, leaves))):
+        return transform(call, leaves)
+    nnx = optional.require(op, "flax.nnx")
+    graph, state = nnx.split(objects)
+
+    def on_copies(state: Any, others: list[Any]) -> tuple[Any, Any]:
+        copies = nnx.merge(graph, jax.tree.map(lambda array: array, state))
+        supply = iter(copies)
+        result = call([next(supply) if _is_nnx(leaf) else other for leaf, other in zip(leaves, others, strict=True)])
+        return result, nnx.state(copies)
+
+    own, (result, state) = transform(on_copies, state, [None if _is_nnx(leaf) else leaf for leaf in leaves])
+    nnx.update(objects, state)
+    return own, result

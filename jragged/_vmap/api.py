@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jragged import _fuse
 from jragged._core import checks, dtypes, placement
 from jragged._core.jax_internals import Expression, expression_of
 from jragged._ragged import Ragged, is_ragged, layers, stack_ndim, wrap
@@ -27,6 +28,9 @@ from jragged._vmap.tracing.refusals import RaggedField
 from jragged._vmap.tracing.search import Leaf
 
 _OP = "vmap"
+
+FUSED_FROM = 2**12
+"""The least capacity at which rows are fused. Below it, a call would not repay the compilation."""
 
 
 def _is_none(value: Any) -> bool:
@@ -173,6 +177,12 @@ def _with_given_offsets(plan: Plan, ragged: Sequence[Ragged], results: list[Any]
     return results
 
 
+def _is_worth_fusing(row: cases.RowFunction, ragged: Sequence[Ragged]) -> bool:
+    """A user's own derivative may change between calls, and each eager gradient would then compile new loops."""
+    is_large = any(isinstance(x.capacity, int) and x.capacity >= FUSED_FROM for x in ragged)
+    return is_large and not row.has_own_derivatives and _fuse.is_available()
+
+
 def _run_traced(plan: Plan, ragged: Sequence[Ragged], *others: Any) -> list[Any]:
     return _with_given_offsets(plan, ragged, program.run_traced(ragged, *others, op=_OP, plan=plan))
 
@@ -223,7 +233,7 @@ def vmap(
         ragged, leaves = arguments.ragged, tuple(arguments.leaves)
         function = layers.watched(_OP, "row", functools.partial(arguments.call, f), uses_length)
         row, constants = cases.trace(function, leaves, least, most)
-        plan = Plan(row, tuple(leaf.source for leaf in leaves), least, most, skips)
+        plan = Plan(row, tuple(leaf.source for leaf in leaves), least, most, skips, _is_worth_fusing(row, ragged))
         plan = plan._replace(pair_counts=_pair_counts(plan, ragged))
         operands = ragged, arguments.dense, constants, _fills(row, fill_value)
         if not placement.is_traced(operands):

@@ -69,6 +69,7 @@ class Batch:
         chosen: The rows that take the branch, or are still in the loop, that is being interpreted.
         capacities: For each symbol, the capacity of its arguments.
         in_quantile: Whether reading from an empty row gives NaN instead of an error.
+        fuses: Whether the program will be fused.
     """
 
     lengths: dict[str, Array]
@@ -79,6 +80,7 @@ class Batch:
     capacities: tuple[tuple[str, int], ...] = _static(())
     max_length: int | None = _static(None)
     in_quantile: bool = _static(False)
+    fuses: bool = _static(False)
 
     @property
     def active(self) -> Array | None:

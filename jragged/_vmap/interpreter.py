@@ -16,7 +16,7 @@ from jragged._vmap.errors import NoRuleError
 from jragged._vmap.patterns import attention, softmax
 from jragged._vmap.sizes import unit
 from jragged._vmap.steps import Step, uses_length
-from jragged._vmap.values import Constant, Value, local
+from jragged._vmap.values import Constant, Counted, Value, local
 
 Rule = TypeVar("Rule", bound=Callable[..., Value | Sequence[Value]])
 
@@ -51,12 +51,22 @@ def _by_rule(batch: Batch, step: Step, operands: Sequence[Value]) -> list[Value]
     return [found] if isinstance(found, Value) else list(found)
 
 
+def _with_count(step: Step, operands: Sequence[Value], result: Value) -> Value:
+    """Remember the start of a slice on its way to becoming the indices of a gather."""
+    if step.name not in ("broadcast_in_dim", "convert_element_type") or step.shape not in ((), (1,)):
+        return result
+    hint = operands[0].hint
+    if not isinstance(hint, (Constant, Counted)) or not {operands[0].dtype.name, step.dtype.name} <= {"int32", "int64"}:
+        return result
+    return result.hinted(Counted(int(hint.number)) if isinstance(hint, Constant) else hint) if step.shape else result
+
+
 def apply(batch: Batch, step: Step, operands: Sequence[Value]) -> list[Value]:
     """The results of one step."""
     results = _by_rule(batch, step, operands)
     if len(results) != 1:
         return results
-    result = attention.follow(step, operands, results[0])
+    result = attention.follow(step, operands, _with_count(step, operands, results[0]))
     return [guards.follow(batch, step, lambda others: _by_rule(batch, step, others)[0], operands, result)]
 
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jragged import _kernels as K
+from jragged import _fuse, _kernels as K
 from jragged._core import checks, dtypes
 from jragged._core.collecting import collect
 from jragged._ragged import Ragged, stack_ndim
@@ -40,6 +40,7 @@ class Plan(NamedTuple):
     Attributes:
         sources: For each mapped array, the source of its offsets, or None if it is dense.
         skips: Whether rows shorter than `min_length` are skipped rather than refused.
+        fuses: Whether to look for stretches to fuse.
         pair_counts: For each case and each of its results with two length axes, the number of items, if the offsets
             are concrete.
     """
@@ -49,6 +50,7 @@ class Plan(NamedTuple):
     min_length: int
     max_length: int | None
     skips: bool
+    fuses: bool
     pair_counts: tuple[tuple[int | None, ...], ...] = ()
 
     def leaves_out_items(self, case: Case, source: int) -> bool:
@@ -109,6 +111,7 @@ def _whole_batch(plan: Plan, ragged: Sequence[Ragged]) -> tuple[Batch, Array | N
         nrows=ragged[0].nrows,
         capacities=tuple((symbol(source), x.capacity) for source, x in enumerate(ragged)),
         max_length=plan.max_length,
+        fuses=plan.fuses,
     )
     zeros = [_require_none(batch, rows) for rows in plan.row.refused]
     for own in lengths.values():
@@ -175,7 +178,18 @@ def _run_case(
     return batch, interpret(batch, jaxpr, operands)
 
 
-def _member(plan: Plan, ragged: Sequence[Ragged], dense: Sequence[Array], constants: Any, fills: Any) -> Any:
+def _member(plan: Plan, ragged: Sequence[Ragged], *others: Any) -> Any:
+    if not plan.fuses:
+        return _unfused(plan, ragged, *others)
+
+    def function() -> Any:
+        with checks.new_scope():
+            return _unfused(plan, ragged, *others)
+
+    return _fuse.run(function)
+
+
+def _unfused(plan: Plan, ragged: Sequence[Ragged], dense: Sequence[Array], constants: Any, fills: Any) -> Any:
     supplies: Mapping[int | None, Iterator[Array]] = {
         None: iter(dense),
         **{source: iter(x.values.values()) for source, x in enumerate(ragged)},

@@ -22,12 +22,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jragged import _kernels as K
+from jragged import _fuse, _kernels as K
 from jragged._vmap import sizes
-from jragged._vmap.batch import Batch, moved
+from jragged._vmap.batch import Batch, Slots, moved
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter import interpret
-from jragged._vmap.steps import Step
+from jragged._vmap.steps import Step, uses_length
 from jragged._vmap.values import Value, stored, varying
 
 # More lanes than this leave a CPU's cache. An accelerator pays for each step, and so takes all that it can get.
@@ -115,18 +115,12 @@ def _run_widest(widest: int, step: Step, capacity: int, batch: Batch, offsets: A
     return lax.switch(jnp.argmax(jnp.stack(fits)), [jax.checkpoint(loop) for loop in loops], batch, offsets, *operands)
 
 
-def scan_along_rows(
-    batch: Batch, step: Step, constants: Sequence[Value], start: Sequence[Value], xs: Sequence[Value]
-) -> list[Value]:
-    """The results of a scan whose length is a row's."""
-    if any(x.axes for x in (*constants, *start)):
-        raise NoRuleError("the body of a scan along the row cannot use or carry a whole row. Pass it in xs")
-    slots, count = batch.slots(step.params["length"]), len(start)
-    items = [Value(jnp.squeeze(stored(batch, x, 0).data, 1), x.shape[1:], True) for x in xs]
+def _on_all_rows(batch: Batch, step: Step, slots: Slots, longest: int | None, *given: Sequence[Value]) -> list[Array]:
+    """Each row's last carry, and each slot's outputs, `given` the constants, the first carry and the items."""
     # Were a value to begin varying over a shard_map inside a branch, devices would wait for each other's gradients.
-    operands = varying((batch, slots.offsets, list(constants), list(start), items))
-    widest = batch.nrows // _ROWS_IN_A_LANE
-    if (longest := batch.longest(step.params["length"])) is not None:
+    operands = varying((batch, slots.offsets, *map(list, given)))
+    start, widest = given[1], batch.nrows // _ROWS_IN_A_LANE
+    if longest is not None:
         plan = _plan(min(slots.capacity // max(longest, 1), batch.nrows), slots.capacity)
         found = _run(plan, step, slots.capacity, *operands)
     elif widest <= _LANES_ON_CPU:
@@ -138,8 +132,36 @@ def scan_along_rows(
         found = lax.platform_dependent(*operands, cpu=narrow, default=wide)
     is_empty = slots.offsets[1:] == slots.offsets[:-1]
     carry = [
-        Value(jnp.where(K.column(is_empty, data), stored(batch, x).data, data), x.shape, True)
-        for x, data in zip(start, found, strict=False)
+        jnp.where(K.column(is_empty, data), stored(batch, x).data, data) for x, data in zip(start, found, strict=False)
     ]
+    return carry + found[len(carry) :]
+
+
+def _definition(step: Step, longest: int | None, scan: K.Recurrence, offsets: Array, *arrays: Array) -> list[Array]:
+    """That of the kernel."""
+    values, a, b = [Value(x, x.shape[1:], True) for x in arrays], scan.constants, scan.constants + scan.carries
+    step, batch = step.with_params(jaxpr=scan.body, reverse=scan.reverse), Batch({}, {}, nrows=scan.nrows)
+    return _on_all_rows(batch, step, Slots(scan.capacity, offsets, None), longest, values[:a], values[a:b], values[b:])
+
+
+def scan_along_rows(
+    batch: Batch, step: Step, constants: Sequence[Value], start: Sequence[Value], xs: Sequence[Value]
+) -> list[Value]:
+    """The results of a scan whose length is a row's."""
+    if any(x.axes for x in (*constants, *start)):
+        raise NoRuleError("the body of a scan along the row cannot use or carry a whole row. Pass it in xs")
+    slots, count = batch.slots(step.params["length"]), len(start)
+    items = [Value(jnp.squeeze(stored(batch, x, 0).data, 1), x.shape[1:], True) for x in xs]
+    body, longest = step.params["jaxpr"], batch.longest(step.params["length"])
+    is_plain = batch.fuses and batch.chosen is None and slots.capacity and not any(map(uses_length, body.eqns))
+    if is_plain and _fuse.is_small_function(body):
+        counts = len(constants), count, step.params["reverse"], batch.nrows, slots.capacity
+        arrays = [stored(batch, x).data for x in (*constants, *start)] + [x.data for x in items]
+        found = K.recurrence(
+            K.Recurrence(body, *counts, functools.partial(_definition, step, longest)), slots.offsets, *arrays
+        )
+    else:
+        found = _on_all_rows(batch, step, slots, longest, constants, start, items)
+    carry = [Value(data, x.shape, True) for x, data in zip(start, found, strict=False)]
     outputs = zip(found[count:], step.results[count:], strict=True)
     return carry + [Value(data[:, None], out.shape, True, (0,)) for data, out in outputs]

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jragged._core import dtypes, lowering
+from jragged._core.jax_internals import Expression
 from jragged._vmap.batch import Batch, Slots
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.sizes import Shape, length_axes, unit
@@ -33,6 +34,12 @@ class Constant(NamedTuple):
     """The hint of a value that is one known number everywhere."""
 
     number: Any
+
+
+class Counted(NamedTuple):
+    """The hint of one integer that is an expression in the lengths."""
+
+    expression: Expression
 
 
 class Type(NamedTuple):

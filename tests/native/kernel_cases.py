@@ -77,10 +77,6 @@ def exact(values, offsets):
     }
 
 
-def _centered(values, items, offsets, op):
-    return K.with_row(values, items, offsets, op, centers=items / 8)
-
-
 def rounded(values, offsets):
     """Sums, products and what is made of them."""
     results = {"sum": K.reduce(values, offsets, "sum"), "cumsum": K.scan(values, offsets, "sum")}
@@ -105,10 +101,6 @@ def rounded(values, offsets):
                 near_one, 2 + jnp.sign(values[: len(offsets) - 1]), offsets, op, reverse=reverse
             )
             for op, reverse in [("add", False), ("multiply", True), *product(("subtract", "divide"), (False, True))]
-        },
-        **{
-            f"centered {op}": _centered(near_one, 2 + jnp.sign(values[: len(offsets) - 1]), offsets, op)
-            for op in ("multiply", "divide")
         },
         "add rows": vjp(lambda v: _reversed_rows(v, offsets), values)[1](values)[0],
         "add flipped": vjp(lambda v: _flipped(v, offsets), values)[1](values)[0],

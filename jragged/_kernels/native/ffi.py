@@ -45,12 +45,17 @@ def _sharding_rule(ctx: Any, batch: int) -> Any:
     return mlir.ir.Attribute.parse(f"#sdy.op_sharding_rule<{rule}>")
 
 
+def common_attributes(call: Call) -> dict[str, Any]:
+    """The attributes that every kernel takes."""
+    # What the library raises on meeting offsets that are out of order or bounds. Given nothing, it writes zeros.
+    damage = ": ".join(failures.DAMAGED) if call.settings.checks else ""
+    return {"kernel": call.kernel, "batch": np.int64(len(call.batch)), "damage": damage}
+
+
 def lower(ctx: mlir.LoweringRuleContext, call: Call, operands: Sequence[Any], *, has_side_effect: bool = False) -> Any:
     """The FFI call. Parameters that are numbers or strings become its attributes; shapes and dtypes need none."""
     batch = len(call.batch)
-    attributes: dict[str, Any] = {"kernel": call.kernel, "batch": np.int64(batch)}
-    # What the library raises on meeting offsets that are out of order or bounds. Given nothing, it writes zeros.
-    attributes["damage"] = ": ".join(failures.DAMAGED) if call.settings.checks else ""
+    attributes = common_attributes(call)
     for key, value in call.params.items():
         if isinstance(value, (str, int, float)):
             attributes[key] = np.int64(value) if isinstance(value, int) else value

@@ -1,10 +1,11 @@
 // The table of kernels. This file is compiled once for each instruction set, with JRAGGED_ENTRY naming its entry point.
 // All else in it has internal linkage, so the copies cannot be mixed up.
 //
-// The AVX-512 copy holds only the kernels that arithmetic bounds. The rest load rows at any address, where every
-// 64-byte vector straddles two cache lines and short rows fill few lanes, so their AVX2 copy is faster.
+// The AVX-512 copy holds only the kernels that arithmetic or shuffling bounds. The rest load rows at any address, where
+// every 64-byte vector straddles two cache lines and short rows fill few lanes, so their AVX2 copy is faster.
 #include "attention.h"
 #include "draws.h"
+#include "generated.h"
 #include "matmul.h"
 #ifndef __AVX512F__
 #include "bag.h"
@@ -24,6 +25,7 @@ bool jragged::JRAGGED_ENTRY(const Call& call) {
     void (*run)(const Call&);
   } kKernels[] = {
       {"draw", Draw},
+      {"fused", Generated},
       {"matmul", RowMatmul},
       {"outer", RowOuter},
       {"attention", AttentionForward},

@@ -59,8 +59,13 @@ void ChooseRows(const Call& call) {
 // The length of the longest row.
 void Longest(const Call& call) {
   const int32_t* offsets = Elements<int32_t>(call.in[0]);
-  int32_t longest = 0;
-  for (int64_t r = 0, rows = call.in[0].rows - 1; r < rows; ++r) longest = Most(longest, offsets[r + 1] - offsets[r]);
+  const int64_t rows = call.in[0].rows - 1;
+  Vec<int32_t> lanes = {};
+  int64_t r = 0;
+  for (; r + kLanes<int32_t> <= rows; r += kLanes<int32_t>)
+    lanes = Most(lanes, Load(offsets + r + 1) - Load(offsets + r));
+  int32_t longest = Across<Max>(lanes)[0];
+  for (; r < rows; ++r) longest = Most(longest, offsets[r + 1] - offsets[r]);
   *Elements<int32_t>(call.out[0]) = longest;
 }
 

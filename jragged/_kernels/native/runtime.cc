@@ -51,6 +51,18 @@ int64_t Integer(const Call& call, const char* name) { return call.attributes->Ge
 double Real(const Call& call, const char* name) { return call.attributes->Get<double>(name); }
 const char* Text(const Call& call, const char* name) { return call.attributes->Get<std::string>(name).c_str(); }
 
+namespace {
+std::mutex loops_mutex;
+std::map<std::string, Loop, std::less<>> loops;
+}  // namespace
+
+Loop FindLoop(const char* name) {
+  const std::lock_guard lock(loops_mutex);
+  const auto found = loops.find(name);
+  if (found == loops.end()) throw std::invalid_argument("its loop was generated in another process. Compile it anew");
+  return found->second;
+}
+
 void* Allocate(size_t bytes) { return ::operator new (bytes, std::align_val_t{64}); }
 void Release(void* memory) { ::operator delete (memory, std::align_val_t{64}); }
 
@@ -288,6 +300,11 @@ extern "C" const char* jragged_select_isa(const char* wanted) {
     }
   }
   return nullptr;
+}
+
+extern "C" void jragged_add_loop(const char* name, jragged::Loop loop) {
+  const std::lock_guard lock(jragged::loops_mutex);
+  jragged::loops[name] = loop;
 }
 
 // For tests: splits work as if the pool had this many threads. 0 restores the pool's own number.

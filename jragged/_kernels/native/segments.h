@@ -191,19 +191,13 @@ void ScanRows(const Call& call) {
 [[maybe_unused]] void WithRow(const Call& call) {
   const Array &values = call.in[0], &out = call.out[0];
   const char* const name = Text(call, "op");
-  const bool is_reversed = name[0] == 'r', is_centered = call.operands == 4;
+  const bool is_reversed = name[0] == 'r';
   const char op = name[is_reversed];
   auto body = [&](Task& task) {
-    Reader<float> items(call.in[1]), centers(call.in[is_centered ? 3 : 1]);
+    Reader<float> items(call.in[1]);
     Transform<float>(task, values, out, [&](const Block& block, const auto* v, float* to, float*, float*) {
-      auto read = [&](Reader<float>& reader) { return reader.Read(block.row, block.row + block.rows); };
-      auto spread = [&](auto f, auto... more) { Spread(block, values.width, to, f, read(items), more...); };
+      auto spread = [&](auto f) { Spread(block, values.width, to, f, items.Read(block.row, block.row + block.rows)); };
       auto load = [=](int64_t i) LAMBDA { return __builtin_prefetch(v + i + 1024), Load(v + i); };
-      if (is_centered) {
-        return spread([=](int64_t i, auto item, auto center)
-                          LAMBDA { return op == 'm' ? (load(i) - center) * item : (load(i) - center) / item; },
-                      read(centers));
-      }
       // Signs of 1 and -1 change no digit.
       const float own = op == 's' && is_reversed ? -1 : 1, other = op == 's' && !is_reversed ? -1 : 1;
       if (op == 'm') return spread([=](int64_t i, auto item) LAMBDA { return load(i) * item; });

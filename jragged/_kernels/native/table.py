@@ -16,7 +16,7 @@ from jragged._core.kernel_sets import Call, Implementation, Spec
 from jragged._kernels import slots
 from jragged._kernels.copy import copy_ranges
 from jragged._kernels.in_jax import in_jax
-from jragged._kernels.native import ffi
+from jragged._kernels.native import ffi, generated
 from jragged._kernels.raising import raising_by
 from jragged._kernels.segments import expand
 
@@ -56,10 +56,9 @@ def _expand(rows: Spec, offsets: Spec, *, capacity: int, for_elementwise: bool) 
     return not (for_elementwise and _fuses_well(rows))
 
 
-def _with_row(values: Spec, items: Spec, offsets: Spec, centers: Spec | None = None, *, op: str) -> bool:
+def _with_row(values: Spec, items: Spec, offsets: Spec, *, op: str) -> bool:
     if values.dtype == np.float32:
-        # XLA would work out a row's scale, such as a square root, again for each element.
-        return centers is not None or not _fuses_well(items)
+        return not _fuses_well(items)
     # XLA's own loops over 16-bit floats are slow at any width.
     return values.dtype.name in _HALF
 
@@ -157,6 +156,7 @@ TABLE = {
     "softmax": _in_cpp(),
     "softmax_slope": _in_cpp(),
     "draw": _in_cpp(_draw),
+    "fused": generated.ENTRY,
     # Moving items
     "gather": _in_cpp(_gather),
     "scatter_add": _in_cpp(_scatter_add),

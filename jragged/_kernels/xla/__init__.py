@@ -12,6 +12,7 @@ from jax import Array
 from jragged._core import checks, dtypes, failures
 from jragged._core.kernel_sets import DEFINITIONS, Implementation, KernelSet, register
 from jragged._kernels import slots
+from jragged._kernels.fused import push
 from jragged._kernels.in_jax import in_jax
 from jragged._kernels.kernel import Rule
 from jragged._kernels.xla import (
@@ -67,6 +68,10 @@ TABLE = {
     "reduce": _by_folding(reductions.reduce),
     "argreduce": _by_folding(reductions.argreduce),
     "scan": in_jax(scans.scan, cpu=functools.partial(scans.scan, on_cpu=True)),
+    "scan_back": in_jax(scans.scan_back),
+    "recurrence": in_jax(lambda *operands, scan: scan.run(scan, *operands)),
+    "fused": in_jax(lambda *operands, stretch: stretch.define(*operands)),
+    "slope": in_jax(push),
     "with_row": in_jax(statistics.with_row),
     "centered": in_jax(statistics.centered),
     "softmax": in_jax(statistics.softmax, gpu=statistics.softmax_in_one_fold),
@@ -79,6 +84,7 @@ TABLE = {
     "add_ranges": in_jax(moves.add_ranges),
     "compress": in_jax(moves.compress),
     "join": in_jax(moves.join, gpu=moves.join_in_one_pass),
+    "shift": in_jax(moves.shift),
     "pad": in_jax(moves.pad),
     "pair_members": in_jax(moves.pair_members, gpu=moves.pair_members_by_formula),
     "zero_spares": in_jax(slots.keep_live, cpu=moves.zero_spares_by_copying),

@@ -74,6 +74,15 @@ def ranges(starts: Array, counts: Array, offsets: Array, *sources: Array, capaci
     return gather(jnp.concatenate(sources), _source_slots(starts, counts, offsets, capacity, step))
 
 
+def shift(values: Array, old: Array, new: Array, *, capacity: int, by: int) -> Array:
+    sizes, lengths = jnp.diff(old), jnp.diff(new)
+    skipped, blank = jnp.minimum(sizes, max(by, 0)), jnp.minimum(lengths, max(-by, 0))
+    targets = new if by >= 0 else new + jnp.pad(blank, (0, 1))
+    return copy_ranges(
+        [values], old[:-1] + skipped, targets, capacity, counts=jnp.minimum(sizes - skipped, lengths - blank)
+    )
+
+
 def join(joined: Array, *parts: Array, capacity: int) -> Array:
     sources, offsets = parts[::2], parts[1::2]
     starts, runs = interleaved(offsets, [*map(len, sources)])

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jragged._core import dtypes
-from jragged._kernels import slots
+from jragged._kernels import segments, slots
 from jragged._kernels.xla import sequential
 from jragged._kernels.xla.combining import COMBINE, Combine, Join, choose, joining
 from jragged._kernels.xla.offsets import at_heads
@@ -109,3 +109,7 @@ def scan(values: Array, offsets: Array, *, op: str, on_cpu: bool = False) -> Arr
     wide = values.astype(dtypes.accumulator(values.dtype))
     running = scan_by(op, wide, head_flags(offsets, len(values)), on_cpu=on_cpu)
     return slots.keep_live(running.astype(values.dtype), offsets[-1])
+
+
+def scan_back(values: Array, offsets: Array, *, op: str) -> Array:
+    return segments.mirrored(functools.partial(segments.scan, op=op), values, offsets)

@@ -14,9 +14,7 @@ from jragged._kernels.xla.folds import fold
 from jragged._kernels.xla.offsets import rounded_up
 
 
-def with_row(values: Array, items: Array, offsets: Array, centers: Array | None = None, *, op: str) -> Array:
-    if centers is not None:
-        values = with_row(values, centers, offsets, op="subtract")
+def with_row(values: Array, items: Array, offsets: Array, *, op: str) -> Array:
     pair = [
         slots.keep_live(x, offsets[-1], 1) for x in (values, expand(items, offsets, len(values), for_elementwise=True))
     ]

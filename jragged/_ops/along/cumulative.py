@@ -39,9 +39,7 @@ def _cumulative(x: Ragged, *, op: str, axis: int, reverse: bool, dtype: Any = No
         x = with_flat(x, values.astype(namesake_dtype(getattr(jnp, op), values, dtype=dtype)))
 
     def rows(values: Array, offsets: Array) -> Array:
-        if reverse:
-            return K.mirrored(lambda values, offsets: K.scan(values, offsets, kind), values, offsets)
-        return K.scan(values, offsets, kind)
+        return K.scan(values, offsets, kind, reverse=reverse)
 
     def dense(values: Array, axis: int) -> Array:
         wide = values.astype(dtypes.accumulator(values.dtype))

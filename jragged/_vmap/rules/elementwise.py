@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -12,7 +11,7 @@ from jragged._core import dtypes, jax_internals, lowering
 from jragged._vmap.batch import Batch
 from jragged._vmap.interpreter import rule
 from jragged._vmap.steps import ELEMENTWISE, Step
-from jragged._vmap.values import Value, compute, local, positions
+from jragged._vmap.values import Counted, Value, compute, local, positions
 
 
 # The last four add or remove a trailing axis, which leaves the others where they are.
@@ -42,22 +41,16 @@ def _iota(batch: Batch, step: Step) -> Value:
     )
 
 
-class _Counted(NamedTuple):
-    """The hint of an integer that is an expression in the lengths."""
-
-    expression: jax_internals.Expression
-
-
 @rule("dim_as_value")
 def _size(batch: Batch, step: Step) -> Value:
     expression = jax_internals.expression_of(step.params["dim"])
-    return Value(batch.value(expression, step.dtype), (), True, hint=_Counted(expression))
+    return Value(batch.value(expression, step.dtype), (), True, hint=Counted(expression))
 
 
 @rule("convert_element_type", always=True)
 def _convert(batch: Batch, step: Step, x: Value) -> Value | list[Value]:
     """JAX makes a size into an int32 on its way to a float. Here it skips the int32, in which it may not fit."""
-    if isinstance(x.hint, _Counted) and not x.shape and dtypes.is_inexact(step.dtype):
+    if isinstance(x.hint, Counted) and not x.shape and dtypes.is_inexact(step.dtype):
         return Value(batch.value(x.hint.expression, step.dtype), (), True)
     return local(batch, step.bind, [x], step.results)
 

@@ -19,10 +19,10 @@ from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter import rule
 from jragged._vmap.lookup import Grid, filled
 from jragged._vmap.rules.shapes import reshaped
-from jragged._vmap.rules.slicing import changed_axes, corner, grid_over, is_corner, window
+from jragged._vmap.rules.slicing import changed_axes, corner, grid_over, is_corner, run_from, window
 from jragged._vmap.sizes import Shape, is_length, length_axes, replaced, unit
 from jragged._vmap.steps import Step
-from jragged._vmap.values import Value, local, stored
+from jragged._vmap.values import Counted, Value, local, stored
 
 _SCATTERS = {
     "scatter": "set",
@@ -84,6 +84,8 @@ def _gather(batch: Batch, step: Step, x: Value, indices: Value) -> Value | list[
     if indices.shape == (1,) and mode == Mode.PROMISE_IN_BOUNDS and not spec.collapsed_slice_dims:
         [axis] = spec.start_index_map
         if is_length(x.shape[axis]) and replaced(x.shape, axis, sizes[axis]) == tuple(sizes):
+            if isinstance(indices.hint, Counted):
+                return run_from(batch, x, axis, indices.hint.expression, sizes[axis])
             return window(batch, x, axis, _per_row(batch, indices), sizes[axis])
     numbers = spec.offset_dims, spec.collapsed_slice_dims, spec.start_index_map, x_heads, index_heads
     grid, index, where = _address(batch, x, indices, step.shape, numbers, mode)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jragged import _kernels as K
+from jragged._core import dtypes
 from jragged._vmap.batch import Batch
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter import rule
@@ -39,6 +40,10 @@ def _reduce_items(batch: Batch, x: Value, axis: int, fixed: Sequence[int], op: s
     """Reduce the length `axis` and the `fixed` ones in one go, so that ties share a gradient equally."""
     x = stored(batch, x, axis)
     width, shape = math.prod(x.shape[a] for a in fixed), without(x.shape, [axis, *fixed])
+    if width == 1 or op == "sum":  # These keep the rows as they are, and so can be fused with other work on them.
+        found = K.reduce(x.data, slots_of(batch, x).offsets, op, dtypes.accumulator(x.dtype) if width > 1 else None)
+        found = found.sum([1 + a for a in fixed], found.dtype) if width != 1 else found
+        return Value(found.reshape(batch.nrows, *unit(shape)).astype(x.dtype), shape, True)
     data = jnp.moveaxis(x.data, [1 + a for a in fixed], range(1, 1 + len(fixed)))
     data = data.reshape(len(data) * width, *unit(shape))
     return Value(K.reduce(data, slots_of(batch, x).offsets * width, op), shape, True)

@@ -76,15 +76,15 @@ def _cumulative(batch: Batch, step: Step, x: Value) -> Value | list[Value]:
     axis, op = step.params["axis"], step.name.removeprefix("cum")
     if not is_length(x.shape[axis]):
         return local(batch, step.bind, [x], step.results)
-    slots = batch.slots(x.shape[axis])
-    scan: Callable[[Array, Array], Array] = functools.partial(K.scan, op=op)
-    if op == "logsumexp":
-        scan = _running_logsumexp
-    elif op in ("max", "min") and dtypes.is_inexact(x.dtype):
+    slots, reverse = batch.slots(x.shape[axis]), step.params["reverse"]
+    arrays = stored(batch, x, axis).data, slots.offsets
+    scan: Callable[[Array, Array], Array] = _running_logsumexp
+    if op in ("max", "min") and dtypes.is_inexact(x.dtype):
         longest = min(batch.longest(x.shape[axis]) or slots.capacity, slots.capacity)
         scan = functools.partial(_running_extreme, op=op, longest=longest)
-    arrays = stored(batch, x, axis).data, slots.offsets
-    return Value(K.mirrored(scan, *arrays) if step.params["reverse"] else scan(*arrays), x.shape, True, (axis,))
+    elif op != "logsumexp":
+        return Value(K.scan(*arrays, op, reverse=reverse), x.shape, True, (axis,))
+    return Value(K.mirrored(scan, *arrays) if reverse else scan(*arrays), x.shape, True, (axis,))
 
 
 def _reordered(values: Array, order: Array, offsets: Array) -> Array:

@@ -11,10 +11,12 @@ import numpy as np
 from jax import Array, lax
 
 from jragged import _kernels as K
+from jragged._core.jax_internals import Expression, expression_of
+from jragged._vmap import expressions
 from jragged._vmap.batch import Batch, moved
 from jragged._vmap.interpreter import rule
 from jragged._vmap.lookup import Grid
-from jragged._vmap.sizes import Shape, is_length, length_axes, replaced, unit
+from jragged._vmap.sizes import Shape, Size, is_length, length_axes, replaced, unit
 from jragged._vmap.steps import Step
 from jragged._vmap.values import Type, Value, compute, local, positions, stored
 
@@ -45,6 +47,46 @@ def window(batch: Batch, x: Value, axis: int, starts: Array, size: Any, stride: 
     counts = K.keep(~outside, counts)
     data = moved(lambda a: K.copy_ranges([a], first, new.offsets, new.capacity, counts=counts, step=stride), x.data)
     return Value(data, shape, True, x.axes)
+
+
+def _fixed_start(start: Expression, size: Size) -> int | None:
+    """The start of a slice, if it is one number for all rows in which the slice has items. `x[2:]` has `min(n, 2)`."""
+    match start:
+        case int(number):
+            return number
+        case ("min", int(number), other) | ("min", other, int(number)) if other == expression_of(size):
+            return number
+    return None
+
+
+def _fits_empty(start: int, size: Size, whole: Size) -> bool:
+    """Whether a slice fits where the row is empty. JAX has only made sure of the other rows."""
+    both = expression_of(size), expression_of(whole)
+    lengths = {name: 0 for own in both for name in expressions.leaves(own, str)}
+    count, room = (expressions.on_ints(own, lengths) for own in both)
+    return len(lengths) == 1 and (count <= 0 or start + count <= room)
+
+
+def _shifted(batch: Batch, x: Value, by: int, size: Size) -> Value:
+    """`x` from position `by` on, in an axis of `size`, with zeros for the items that it lacks."""
+    [axis] = x.axes
+    old, new = batch.slots(x.shape[axis]), batch.slots(size)
+    data = moved(lambda a: K.shift(a, old.offsets, new.offsets, new.capacity, by), x.data)
+    return Value(data, replaced(x.shape, axis, size), True, x.axes)
+
+
+def run_from(batch: Batch, x: Value, axis: int, start: Expression, size: Size, stride: int = 1) -> Value:
+    """`window`, for a slice that JAX has made to fit."""
+    by = _fixed_start(start, x.shape[axis])
+    if (
+        by is None
+        or stride != 1
+        or x.axes != (axis,)
+        or not is_length(size)
+        or not _fits_empty(by, size, x.shape[axis])
+    ):
+        return window(batch, x, axis, batch.value(start), size, stride)
+    return _shifted(batch, x, by, size)
 
 
 def is_corner(x: Value, shape: Shape) -> bool:
@@ -84,7 +126,7 @@ def _sliced(batch: Batch, x: Value, starts: Sequence[Any], shape: Shape, strides
     rest = tuple(x.shape[axis] if axis in moving else size for axis, size in enumerate(shape))
     [x] = local(batch, lambda array: [array[cut]], [x], [Type(rest, x.dtype)])
     for axis in moving:
-        x = window(batch, x, axis, batch.size(starts[axis]), shape[axis], strides[axis])
+        x = run_from(batch, x, axis, expression_of(starts[axis]), shape[axis], strides[axis])
     return x
 
 
@@ -112,6 +154,18 @@ def _reverse(batch: Batch, step: Step, x: Value) -> Value:
     return x
 
 
+def _placed(batch: Batch, x: Value, at: int, around: Value) -> Value:
+    """`around`, with the items of `x` in it from position `at` on."""
+    [axis], shape = x.axes, around.shape
+    operands = [
+        positions(batch, shape, axis),
+        Value(batch.size(x.shape[axis]), (), True),
+        _shifted(batch, x, -at, shape[axis]),
+        around,
+    ]
+    return compute(batch, lambda p, n, a, b: jnp.where((p >= at) & (p < n + at), a, b), operands, shape, x.dtype)
+
+
 @rule("pad", always=True)
 def _pad(batch: Batch, step: Step, x: Value, filler: Value) -> Value | list[Value]:
     if 0 in unit(x.shape):
@@ -121,6 +175,10 @@ def _pad(batch: Batch, step: Step, x: Value, filler: Value) -> Value | list[Valu
     axes = [axis for axis, widths in enumerate(config) if any(width != 0 for width in widths)]
     if not any(is_length(size) for axis in axes for size in (x.shape[axis], *config[axis])):
         return local(batch, step.bind, [x, filler], step.results)
+    if x.axes == tuple(axes) and is_length(step.shape[axes[0]]):
+        (axis,), (low, _, between) = axes, config[axes[0]]
+        if not is_length(low) and between == 0:
+            return _placed(batch, x, int(low), compute(batch, lambda value: value, [filler], step.shape, step.dtype))
     (grid, index), on_item = grid_over(batch, x, step.shape, axes), jnp.bool_(True)
     for axis in axes:
         low, _, between = config[axis]
@@ -139,12 +197,37 @@ def _runs(batch: Batch, x: Value, axis: int) -> tuple[Array, Array]:
     return data.reshape(batch.nrows * size, *replaced(unit(x.shape), axis, 1)), K.iota(batch.nrows) * size
 
 
+def _with_ends(batch: Batch, step: Step, xs: Sequence[Value], row: Value) -> Value:
+    """A few items before and after a `row`, by steps that can be fused. Unfused, one copy would be faster."""
+    [axis] = row.axes
+    starts = list(itertools.accumulate((x.shape[axis] for x in xs), initial=0))
+    found, at = _shifted(batch, row, -starts[xs.index(row)], step.shape[axis]), positions(batch, step.shape, axis)
+    for x, start in zip(xs, starts, strict=False):
+        for i in range(0 if x is row else x.shape[axis]):
+
+            def choose(at: Array, place: Array, part: Array, other: Array, i: int = i) -> Array:
+                return jnp.where(at == place, lax.slice_in_dim(part, i, i + 1, axis=axis), other)
+
+            found = compute(
+                batch, choose, [at, Value(batch.size(start + i), (), True), x, found], step.shape, step.dtype
+            )
+    return found
+
+
 @rule("concatenate")
 def _concatenate(batch: Batch, step: Step, *xs: Value) -> Value | list[Value]:
     axis = step.params["dimension"]
     parts, total = [x.shape[axis] for x in xs], step.shape[axis]
     if not any(map(is_length, parts)):
         return local(batch, step.bind, xs, step.results)
+    rows = [x for x in xs if is_length(x.shape[axis])]
+    if (
+        batch.fuses
+        and len(rows) == 1
+        and rows[0].axes == (axis,)
+        and sum(n for n in parts if not is_length(n)) in range(1, 5)
+    ):
+        return _with_ends(batch, step, xs, rows[0])
     buffers, starts = zip(*(_runs(batch, x, axis) for x in xs), strict=True)
     bases = itertools.accumulate(map(len, buffers), initial=0)
     firsts = jnp.stack([base + start for base, start in zip(bases, starts, strict=False)], axis=1)

@@ -1,0 +1,16 @@
+"""Finds stretches of segment kernels and elementwise work in a jaxpr, and compiles each to one loop for the CPU.
+
+| file | job |
+|---|---|
+| `program.py` | Traces a function, and runs it with its stretches replaced |
+| `flatten.py` | Inlines calls, and merges equations that are equal |
+| `offsets.py` | Finds which arrays of offsets are the same rows |
+| `partition.py` | Decides which equations make a stretch |
+| `stretch.py` | One stretch: its definition, its derivatives and its loop |
+| `graph.py` | The loop's language: scalars of one row |
+| `dense.py`, `functions.py`, `segments.py` | Turn primitives, mathematical functions and kernels into that language |
+| `assembly.py`, `instructions.py`, `machine.py` | Write it as LLVM's assembly, and compile that |
+"""
+
+from jragged._fuse.program import is_available as is_available, run as run
+from jragged._fuse.segments import is_small_function as is_small_function

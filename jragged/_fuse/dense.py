@@ -1,0 +1,242 @@
+"""Primitives of JAX on small arrays of nodes, which NumPy holds as objects.
+
+So item axes are unrolled. An item of more than `NARROW` elements is *wide*: it is one node that stands for any column,
+and only work that keeps the columns apart can use it.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from jax.extend.core import Var
+
+from jragged._core import jax_internals
+from jragged._fuse import functions
+from jragged._fuse.graph import KINDS, Node, UnfusibleError, constant
+
+Equation: TypeAlias = Any
+"""A `JaxprEqn`, whose own annotations give variables no shape or dtype."""
+
+Nodes: TypeAlias = np.ndarray
+Shape: TypeAlias = tuple[int, ...]
+
+NARROW = 16
+CALLS = ("jit", "closed_call", "core_call", "custom_jvp_call")
+COMBINE: dict[str, Callable[[Node, Node], Node]] = {
+    "sum": operator.add,
+    "prod": operator.mul,
+    "max": functions.maximum,
+    "min": functions.minimum,
+    "or": operator.or_,
+    "and": operator.and_,
+}
+_RESHAPES = ("reshape", "squeeze")
+MOVES = (*_RESHAPES, "broadcast_in_dim", "transpose", "slice", "split", "rev", "concatenate", "stack", "unstack", "pad")
+_REDUCTIONS = tuple(f"reduce_{op}" for op in COMBINE)
+
+
+def each(function: Callable[..., Node], *arrays: Any) -> Nodes:
+    """`function` of the elements of `arrays`, broadcast."""
+    with np.errstate(all="ignore"):  # Constants such as 0 * inf are worked out on the way.
+        return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
+
+
+def constants(array: Any, dtype: Any) -> Nodes:
+    """The nodes of an array whose values are known."""
+    return each(lambda number: constant(number, KINDS[dtype]), np.asarray(array, dtype))
+
+
+def _folded(op: str, array: Nodes, axes: Sequence[int]) -> Nodes:
+    moved = np.moveaxis(array, axes, range(len(axes)))
+    parts = moved.reshape(-1, *moved.shape[len(axes) :])
+    return each(lambda *nodes: functools.reduce(COMBINE[op], nodes), *(parts[i, ...] for i in range(len(parts))))
+
+
+def _product(a: Nodes, b: Nodes, dimensions: Any) -> Nodes:
+    """Its axes are the batch, the free ones of `a`, and those of `b`, each merged into one."""
+
+    def arranged(x: Nodes, summed: Sequence[int], batch: Sequence[int]) -> Nodes:
+        sizes = [math.prod(x.shape[axis] for axis in axes) for axes in (summed, batch)]
+        return np.moveaxis(x, [*summed, *batch], range(len(summed) + len(batch))).reshape(*sizes, -1)
+
+    a, b = map(arranged, (a, b), *dimensions)
+    return _folded("sum", each(operator.mul, a[..., None], b[:, :, None]), [0])
+
+
+def _padded(x: Nodes, filler: Nodes, config: Any) -> Nodes:
+    for axis, (low, high, between) in enumerate(config):
+        size, spots = x.shape[axis], low + (between + 1) * np.arange(x.shape[axis])
+        index = [np.append(np.flatnonzero(spots == at), size)[0] for at in range(spots[-1] + 1 + high)]
+        x = np.insert(x, size, filler[()], axis).take(index, axis)
+    return x
+
+
+def _results(name: str, params: dict[str, Any], arrays: Sequence[Nodes], shape: Shape) -> Sequence[Any]:
+    """The results' elements in order, in any shape. That of the first result should be `shape`."""
+    if name == "iota":
+        return [each(lambda i: constant(i, KINDS[params["dtype"]]), np.indices(shape)[params["dimension"]])]
+    x = arrays[0]
+    if name in (*functions.IDENTITIES, *_RESHAPES):
+        return [x.transpose(params["dimensions"]) if name == "reshape" and params["dimensions"] else x]
+    if name in _REDUCTIONS:
+        return [_folded(name.removeprefix("reduce_"), x, params["axes"])]
+    match name:
+        case "broadcast_in_dim":
+            to = params["broadcast_dimensions"]
+            spread = np.expand_dims(x.transpose(np.argsort(to)), [axis for axis in range(len(shape)) if axis not in to])
+            return [np.broadcast_to(spread, shape)]
+        case "transpose":
+            return [x.transpose(params["permutation"])]
+        case "slice":
+            return [x[*map(slice, params["start_indices"], params["limit_indices"], params["strides"] or [1] * x.ndim)]]
+        case "split" | "unstack":
+            cuts = np.cumsum(params["sizes"])[:-1] if name == "split" else x.shape[params["axis"]]
+            return np.split(x, cuts, params["axis"])
+        case "rev":
+            return [np.flip(x, params["dimensions"])]
+        case "concatenate":
+            return [np.concatenate(arrays, params["dimension"])]
+        case "stack":
+            return [np.stack(arrays, params["axis"])]
+        case "pad":
+            return [_padded(x, arrays[1], params["padding_config"])]
+        case "dot_general":
+            return [_product(x, arrays[1], params["dimension_numbers"])]
+    function = functions.function_of(name, params)
+    if function is None:
+        raise UnfusibleError(name)
+    return [np.broadcast_to(each(function, *arrays), shape)]
+
+
+def apply(equation: Equation, arrays: Sequence[Nodes], shapes: Sequence[Shape]) -> list[Nodes]:
+    """The results of `equation`, in `shapes`. Axes that it treats entry by entry may have been shrunk to size 1."""
+    found = _results(equation.primitive.name, equation.params, arrays, shapes[0])
+    return [np.asarray(x, object).reshape(shape) for x, shape in zip(found, shapes, strict=True)]
+
+
+def has_kinds(equation: Equation, operands: Sequence[Any]) -> bool:
+    """Whether these operands of `equation`, and its results, have elements, and dtypes that a loop can compute in."""
+    types = [x.aval for x in (*operands, *equation.outvars)]
+    if equation.primitive.name == "dot_general" and len({x.dtype for x in types}) > 1:
+        return False
+    return all(getattr(x, "dtype", None) in KINDS and all(isinstance(n, int) and n for n in x.shape) for x in types)
+
+
+def evaluate(jaxpr: Any, arrays: Sequence[Nodes]) -> list[Nodes]:
+    """The results of a function whose arrays are all narrow."""
+    given, jaxpr = getattr(jaxpr, "consts", ()), jax_internals.open_jaxpr(jaxpr)
+    if any(not isinstance(x, np.ndarray) or x.dtype not in KINDS or x.size > NARROW for x in given):
+        raise UnfusibleError("an array that a function closes over")
+    known = dict(
+        zip([*jaxpr.constvars, *jaxpr.invars], [*(constants(x, x.dtype) for x in given), *arrays], strict=True)
+    )
+
+    def read(variables: Sequence[Any]) -> list[Nodes]:
+        if any(getattr(x.aval, "dtype", None) not in KINDS for x in variables):
+            raise UnfusibleError("a dtype other than float32, int32 and bool")
+        return [known[x] if isinstance(x, Var) else constants(x.val, x.aval.dtype) for x in variables]
+
+    for equation in jaxpr.eqns:
+        name, operands = equation.primitive.name, read(equation.invars)
+        if equation.effects or not has_kinds(equation, equation.invars):
+            raise UnfusibleError(name)
+        if any(x.aval.size > NARROW for x in equation.outvars):
+            raise UnfusibleError(f"{name} with more than {NARROW} elements")
+        if name in CALLS:
+            results = evaluate(jax_internals.body_of_call(equation.params), operands)
+        elif name == "cond" and jax_internals.platforms_of_branches(equation.params) is None:
+            cases = [evaluate(branch, operands[1:]) for branch in equation.params["branches"]]
+            results = [each(functions.select, operands[0], *own) for own in zip(*cases, strict=True)]
+        else:
+            results = apply(equation, operands, [x.aval.shape for x in equation.outvars])
+        known.update(zip(equation.outvars, results, strict=True))
+    return read(jaxpr.outvars)
+
+
+def operands_of(equation: Equation) -> Sequence[Any]:
+    """Those that a loop reads."""
+    name = equation.primitive.name
+    # A gate's flags count, so that they are in the stretch, where its gradient can see that they are always true.
+    return equation.invars[:1] if name in functions.IDENTITIES and name != "jragged_gate" else equation.invars
+
+
+def is_known(equation: Equation) -> bool:
+    """Whether `apply` can do `equation`."""
+    name = equation.primitive.name
+    if name == "custom_jvp_call":
+        body = jax_internals.open_jaxpr(jax_internals.body_of_call(equation.params))
+        return body.outvars == body.invars[:1] and has_kinds(equation, equation.invars[:1])
+    is_listed = name in (*functions.IDENTITIES, *MOVES, *_REDUCTIONS, "dot_general", "iota")
+    is_function = is_listed or functions.function_of(name, equation.params) is not None
+    return is_function and has_kinds(equation, operands_of(equation))
+
+
+def _leading(equation: Equation) -> list[bool] | None:
+    name, params, size = equation.primitive.name, equation.params, equation.outvars[0].aval.shape[0]
+    flags = [x.aval.shape[:1] == (size,) for x in operands_of(equation)]
+    if name == "broadcast_in_dim":
+        # The operand's axis that becomes the first must be its own first, or be stretched.
+        sources = [axis for axis, to in enumerate(params["broadcast_dimensions"]) if to == 0]
+        is_stretched = all(equation.invars[0].aval.shape[axis] == 1 for axis in sources)
+        return [True] if sources == [0] and flags[0] else [False] if is_stretched else None
+    if name == "dot_general":
+        (summed, _), batch = params["dimension_numbers"]
+        if batch[0]:
+            return flags if batch[0][0] == batch[1][0] == 0 else None
+        return [True, False] if flags[0] and 0 not in summed else None
+    if name in (*MOVES, *_REDUCTIONS):
+        touched = [
+            *(params.get("dimensions") or ()),
+            *params.get("axes", ()),
+            *(params[key] for key in ("axis", "dimension") if key in params),
+            *params.get("permutation", ())[1:],
+            *(axis for axis, widths in enumerate(params.get("padding_config", ())) if any(widths)),
+        ]
+        return flags if flags[0] and 0 not in touched else None
+    return flags
+
+
+def leading(equation: Equation) -> list[bool] | None:
+    """If `equation` treats each entry on the first axis of its results apart: which operands have that axis too.
+
+    The entries share the other operands.
+    """
+    if not is_known(equation) or not equation.outvars[0].aval.ndim or (flags := _leading(equation)) is None:
+        return None
+    name, operands = equation.primitive.name, operands_of(equation)
+    sizes = {width(x.aval.shape, flag) for x, flag in zip(operands, flags, strict=True)}
+    own = {width(x.aval.shape, True) for x in equation.outvars}
+    if max(sizes | own) <= NARROW:
+        return flags
+    if name == "broadcast_in_dim":
+        keeps_columns = [*equation.params["broadcast_dimensions"]] == sorted(equation.params["broadcast_dimensions"])
+    else:
+        keeps_columns = name in _RESHAPES or name not in (*MOVES, *_REDUCTIONS, "dot_general", "iota")
+    return flags if keeps_columns and sizes <= {1, *own} and min(own) > NARROW else None
+
+
+def width(shape: Shape, leads: bool) -> int:
+    """The number of elements in an entry of an array, whose first axis has the entries if it `leads`."""
+    return math.prod(shape[leads:])
+
+
+def shrunk(shape: Shape, leads: bool) -> Shape:
+    """The shape of the nodes of such an array."""
+    return (1,) * len(shape) if width(shape, leads) > NARROW else (1,) * leads + shape[leads:]
+
+
+def is_exact(equation: Equation) -> bool:
+    """Whether XLA and a loop would get the same bits, so that both may compute it."""
+    is_listed = equation.primitive.name in (
+        *functions.IDENTITIES,
+        *functions.EXACT,
+        *MOVES,
+        "convert_element_type",
+        "iota",
+    )
+    return is_listed or equation.outvars[0].aval.dtype != np.float32

@@ -1,0 +1,177 @@
+"""Lines of LLVM's assembly, on vectors of `LANES`. A *port* is the number of an array in the function's arguments."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jragged._fuse.graph import BOOL, DOUBLE, FLOAT, INT, Node
+
+LANES = 16
+
+_ON_FLOATS = {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une"}
+_ON_INTS = {"lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq", "ne": "icmp ne", "div": "sdiv", "rem": "srem"}
+_ON_BOOLS = {**_ON_INTS, "lt": "icmp ult", "le": "icmp ule"}
+
+
+def vector(kind: str) -> str:
+    """The type of a node's lanes."""
+    return f"<{LANES} x {kind}>"
+
+
+INTS, FLAGS = vector(INT), vector(BOOL)
+
+
+def literal(number: Any, kind: str) -> str:
+    """`number` in all lanes."""
+    text = f"0x{np.float64(number).view(np.uint64):016X}" if kind in (FLOAT, DOUBLE) else str(int(number))
+    return f"<{', '.join([f'{kind} {text}'] * LANES)}>"
+
+
+def label(name: str) -> str:
+    """The start of the block `name`."""
+    return f"{name.removeprefix('%')}:"
+
+
+def _flattened(lines: list[Any]) -> Iterator[str]:
+    for line in lines:
+        yield from [line] if isinstance(line, str) else _flattened(line)
+
+
+@dataclasses.dataclass
+class Function:
+    """What all the scopes of a function share.
+
+    Attributes:
+        widths: For each port, the number of vectors at one position.
+        has_strides: Whether the distance between positions is known only when the function runs.
+    """
+
+    widths: list[int]
+    has_strides: bool
+    declarations: dict[str, None] = dataclasses.field(default_factory=dict)
+    _numbers: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+
+    def names(self, count: int) -> list[str]:
+        """New names, for values or for blocks."""
+        return [f"%v{next(self._numbers)}" for _ in range(count)]
+
+    def text(self, body: Scope) -> str:
+        """The whole module, in which the function is named `loop`."""
+        lines = ["define void @loop(ptr %data, ptr %stride) nounwind {"]
+        for port, (name, kind) in itertools.product(range(len(self.widths)), [("data", "ptr"), ("stride", "i64")]):
+            lines.append(f"%{name}{port}.at = getelementptr {kind}, ptr %{name}, i64 {port}")
+            lines.append(f"%{name}{port} = load {kind}, ptr %{name}{port}.at")
+        return "\n".join([*lines, *_flattened(body.lines), "ret void", "}", *self.declarations])
+
+
+@dataclasses.dataclass
+class Scope:
+    """The body of a function or of a loop. Its methods write lines, and most give the name of a result.
+
+    Attributes:
+        position: The loop's, as an i64.
+        lines: Text, and the lists of inner scopes. So a line can still be added to a loop that has been closed.
+        values: The names of the nodes that it has computed.
+    """
+
+    function: Function
+    position: str = "0"
+    lines: list[Any] = dataclasses.field(default_factory=list)
+    values: dict[Node, str] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, instruction: str) -> str:
+        [name] = self.function.names(1)
+        self.lines.append(f"{name} = {instruction}")
+        return name
+
+    def call(self, result: str, name: str, *operands: tuple[str, str]) -> str:
+        """A call with operands that are a type and a value each."""
+        self.function.declarations[f"declare {result} @{name}({', '.join(kind for kind, _ in operands)})"] = None
+        return self(f"call {result} @{name}({', '.join(map(' '.join, operands))})")
+
+    def bounded(self, value: str, comparison: str, bound: str) -> str:
+        """The i64 `value` if it passes the comparison with `bound`, or else that."""
+        passes = self(f"icmp {comparison} i64 {value}, {bound}")
+        return self(f"select i1 {passes}, i64 {value}, i64 {bound}")
+
+    def repeated(self, number: str) -> str:
+        """An i64 that fits an i32, in all lanes."""
+        narrow = self(f"trunc i64 {number} to i32")
+        one = self(f"insertelement {INTS} poison, i32 {narrow}, i32 0")
+        return self(f"shufflevector {INTS} {one}, {INTS} poison, {INTS} zeroinitializer")
+
+    def _address(self, port: int, index: int, position: str) -> str:
+        stride = f"%stride{port}" if self.function.has_strides else 4 * LANES * self.function.widths[port]
+        distance = self(f"mul i64 {position}, {stride}")
+        entry = self(f"getelementptr i8, ptr %data{port}, i64 {distance}")
+        return self(f"getelementptr i8, ptr {entry}, i64 {4 * LANES * index}")
+
+    def _from_memory(self, value: str, kind: str) -> str:
+        """A flag is stored as an i32."""
+        return self(f"icmp ne {INTS} {value}, zeroinitializer") if kind == BOOL else value
+
+    def load(self, kind: str, port: int, index: int, position: str) -> str:
+        """The vector `index` at a position of a port."""
+        stored = INTS if kind == BOOL else vector(kind)
+        return self._from_memory(self(f"load {stored}, ptr {self._address(port, index, position)}, align 4"), kind)
+
+    def store(self, kind: str, value: str, port: int, index: int) -> None:
+        """Likewise, at the loop's position."""
+        stored, value = (INTS, self(f"zext {FLAGS} {value} to {INTS}")) if kind == BOOL else (vector(kind), value)
+        self.lines.append(f"store {stored} {value}, ptr {self._address(port, index, self.position)}, align 4")
+
+    def gather(self, kind: str, port: int, index: int, positions: str, count: str) -> str:
+        """A load from another position in each lane. Those that are not below `count` read the first."""
+        is_inside = self(f"icmp ult {INTS} {positions}, {self.repeated(count)}")
+        positions = self(f"select {FLAGS} {is_inside}, {INTS} {positions}, {INTS} zeroinitializer")
+        entries = self(f"mul {INTS} {positions}, {literal(LANES * self.function.widths[port], INT)}")
+        lanes = ", ".join(f"i32 {LANES * index + lane}" for lane in range(LANES))
+        places = self(f"add {INTS} {entries}, <{lanes}>")
+        pointers = vector("ptr"), self(f"getelementptr i32, ptr %data{port}, {INTS} {places}")
+        stored, suffix = (vector(FLOAT), "f32") if kind == FLOAT else (INTS, "i32")
+        others = ("i32", "4"), (FLAGS, literal(True, BOOL)), (stored, "poison")
+        found = self.call(stored, f"llvm.masked.gather.v{LANES}{suffix}.v{LANES}p0", pointers, *others)
+        return self._from_memory(found, kind)
+
+    def _lane_by_lane(self, name: str, flags: str, *operands: str) -> str:
+        """A loop that calls a function of C's, and is skipped if no lane is flagged."""
+        floats = vector(FLOAT)
+        before, body, after, lane, later, filled = self.function.names(6)
+        merge = f"phi {floats} [zeroinitializer, {before}], [{filled}, {body}]"
+        self.lines += [f"br label {before}", label(before)]
+        bits = self(f"bitcast {FLAGS} {flags} to i{LANES}")
+        is_wanted = self(f"icmp ne i{LANES} {bits}, 0")
+        self.lines += [f"br i1 {is_wanted}, label {body}, label {after}", label(body)]
+        self.lines.append(f"{lane} = phi i32 [0, {before}], [{later}, {body}]")
+        so_far = self(merge)
+        scalars = [(FLOAT, self(f"extractelement {floats} {x}, i32 {lane}")) for x in operands]
+        found = self.call(FLOAT, f"{name}f", *scalars)
+        self.lines.append(f"{filled} = insertelement {floats} {so_far}, float {found}, i32 {lane}")
+        self.lines.append(f"{later} = add i32 {lane}, 1")
+        goes_on = self(f"icmp ult i32 {later}, {LANES}")
+        self.lines += [f"br i1 {goes_on}, label {body}, label {after}", label(after)]
+        return self(merge)
+
+    def compute(self, x: Node, args: Sequence[str]) -> str:
+        """A node that depends on nothing but its `args`."""
+        own = vector(x.kind)
+        match x.op:
+            case "constant":
+                return literal(x.number, x.kind)
+            case "select":
+                return self(f"select {FLAGS} {args[0]}, {own} {args[1]}, {own} {args[2]}")
+            case "cast":
+                return self(f"{x.data} {vector(x.args[0].kind)} {args[0]} to {own}")
+            case "intrinsic":
+                name = f"llvm.{x.data}.v{LANES}f{32 if x.kind == FLOAT else 64}"
+                return self.call(own, name, *((own, arg) for arg in args))
+            case "libm":
+                return self._lane_by_lane(x.data, *args)
+        op, kind = "add" if x.op == "slot" else x.op, x.args[0].kind
+        op = _ON_FLOATS.get(op, f"f{op}") if kind == FLOAT else (_ON_INTS if kind == INT else _ON_BOOLS).get(op, op)
+        return self(f"{op} {vector(kind)} {args[0]}, {args[1]}")

@@ -1,0 +1,97 @@
+"""Runs a function with its stretches replaced by the kernel `fused`."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jragged import _kernels as K
+from jragged._core import jax_internals, kernel_sets
+from jragged._core.options import current
+from jragged._fuse import dense, flatten, machine, segments
+from jragged._fuse.graph import UnfusibleError
+from jragged._fuse.partition import Group, Partition
+from jragged._fuse.stretch import Stretch
+
+R = TypeVar("R")
+
+
+def is_available() -> bool:
+    """Whether code that is traced now is for one device, whose kernel set can run a loop."""
+    own = kernel_sets.in_effect(current().kernels, jax.default_backend())
+    has_loops = own.name != kernel_sets.DEFINITIONS and "fused" in own.table
+    return has_loops and jax.sharding.get_abstract_mesh().empty and machine.is_installed()
+
+
+def _explain(text: str) -> None:
+    if current().explain:
+        logging.getLogger("jragged").warning("%s", text)
+
+
+def _stretch(group: Group, partition: Partition) -> Stretch | None:
+    steps = [own.equation for own in group.members if own.is_kernel or not dense.is_exact(own.equation)]
+    names = ", ".join(dict.fromkeys(map(segments.name_of, steps)))
+    try:
+        stretch = Stretch(group, partition.origins, run)
+    except UnfusibleError as reason:
+        _explain(f"A stretch over {group.nrows} rows ({names}) is not fused: {reason}.")
+        return None
+    _explain(f"A stretch over {group.nrows} rows ({names}) is fused into one loop.")
+    return stretch
+
+
+def _call(stretch: Stretch, known: dict[Any, Any]) -> list[Any]:
+    def operand(x: Any) -> Any:
+        zeros = [known[zero][(0,) * zero.aval.ndim] for zero in stretch.zeros.get(x, ())]
+        return known[x] + functools.reduce(jax.lax.add, zeros) if zeros else known[x]
+
+    results = zip(stretch.results, K.fused(stretch, *map(operand, stretch.operands)), strict=True)
+    return [jax_internals.weakly_typed(array) if x.aval.weak_type else array for x, array in results]
+
+
+def _fused(jaxpr: Any, operands: Sequence[Any]) -> list[Any] | None:
+    """The results of `jaxpr`, or None if it has no stretch."""
+    types = [x.aval for x in jaxpr.invars]
+    if jaxpr.effects or any(not hasattr(x, "sharding") or not x.sharding.mesh.empty for x in types):
+        _explain("A function with a side effect or a sharded array is not fused.")
+        return None
+    jaxpr, operands = flatten.flattened(jaxpr, operands)
+    partition = Partition(jaxpr)
+    stretches = {group: _stretch(group, partition) for group in partition.groups.values()}
+    for equation in partition.breaks:
+        _explain(f"A stretch ends at {segments.name_of(equation)}, which gives {equation.outvars[0].aval.str_short()}.")
+    if not any(stretches.values()):
+        return None
+    known = dict(zip(jaxpr.invars, operands, strict=True))
+    for step in partition.steps():
+        if isinstance(step, Group) and (stretch := stretches[step]):
+            known.update(zip(stretch.results, _call(stretch, known), strict=True))
+            continue
+        for equation in step.own if isinstance(step, Group) else [step]:
+            results = flatten.bind(equation, flatten.read(known, equation.invars))
+            known.update(zip(equation.outvars, results, strict=True))
+    return flatten.read(known, jaxpr.outvars)
+
+
+def run(function: Callable[[], R]) -> R:
+    """`function()`, fused where that is possible. What is no array in its result is passed on as it is."""
+    if not is_available():
+        return function()
+    leaves: list[Any] = []
+    structures = []
+
+    def arrays() -> list[Any]:
+        found, structure = jax.tree.flatten(function())
+        leaves.extend(found)
+        structures.append(structure)
+        return [x for x in found if isinstance(x, jax.core.Tracer)]
+
+    jaxpr, operands = flatten.traced(arrays)
+    supply = iter(_fused(jaxpr, operands) or jax.core.eval_jaxpr(jaxpr, [], *operands))
+    results = [jnp.asarray(next(supply)) if isinstance(x, jax.core.Tracer) else x for x in leaves]
+    return jax.tree.unflatten(structures[0], results)

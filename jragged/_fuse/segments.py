@@ -1,0 +1,248 @@
+"""Segment kernels on nodes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jragged import _kernels as K
+from jragged._core import dtypes, jax_internals
+from jragged._core.kernel_sets import Spec
+from jragged._fuse import dense, functions, graph
+from jragged._fuse.dense import Equation, Nodes, each
+from jragged._fuse.graph import BOOL, FLOAT, INT, KINDS, Elsewhere, Node, State, UnfusibleError, constant, where
+from jragged._kernels.pairs import LEFT, RIGHT, SHARED, Band
+
+_DTYPES = {kind: dtype for dtype, kind in KINDS.items()}
+
+
+class Signature(NamedTuple):
+    """A character for each operand and result of a kernel.
+
+    `o` is the offsets of an axis, the first of which is numbered 0 and the second 1. A digit is a buffer of items on
+    that axis, `r` has an entry for each row, and `s` is shared.
+    """
+
+    operands: str
+    results: str
+
+
+SIGNATURES = {
+    "reduce": Signature("0o", "r"),
+    "argreduce": Signature("0o", "r"),
+    "expand": Signature("ro", "0"),
+    "scan": Signature("0o", "0"),
+    "scan_back": Signature("0o", "0"),
+    "with_row": Signature("0ro", "0"),
+    "centered": Signature("0ro", "r"),
+    "softmax": Signature("0o", "0"),
+    "softmax_slope": Signature("00o", "0"),
+    "shift": Signature("0oo", "1"),
+    "pair_members": Signature("0oo", "11"),
+}
+
+
+def name_of(equation: Equation) -> str:
+    """The name of a primitive, or of a kernel."""
+    return equation.primitive.name.removeprefix("jragged_")
+
+
+def _placeholders(types: Sequence[Any]) -> list[Nodes]:
+    if any(x.dtype not in KINDS or not 0 < x.size <= dense.NARROW for x in types):
+        raise UnfusibleError("an array that is too large, or of another dtype")
+    return [np.full(x.shape, graph.node("any", KINDS[x.dtype]), object) for x in types]
+
+
+def is_small_function(jaxpr: Any) -> bool:
+    """Whether a loop can do all that `jaxpr` does."""
+    try:
+        dense.evaluate(jaxpr, _placeholders([x.aval for x in jax_internals.open_jaxpr(jaxpr).invars]))
+    except UnfusibleError:
+        return False
+    return True
+
+
+def _on_one_pair(equation: Equation) -> tuple[Any, list[bool]]:
+    """The function of a sweep over pairs on tiles of one slot, and which arrays of its frame and operands it takes."""
+    job, number = equation.params["job"], Spec((), np.int32)
+    frame = (K.Tile((), Spec((1,), np.int32), Spec((1,), bool), number, number),) * 2  # type: ignore[arg-type]
+    given = zip(equation.invars[2:], job.operands, strict=True)
+    types = [Spec(x.aval.shape if side == SHARED else (1, *x.aval.shape[1:]), x.aval.dtype) for x, side in given]
+    return jax_internals.with_needed_inputs(jax.make_jaxpr(job.function)(frame, *types))
+
+
+def _of_pairs(equation: Equation) -> Signature | None:
+    job = equation.params["job"]
+    sides, given = [side for side, _ in job.results], zip(equation.invars[2:], job.operands, strict=True)
+    is_narrow = all(dense.width(x.aval.shape, side != SHARED) <= dense.NARROW for x, side in given)
+    if job.band != Band() or SHARED in sides or not is_narrow:
+        return None
+    function, needed = _on_one_pair(equation)
+    _, _, left_row, _, _, _, right_row, *_ = needed  # A loop does not know the numbers of its rows.
+    if left_row or right_row or not is_small_function(function):
+        return None
+    return Signature("oo" + "".join("01s"[side] for side in job.operands), "".join("01"[side] for side in sides))
+
+
+def signature(equation: Equation) -> Signature | None:
+    """That of a kernel which a loop can do, or None."""
+    name, params = name_of(equation), equation.params
+    if params.get("batch") != 0 or not dense.has_kinds(equation, equation.invars):
+        return None
+    if name == "recurrence" and is_small_function((scan := params["scan"]).body):
+        rows, items = scan.constants + scan.carries, len(equation.outvars) - scan.carries
+        return Signature("o" + ("r" * rows).ljust(len(equation.invars) - 1, "0"), "r" * scan.carries + "0" * items)
+    if name == "pair_members" and dense.width(equation.invars[0].aval.shape, True) > dense.NARROW:
+        return None
+    return _of_pairs(equation) if name == "pairs" else SIGNATURES.get(name)
+
+
+def in_spare_slots(equation: Equation) -> list[Any]:
+    """The number that a kernel leaves in the spare slots of each result."""
+    op = equation.params["job"].op if name_of(equation) == "pairs" else "sum"
+    return [dtypes.identity(op, x.aval.dtype) for x in equation.outvars]
+
+
+@dataclasses.dataclass
+class Rules:
+    """Each method named for a kernel takes its axes, then its other operands and its parameters.
+
+    Attributes:
+        states: All that have been made. Nodes do not keep them alive.
+        _members: By their two axes, the states that count through pairs. All fields of a record share one.
+    """
+
+    states: list[State] = dataclasses.field(default_factory=list)
+    _members: dict[tuple[int, ...], State] = dataclasses.field(default_factory=dict)
+
+    def apply(self, equation: Equation, axes: Sequence[int], arrays: Sequence[Nodes]) -> Sequence[Nodes]:
+        """The results of a kernel."""
+        name = name_of(equation)
+        if name in ("recurrence", "pairs", "pair_members"):
+            return getattr(self, f"_{name}")(equation, axes, arrays)
+        return [each(functools.partial(getattr(self, f"_{name}"), *axes, **equation.params), *arrays)]
+
+    def _state(self, *arguments: Any) -> State:
+        self.states.append(State.after(*arguments))
+        return self.states[-1]
+
+    def _running(self, axis: int, x: Node, op: str, reverse: bool | None, depth: int = 1) -> tuple[Node, Node]:
+        """The result up to each position, and that of the row."""
+        start = constant(dtypes.identity(op, _DTYPES[x.kind]), x.kind)
+        if x.kind == BOOL:
+            op = "or" if op in ("sum", "max") else "and"
+        state = self._state([x], axis, [start] * (2 if x.kind == FLOAT and op != "prod" else 1), reverse, depth)
+        if len(state.starts) == 1:
+            state.nexts = [dense.COMBINE[op](state.carries[0], x)]
+            return state.nexts[0], state.finals[0]
+        own, other = state.carries
+        if op == "sum":  # `own` is the sum of this block, and `other` that of the blocks before it.
+            state.nexts, state.folds = [own + x, other], [start, other + own]
+            return other + state.nexts[0], state.finals[1]
+        # Any NaN is kept apart, so that each step waits for one instruction.
+        state.nexts = [where(x > own if op == "max" else x < own, x, own), where(x.differs(x), x, other)]
+        running, last = (where(nan.differs(nan), nan, best) for best, nan in (state.nexts, state.finals))
+        return running, last
+
+    def _total(self, axis: int, x: Node, op: str) -> Node:
+        return self._running(axis, x, op, False if op == "prod" else None)[1]
+
+    def _reduce(self, axis: int, x: Node, *, op: str, dtype: Any, **_: Any) -> Node:
+        if op == "count":
+            x, op = x.differs(0), "sum"
+        x = functions.converted(x, KINDS[dtype]) if op in ("sum", "prod") else x
+        return functions.converted(self._total(axis, x, op), KINDS[dtype])
+
+    def _argreduce(self, axis: int, x: Node, *, op: str, **_: Any) -> Node:
+        x = functions.converted(x, INT) if x.kind == BOOL else x
+        state = self._state([x], axis, [constant(0, x.kind), constant(-1, INT)], False)
+        best, at = state.carries
+        wins = (x > best if op == "max" else x < best) | (x.differs(x) & best.equals(best)) | (at < 0)
+        state.nexts = [where(wins, x, best), where(wins, graph.position(axis), at)]
+        return state.finals[1]
+
+    def _expand(self, axis: int, x: Node, **_: Any) -> Node:
+        return x
+
+    def _scan(self, axis: int, x: Node, *, op: str, **_: Any) -> Node:
+        return self._running(axis, x, op, False)[0]
+
+    def _scan_back(self, axis: int, x: Node, *, op: str, **_: Any) -> Node:
+        return self._running(axis, x, op, True)[0]
+
+    def _with_row(self, axis: int, x: Node, item: Node, *, op: str, **_: Any) -> Node:
+        function = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
+        return function[op.removeprefix("r")[:3]](*((item, x) if op.startswith("r") else (x, item)))
+
+    def _centered(self, axis: int, x: Node, center: Node, *, op: str, **_: Any) -> Node:
+        gap = functions.converted(x, FLOAT) - center
+        return self._total(axis, functions.exp(gap) if op == "exp" else gap * gap, "sum")
+
+    def _softmax(self, axis: int, x: Node, *, log: bool, **_: Any) -> Node:
+        gap = x - self._total(axis, x, "max")
+        total = self._total(axis, functions.exp(gap), "sum")
+        return gap - functions.log(total) if log else functions.exp(gap) * (1 / total)
+
+    def _softmax_slope(self, axis: int, tangent: Node, weight: Node, **_: Any) -> Node:
+        return weight * (tangent - self._total(axis, weight * tangent, "sum"))
+
+    def _shift(self, old: int, new: int, x: Node, *, by: int, **_: Any) -> Node:
+        at = graph.position(new)
+        is_inside = (at < graph.of_axis("length", old) - by) & (at >= -by if by < 0 else True)
+        return where(is_inside, graph.elsewhere(Elsewhere(x, old, new, by, 1)), 0)
+
+    def _pair_members(self, equation: Equation, axes: Sequence[int], arrays: Sequence[Nodes]) -> list[Nodes]:
+        (old, new), [items] = axes, arrays
+        if (state := self._members.get((old, new))) is None:
+            # The two positions are counted up once the items are known, in the pass that reads them.
+            known = [graph.elsewhere(Elsewhere(x, old, new, 0, 1)) for x in items.flat]
+            state = self._members[old, new] = self._state(known, new, [constant(0, INT), constant(1, INT)], False)
+            i, j = state.carries
+            is_last = j + 1 >= graph.of_axis("length", old)
+            state.nexts = [where(is_last, i + 1, i), where(is_last, i + 2, j + 1)]
+        return [each(lambda x, at=at: graph.elsewhere(Elsewhere(x, old, new, 0, 1), at), items) for at in state.carries]
+
+    def _recurrence(self, equation: Equation, axes: Sequence[int], arrays: Sequence[Nodes]) -> list[Nodes]:
+        scan = equation.params["scan"]
+        a, b = scan.constants, scan.constants + scan.carries
+        arrays = [x[0, ...] for x in arrays]
+        state = self._state(_flat(arrays), axes[0], _flat(arrays[a:b]), scan.reverse)
+        found = dense.evaluate(scan.body, [*arrays[:a], *_like(arrays[a:b], state.carries), *arrays[b:]])
+        state.nexts = _flat(found[: scan.carries])
+        return [x[None] for x in (*_like(arrays[a:b], state.finals), *found[scan.carries :])]
+
+    def _pairs(self, equation: Equation, axes: Sequence[int], arrays: Sequence[Nodes]) -> list[Nodes]:
+        job, (function, needed) = equation.params["job"], _on_one_pair(equation)
+
+        @functools.cache
+        def shares(own: int) -> list[Nodes]:
+            """With the side `own` in the outer loop."""
+            inner, operands = axes[1 - own], []
+            for side in (LEFT, RIGHT):
+                at, length = graph.position(axes[side], 1 + (side != own)), graph.of_axis("length", axes[side])
+                operands += [np.array(x, object) for x in ([at], [constant(True, BOOL)], None, length)]
+            for x, side in zip(arrays, job.operands, strict=True):
+                operands.append(
+                    each(lambda x: graph.elsewhere(Elsewhere(x, inner, inner, 0, 2)), x) if side == 1 - own else x
+                )
+            return dense.evaluate(function, [x for x, flag in zip(operands, needed, strict=True) if flag])
+
+        return [
+            each(lambda x, side=side: self._running(axes[1 - side], x, job.op, None, 2)[1], shares(side)[i])
+            for i, (side, _) in enumerate(job.results)
+        ]
+
+
+def _flat(arrays: Sequence[Nodes]) -> list[Node]:
+    return [x for array in arrays for x in array.flat]
+
+
+def _like(arrays: Sequence[Nodes], nodes: Sequence[Node]) -> list[Nodes]:
+    supply = iter(nodes)
+    return [np.array([next(supply) for _ in array.flat], object).reshape(array.shape) for array in arrays]

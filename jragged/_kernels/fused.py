@@ -1,0 +1,139 @@
+"""Kernels that stand for a function: a stretch of other kernels and elementwise work, and its derivative.
+
+The derivative computes the function again from its operands. So nothing inside a stretch is saved for a gradient, and
+the gradient can be a stretch too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jragged._core.kernel_sets import Spec
+from jragged._kernels.kernel import Kernel
+
+
+class Loop(NamedTuple):
+    """Generated code, and how to call it. `native/generated.h` says what the roles mean.
+
+    Attributes:
+        name: A hash of the code. Programs hold this and no address, so that they can be cached on disk.
+        compile: Gives the code's address, for one of the native library's instruction sets.
+        reads: The positions of the stretch's operands that it takes.
+        roles: A character for each of those, for each result, and for each of the temporary `spills`.
+        columns: The width of the items if each lane is a column, or 0 if it is a row.
+        limit: The longest row that it takes.
+        capacity: The greatest capacity of its axes.
+    """
+
+    name: str
+    compile: Callable[[str], int]
+    reads: tuple[int, ...]
+    roles: str
+    spills: int
+    columns: int
+    limit: int
+    capacity: int
+
+
+class Differentiable(Protocol):
+    """A function of arrays with derivatives of its own. Dicts are by the position of an operand or a result."""
+
+    @property
+    def types(self) -> Sequence[Spec]:
+        """Those of the results."""
+
+    def reached(self, moving: tuple[int, ...]) -> tuple[int, ...]:
+        """The results that have a tangent if these operands do."""
+
+    def push(self, operands: Sequence[Array], tangents: Mapping[int, Array]) -> Sequence[Array]:
+        """The tangents of those results."""
+
+    def pull(
+        self, operands: Sequence[Array], cotangents: Mapping[int, Array], wanted: tuple[int, ...]
+    ) -> Sequence[Array]:
+        """The cotangents of the `wanted` operands."""
+
+
+class Fusible(Differentiable, Protocol):
+    """A stretch."""
+
+    loop: Loop
+
+    def define(self, *operands: Array) -> list[Array]:
+        """Its results, by the kernels that it stands for."""
+
+    def with_spares(self, operands: Sequence[Array], results: Sequence[Array]) -> list[Array]:
+        """The results of the loop, which zeros spare slots, with what `define` would have there."""
+
+
+_fused = Kernel("fused", lambda *_, stretch: list(stretch.types))
+_slope = Kernel("slope", lambda *_, function, moving: [function.types[i] for i in function.reached(moving)])
+
+
+def fused(stretch: Fusible, *operands: Array) -> list[Array]:
+    """`stretch.define(*operands)`, which a kernel set may run as one loop."""
+    return _fused.bind(*operands, stretch=stretch)
+
+
+def slopes(function: Differentiable, primals: Sequence[Array], tangents: Sequence[Array | None]) -> list[Array | None]:
+    """The tangents of the results of `function`, in a form whose transpose is `function.pull`."""
+    moving = tuple(i for i, tangent in enumerate(tangents) if tangent is not None)
+    reached, given = function.reached(moving), [tangents[i] for i in moving]
+    found = _slope.bind(*primals, *given, function=function, moving=moving) if reached else []
+    return [dict(zip(reached, found, strict=True)).get(i) for i in range(len(function.types))]
+
+
+def push(*operands: Array, function: Differentiable, moving: tuple[int, ...]) -> list[Array]:
+    """The definition of the derivative."""
+    count = len(operands) - len(moving)
+    return list(function.push(operands[:count], dict(zip(moving, operands[count:], strict=True))))
+
+
+def pull_back(
+    function: Callable[..., Sequence[Array]],
+    operands: Sequence[Any],
+    cotangents: Mapping[int, Array],
+    wanted: Sequence[int],
+) -> list[Array]:
+    """`jax.vjp` of the results that have a cotangent, in the `wanted` operands."""
+
+    def partial(*values: Array) -> list[Array]:
+        given = dict(zip(wanted, values, strict=True))
+        results = function(*(given.get(i, x) for i, x in enumerate(operands)))
+        return [results[i] for i in cotangents]
+
+    return list(jax.vjp(partial, *(operands[i] for i in wanted))[1](list(cotangents.values())))
+
+
+def _linear(operands: Sequence[Any]) -> tuple[tuple[int, ...], list[Array]]:
+    """The operands that a transpose is asked for, and all operands with zeros for those."""
+    wanted = tuple(i for i, x in enumerate(operands) if isinstance(x, Spec))
+    return wanted, [jnp.zeros(x.shape, x.dtype) if isinstance(x, Spec) else x for x in operands]
+
+
+def transposed(function: Differentiable, cotangents: Sequence[Array | None], *operands: Any) -> dict[int, Array]:
+    """The transpose rule of a `function` that is linear in the operands that are asked for."""
+    wanted, arrays = _linear(operands)
+    given = {i: x for i, x in enumerate(cotangents) if x is not None}
+    return dict(zip(wanted, function.pull(arrays, given, wanted), strict=True))
+
+
+_fused.defjvp(lambda primals, tangents, stretch: (fused(stretch, *primals), slopes(stretch, primals, tangents)))
+_fused.deftranspose(lambda cotangents, *operands, stretch: transposed(stretch, cotangents, *operands))
+
+
+@_slope.deftranspose
+def _slope_transpose(cotangents: Any, *operands: Any, function: Differentiable, moving: tuple[int, ...]) -> Any:
+    (wanted, arrays), count = _linear(operands), len(operands) - len(moving)
+    if wanted[0] < count:  # The function was linear already, and has been differentiated in something else.
+        given = {i: x for i, x in enumerate(cotangents) if x is not None}
+        found = pull_back(lambda *xs: push(*xs, function=function, moving=moving), arrays, given, wanted)
+    else:
+        given = {i: x for i, x in zip(function.reached(moving), cotangents, strict=True) if x is not None}
+        found = list(function.pull(operands[:count], given, tuple(moving[i - count] for i in wanted)))
+    return dict(zip(wanted, found, strict=True))

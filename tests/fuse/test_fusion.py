@@ -1,0 +1,289 @@
+"""Fused programs keep the rules."""
+
+import logging
+import os
+import subprocess
+import sys
+
+import fuse_grammar
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from fuse_grammar import count_loops, fusing
+from jax import lax
+
+import jragged as jrg
+from jragged._fuse import stretch
+from jragged._kernels.native import library
+
+
+def ragged(lengths, *item, spare=5, seed=0):
+    values = np.random.default_rng(seed).normal(size=(sum(lengths) + spare, *item)).astype(np.float32)
+    values[sum(lengths) :] = np.nan
+    return jrg.from_lengths(values, np.asarray(lengths))
+
+
+def rows_of(x):
+    return np.split(np.asarray(x.values, np.float64), np.asarray(x.offsets)[1:])[:-1]
+
+
+def loops(function, *args):
+    return count_loops(jax.jit(lambda *xs: function(*xs)).lower(*args))
+
+
+def assert_as_unfused(function, *args, count=None):
+    found = []
+    for is_on in (False, True):
+        with fusing(is_on):
+            lowered = jax.jit(lambda *xs: function(*xs)).lower(*args)
+        found.append(jax.tree.leaves(lowered.compile()(*args)))
+    assert count_loops(lowered) == count or (count is None and count_loops(lowered))
+    for want, got in zip(*found, strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-3, atol=1e-4)
+
+
+X = ragged(np.random.default_rng(0).integers(0, 300, 40))
+
+
+def spread(row):
+    return abs(row - row.mean()).sum()
+
+
+def spread_by_ops(x):
+    return abs(x - x.mean(1, keepdims=True, fill_value=0)).sum(1)
+
+
+def smoothed(row, rate=0.9):
+    return lax.scan(lambda level, x: (rate * level + jnp.tanh(x),) * 2, jnp.float32(0), row)[1]
+
+
+@pytest.mark.parametrize("seed", range(14))
+def test_generated_programs(seed):
+    assert fuse_grammar.compare(seed) > 0
+
+
+def kalman(row):
+    move, noise = np.float32([[1, 1], [0, 1]]), np.float32(0.1) * np.eye(2, dtype=np.float32)
+
+    def step(state, reading):
+        mean, covariance = move @ state[0], move @ state[1] @ move.T + noise
+        gain = covariance[:, 0] / (covariance[0, 0] + 1)
+        return (mean + gain * (reading - mean[0]), covariance - jnp.outer(gain, covariance[0])), mean[0]
+
+    return lax.scan(step, (jnp.zeros(2), jnp.eye(2)), row)[1]
+
+
+JOBS = {
+    "statistics": lambda r: (r - r.mean()) / jnp.sqrt(r.var() + 1),
+    "differences": lambda r: jnp.sqrt(jnp.diff(r) ** 2 + 1).sum() + jnp.diff(r.cumsum(), 2).sum(),
+    "ends": lambda r: (jnp.diff(r, prepend=0.0) * jnp.append(r, 1.0)[1:]).sum(),
+    "softmax": lambda r: (jax.nn.softmax(r) * r).sum(),
+    "own derivative": lambda r: jax.nn.relu(r - r.mean()).sum(),
+    "recurrence": lambda r: smoothed(r) * r,
+    "matrices": kalman,
+    "softmax over pairs": lambda r: (jax.nn.softmax(r[:, None] * r[None]) * r[None]).sum(1),
+    "pairs": lambda r: jnp.exp(-((r[:, None] - r[None]) ** 2)).sum(1) / 99,
+}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_job_is_one_loop_and_so_is_its_gradient(name):
+    mapped = jrg.vmap(JOBS[name])
+
+    def pulled(x):
+        result, pull = jax.vjp(lambda values: jax.tree.leaves(mapped(x.with_values(values)))[-1], x.values)
+        return pull(jnp.cos(jnp.arange(len(result), dtype=float)))
+
+    assert_as_unfused(mapped, X, count=1)
+    assert_as_unfused(pulled, X, count=1)
+
+
+def test_ops_on_two_arrays_are_one_loop_that_still_checks_their_rows():
+    @jrg.fuse
+    def covariance(x, y):
+        return ((x - x.mean(1, keepdims=True)) * (y - y.mean(1, keepdims=True))).sum(1)
+
+    assert_as_unfused(covariance, X, X * 2, count=1)
+    other = X.with_values(X.values)[::-1].with_capacity(X.capacity)
+    with pytest.raises(Exception, match="different row lengths"):
+        jax.jit(covariance)(X, other).block_until_ready()
+    assert "different row lengths" in jax.jit(jrg.checked(covariance))(X, other)[0].get()
+
+
+def test_checks_of_vmap_survive():
+    mapped = jrg.vmap(spread, max_length=200)
+    with pytest.raises(ValueError, match="max_length is 200"):
+        mapped(X)
+    assert loops(mapped, X) == 1 and "max_length is 200" in jax.jit(jrg.checked(mapped))(X)[0].get()
+    with pytest.raises(IndexError, match="position 250"):
+        jrg.vmap(lambda row: spread(row - row[250]))(X)
+
+
+def test_damaged_offsets_raise():
+    def damaged(x):
+        return jrg.vmap(spread)(jax.tree.map(lambda a: a.at[7].set(0) if a.dtype == jnp.int32 else a, x))
+
+    with pytest.raises(Exception, match="offsets"):
+        jax.jit(damaged)(X).block_until_ready()
+
+
+@pytest.mark.parametrize("item", [(), (40,)], ids=["rows in lanes", "columns in lanes"])
+def test_a_row_depends_on_no_other_nor_on_the_threads(item):
+    x = ragged(np.random.default_rng(0).integers(0, 300, 2000 // (1 + 9 * len(item))), *item)
+    mapped = jax.jit(jrg.vmap(lambda r: (r - r.mean(0, keepdims=True)).cumsum(0)))
+    assert loops(mapped, x) == 1
+    try:
+        found = set()
+        for threads in (1, 2, 7):
+            library.load().jragged_set_threads(threads)
+            found.add(np.asarray(mapped(x).values).tobytes())
+        assert len(found) == 1
+    finally:
+        library.load().jragged_set_threads(0)
+    shuffled = x.at[:3].set(np.nan)[::-1]
+    assert mapped(shuffled)[::-1][3:].tolist() == mapped(x)[3:].tolist()
+
+
+def test_spare_slots_hold_what_they_would_unfused():
+    @jrg.fuse
+    def buffers(x):
+        a = (x - x.mean(1, keepdims=True, fill_value=0)).values * 2
+        b = x.with_values(a) * jrg.cumsum(x.with_values(a * a), 1) - x.with_values(a).max(1, keepdims=True)
+        return b.values + 7
+
+    assert_as_unfused(buffers, X, count=1)
+
+
+def test_sums_are_taken_in_blocks():
+    x = jrg.from_lengths(np.full(32_000, 0.1, np.float32), [16_000] * 2)
+    mapped = jrg.vmap(lambda r: ((r * r).sum(), (r * r).cumsum()[-1]))
+    assert loops(mapped, x) == 1
+    np.testing.assert_allclose(mapped(x), 160, rtol=3e-6)
+
+
+def test_a_huge_row_runs_by_the_definition():
+    for lengths in ([stretch.LONGEST + 1, 3], [stretch.LONGEST, 4]):
+        x = ragged(lengths)
+        np.testing.assert_allclose(jrg.vmap(spread)(x), [*map(spread, rows_of(x))], rtol=1e-5)
+
+
+def test_the_gradient_of_a_recurrence_runs_by_its_definition_too(monkeypatch):
+    monkeypatch.setattr(stretch, "_LONGEST_SEQUENTIAL", 8)
+    mapped = jrg.vmap(lambda rate, row: smoothed(row, rate).sum(), (None, 0))
+    gradient = jax.grad(lambda rate, values, x: mapped(rate, x.with_values(values)).sum(), (0, 1))
+    x = ragged([9, 0, 3])
+    assert_as_unfused(gradient, np.float32(0.6), x.values, x)
+
+
+def test_combinations_are_never_written_out():
+    @jrg.fuse
+    def gaps(x):
+        a, b = jrg.combinations(jrg.zip({"v": jrg.sin(x), "up": x > 0}), 2, capacity=300)
+        return jrg.where(a["up"], a["v"] - b["v"], b["v"]) * 2
+
+    assert_as_unfused(gaps, ragged([5, 0, 1, 2, 20]), count=1)
+
+
+def test_offsets_that_a_stretch_has_computed():
+    @jrg.fuse
+    def regrouped(x):
+        starts = (x * 0 + 1).sum(1).astype(jnp.int32) * jnp.arange(4)
+        return spread_by_ops(jrg.from_offsets(x.values, starts))
+
+    assert_as_unfused(regrouped, ragged([2, 2, 2, 2]), count=2)
+
+
+def test_nnx_state_is_updated():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    counter = nnx.Dict(calls=nnx.Variable(jnp.int32(0)))
+
+    @nnx.jit
+    @jrg.fuse
+    def step(counter, x):
+        counter.calls[...] += 1
+        return spread_by_ops(x)
+
+    np.testing.assert_allclose(step(counter, X), spread_by_ops(X), rtol=1e-5)
+    assert counter.calls[...] == 1
+
+
+def test_transformations():
+    def total(rate, x):
+        return jrg.vmap(lambda row: spread(smoothed(row, rate)) ** 2)(x).sum() / 1e5
+
+    x, rate = ragged([5, 0, 9, 1]), np.float32(0.5)
+    assert_as_unfused(lambda rate, x: jax.jvp(lambda rate: 1e5 * total(rate, x), [rate], [rate]), rate, x)
+    assert_as_unfused(jax.grad(jax.grad(lambda *xs: 1e5 * total(*xs))), rate, x)
+    assert_as_unfused(jrg.fuse(jax.grad(lambda rate, x: spread_by_ops(x * rate + x * x).sum())), rate, x, count=1)
+    assert_as_unfused(jrg.vmap(spread), jrg.stack([X, X[::-1]]), count=1)
+    assert_as_unfused(jax.vmap(jrg.fuse(lambda rate, x: spread_by_ops(x * rate)), (0, None)), np.float32([1, 2]), X)
+    assert_as_unfused(
+        lambda x: lax.fori_loop(0, 2, lambda _, s: jax.checkpoint(jrg.vmap(spread))(x) + s, jnp.zeros(4)), x
+    )
+
+    def transposed(x):
+        linear = jax.linear_transpose(
+            lambda v: jrg.vmap(lambda r: (r - r.sum()).cumsum())(x.with_values(v)).values, x.values
+        )
+        return linear(jnp.ones(x.capacity))
+
+    assert_as_unfused(transposed, x)
+
+
+def test_eager_calls():
+    want = [spread(row) if len(row) else 0 for row in rows_of(X)]
+    np.testing.assert_allclose(jrg.fuse(spread_by_ops)(X), want, rtol=1e-5)
+    np.testing.assert_allclose(jrg.vmap(spread)(X), want, rtol=1e-5)
+    fused, plain = (jax.grad(lambda v, f=f: f(X.with_values(v)).sum()) for f in (jrg.vmap(spread), spread_by_ops))
+    np.testing.assert_allclose(fused(X.values), plain(X.values), atol=1e-5)
+    with pytest.raises(TypeError, match="must be a function"):
+        jrg.fuse(X)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8", "complex64"])
+def test_other_dtypes_run_unfused(dtype):
+    x = jrg.from_lengths(np.ones(X.capacity), X.lengths).astype(dtype)
+    assert_as_unfused(jrg.vmap(lambda r: abs(r * r - r.sum(dtype=dtype)).max(initial=0)), x, count=0)
+
+
+def test_nothing_changes_without_loops():
+    for function in (jrg.vmap(spread), jrg.vmap(smoothed), jrg.fuse(spread_by_ops)):
+        assert loops(function, X) == 1
+        with jrg.options(kernels="xla"):
+            assert "fused" not in str(jax.make_jaxpr(function)(X))
+        with fusing(False):
+            assert loops(function, X) == 0
+        for platform in ("cuda", "tpu"):
+            assert not count_loops(jax.jit(function).trace(X).lower(lowering_platforms=(platform,)))
+
+
+def test_explain_names_what_is_fused_and_what_ends_it(caplog):
+    with caplog.at_level(logging.WARNING, "jragged"), jrg.options(explain=True):
+        jrg.vmap(lambda r: spread(jnp.sort((r - r.mean()) / r.std())))(X)
+    assert caplog.text.count("is fused into one loop") == 2
+    assert "ends at sort" in caplog.text
+
+
+SCRIPT = """
+import sys, jax, jax.numpy as jnp, jragged as jrg
+assert "llvmlite" not in sys.modules
+if sys.argv[1:]:
+    sys.modules["llvmlite"] = None
+jax.monitoring.register_event_listener(lambda event, **_: event.endswith("cache_hits") and print("hit"))
+x = jrg.from_lengths(jax.device_put(jnp.arange(6000.0) % 7), [3] * 2000)
+print("start")
+lowered = jax.jit(jrg.vmap(lambda r: (jnp.exp(r) - r.mean()).cumsum().max())).lower(x)
+print('kernel = "fused"' in lowered.as_text(), round(lowered.compile()(x).tolist()[0], 2))
+"""
+
+
+def test_the_persistent_cache_the_instruction_sets_and_no_llvmlite(tmp_path):
+    def run(*arguments, **variables):
+        variables |= {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+        command = [sys.executable, "-c", SCRIPT, *arguments]
+        return subprocess.check_output(command, env=os.environ | variables, text=True).partition("start")[2].split()
+
+    assert run() == ["True", "8.11"]
+    assert run(JRAGGED_ISA="baseline") == ["hit", "True", "8.11"]
+    assert run("without") == ["False", "8.11"]
