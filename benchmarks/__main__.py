@@ -23,9 +23,12 @@ from benchmarks import machine, pages, report, summary
 from benchmarks.harness import ROUNDS, measure
 
 GROUPS = (
-    *("ops", "gradients", "jobs", "layers", "row_functions", "sequences"),
+    *("ops", "widths", "gradients", "fusion", "jobs", "layers", "row_functions", "sequences"),
     *("minilm", "language_model", "files", "latency", "scaling"),
 )
+
+
+_SCALED = ("ops", "widths", "gradients", "fusion")
 
 
 def _run(group: str, arguments: argparse.Namespace) -> dict[str, Any] | None:
@@ -35,7 +38,7 @@ def _run(group: str, arguments: argparse.Namespace) -> dict[str, Any] | None:
         print(f'Leaving out {group}: it needs {error.name}. Run: pip install ".[bench]"', file=sys.stderr)
         return None
     results = []
-    for cell in module.cells(arguments.scale) if group in ("ops", "gradients") else module.cells():
+    for cell in module.cells(arguments.scale) if group in _SCALED else module.cells():
         if not re.search(arguments.cells, f"{cell.op} {cell.workload}"):
             continue
         cell.contenders = [c for c in cell.contenders if c.role == "ours" or re.search(arguments.contenders, c.name)]

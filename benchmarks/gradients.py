@@ -42,6 +42,9 @@ def _oracle(op: str, w: Workload) -> np.ndarray:
     if op == "max":
         is_top = (oracle.v == y[w.ids]).astype(float)
         return is_top * (y / np.maximum(Flat(w, is_top).sum(), 1))[w.ids]
+    if op == "standardise":  # The result's mean is 0, and its mean square is a little under 1.
+        variance = Flat(w, (oracle.v - oracle.mean()[w.ids]) ** 2).mean()[w.ids] + 1e-6
+        return y * 1e-6 / variance**1.5
     return y[w.ids] if op == "sum" else oracle.v
 
 
@@ -83,3 +86,4 @@ def cells(scale: float = 1) -> Iterator[Cell]:
     for name in NAMES:
         for op in ("sum", "max", "softmax", "take"):
             yield _cell(op, workload(name, scale))
+    yield _cell("standardise", workload("wide", scale))

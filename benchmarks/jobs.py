@@ -1,4 +1,4 @@
-"""Whole jobs, from end to end, where a native call's being opaque to XLA's fusion can cost."""
+"""Whole jobs, from end to end, beside the array libraries."""
 
 from __future__ import annotations
 
@@ -54,6 +54,7 @@ def _dimuon() -> Cell:
     name, lengths, fields = _muons()
     pairs = int((lengths.astype(np.int64) * (lengths - 1) // 2).sum())
 
+    @jrg.fuse
     def mine(mu: jrg.Ragged) -> jrg.Ragged:
         return _opposite_masses(jrg, *jrg.combinations(jrg.zip(_momenta(jrg, mu)), 2, capacity=pairs))
 

@@ -22,7 +22,9 @@ def describe() -> str:
     processor = " family ".join(fields) or platform.machine()
     installed = {d.metadata["Name"].lower(): d.version for d in importlib.metadata.distributions()}
     versions = [
-        f"{n} {installed[n]}" for n in ("jax", "numpy", "torch", "awkward", "polars", "pyarrow") if n in installed
+        f"{n} {installed[n]}"
+        for n in ("jax", "numpy", "torch", "awkward", "polars", "pyarrow", "numba")
+        if n in installed
     ]
     kernels = jrg.kernels() + (f" ({library.instruction_set()})" if jrg.kernels() == "native" else "")
     return (

@@ -31,7 +31,7 @@ def ours(op: str, w: Workload) -> Callable[..., Any]:
         "to_padded": lambda x: jrg.to_padded(x, max_length=int(w.lengths.max())),
         "categorical": lambda x, key: jrg.random.categorical(key, x, axis=1),
         "pairs": lambda x: jrg.combinations(x, 2, capacity=int((w.lengths * (w.lengths - 1) // 2).sum())),
-        "standardise": lambda x: (x - x.mean(1, keepdims=True)) / jrg.sqrt(x.var(1, keepdims=True) + 1e-6),
+        "standardise": jrg.fuse(lambda x: (x - x.mean(1, keepdims=True)) / jrg.sqrt(x.var(1, keepdims=True) + 1e-6)),
     }
     return special.get(op) or functools.partial(getattr(jrg, op), axis=1)  # type: ignore[return-value]
 

@@ -12,7 +12,9 @@ from benchmarks.results import Result, Results, measured_on, milliseconds, numbe
 
 TITLES = {
     "ops": "Ops",
+    "widths": "Other widths",
     "gradients": "Forward and backward",
+    "fusion": "Fused jobs",
     "jobs": "Whole jobs",
     "layers": "Layers and building",
     "row_functions": "`jrg.vmap`",

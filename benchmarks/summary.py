@@ -66,6 +66,12 @@ def narrow_table(results: Results) -> str:
             ['The same, with `kernels="xla"`', "", "each point's own", _mean_speedup(ops, "jragged xla")],
             _row(f"The worst point: `{worst['op']}` on *{worst['workload']}*", worst),
         ]
+    if fused := _cells(results, "fusion"):
+        worst = min(fused, key=speedup)
+        rows += [
+            [f"Geometric mean of {len(fused)} fused jobs", "", "Numba", _mean_speedup(fused)],
+            _row(f"The worst of them: {worst['op']} on {worst['workload']}", worst),
+        ]
     rows += [_row(label, cell) for label, cell in _jobs(results)]
     return table(["job", "jragged, ms", "fastest peer", "speed-up"], rows)
 
@@ -87,6 +93,8 @@ def headlines(results: Results) -> str:
             f"The fastest peer in those cells: {', '.join(f'{name} in {count}' for name, count in winners)}",
             f"The worst of them is {_against(min(ops, key=speedup))}",
         ]
+    if fused := _cells(results, "fusion"):
+        lines.append(f"Geometric mean of {len(fused)} fused jobs, against Numba: {_mean_speedup(fused)}")
     lines += [_against(cell) for _, cell in _jobs(results) if cell["op"] in _HEADLINE_OPS]
     lines += [f"A peer wins {_against(cell)}" for cell in _losses(results)]
     return "\n".join(["### Headlines for the README", "", measured_on(results), "", *(f"- {line}" for line in lines)])
