@@ -13,6 +13,7 @@ nav:
   - Tutorial: tutorial.md
   - Concepts: concepts.md
   - Functions of a row: vmap.md
+  - Fusion: fusion.md
   - Run-time checks: checks.md
   - Devices and randomness: devices.md
   - Sharding: sharding.md

@@ -18,6 +18,7 @@ TITLES = {
     "_ops/selecting": "Selecting",
     "_ops/reshaping": "Reshaping, joining and padding",
     "_vmap": "Mapping",
+    "_fusing.py": "Mapping",
     "_ops/elements/mapping.py": "Mapping",
     "_ops/elements/compare.py": "Comparing arrays",
     "random.py": "Random numbers",
