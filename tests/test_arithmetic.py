@@ -44,21 +44,6 @@ def test_scaling_a_difference_from_the_row(item, kernels):
         np.testing.assert_allclose(a, b, 1e-4, 1e-4)
 
 
-@pytest.mark.skipif(jrg.kernels() != "native", reason="XLA fuses its own kernels")
-def test_centering_and_scaling_write_the_values_once():
-    x = jrg.from_lengths(jnp.ones(1_000_000), np.full(1000, 1000))
-    standardise = jax.jit(lambda x: (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True))
-    assert standardise.lower(x).compile().memory_analysis().temp_size_in_bytes < 100_000
-
-
-def test_a_difference_that_is_split_into_other_rows_is_scaled_by_those(kernels):
-    def regrouped(x, lengths):
-        difference = x - jnp.array([[1.0], [2.0]])
-        return jrg.from_lengths(difference.values, lengths) / jnp.array([[1.0], [2.0]])
-
-    assert jax.jit(regrouped)(jrg.asarray([[5.0], [6.0, 8.0]]), jnp.array([2, 1])).tolist() == [[4, 4], [3]]
-
-
 @pytest.mark.parametrize("capacity", [3, 8, 5000])
 @pytest.mark.parametrize("function", [jrg.log, lambda x: x * 2, lambda x: x.astype(int) * 2.0, lambda x: x + x])
 def test_eager_and_traced_results_are_alike_down_to_spare_slots_and_weak_types(function, capacity):

@@ -14,7 +14,7 @@ import jragged as jrg
 
 def example(name, *packages):
     for package in packages:
-        pytest.importorskip(package)
+        pytest.importorskip(package, exc_type=ImportError)
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, Path(__file__).parents[1] / "examples" / f"{name}.py")
         sys.modules[name] = importlib.util.module_from_spec(spec)

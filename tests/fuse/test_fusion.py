@@ -111,6 +111,12 @@ def test_ops_on_two_arrays_are_one_loop_that_still_checks_their_rows():
     assert "different row lengths" in jax.jit(jrg.checked(covariance))(X, other)[0].get()
 
 
+def test_centering_and_scaling_write_the_values_once():
+    x = jrg.from_lengths(jnp.ones(stretch.LONGEST), np.full(16, 1000))
+    standardise = jax.jit(jrg.fuse(lambda x: (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True)))
+    assert standardise.lower(x).compile().memory_analysis().temp_size_in_bytes < 1000
+
+
 def test_checks_of_vmap_survive():
     mapped = jrg.vmap(spread, max_length=200)
     with pytest.raises(ValueError, match="max_length is 200"):
