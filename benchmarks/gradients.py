@@ -76,6 +76,8 @@ def _cell(op: str, w: Workload) -> Cell:
             "padded JAX", lambda: in_jax.padded(op, w, with_gradient), read=lambda r: flat(np.asarray(r[1])[w.mask])
         ),
     ]
+    if op == "standardise":  # Its result is not zero in the padding, which would come back as a cotangent.
+        contenders = [contender for contender in contenders if contender.name != "padded JAX"]
     # torch.nested is left out: in torch 2.13 its gradients of sum and softmax over a ragged axis raise.
     if importlib.util.find_spec("torch"):
         contenders.append(Contender("torch", functools.partial(_torch, op, w), read=gradient))
