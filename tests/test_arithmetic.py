@@ -44,6 +44,14 @@ def test_scaling_a_difference_from_the_row(item, kernels):
         np.testing.assert_allclose(a, b, 1e-4, 1e-4)
 
 
+def test_a_difference_that_is_split_into_other_rows_is_scaled_by_those(kernels):
+    def regrouped(x, lengths):
+        difference = x - jnp.array([[1.0], [2.0]])
+        return jrg.from_lengths(difference.values, lengths) / jnp.array([[1.0], [2.0]])
+
+    assert jax.jit(regrouped)(jrg.asarray([[5.0], [6.0, 8.0]]), jnp.array([2, 1])).tolist() == [[4, 4], [3]]
+
+
 @pytest.mark.parametrize("capacity", [3, 8, 5000])
 @pytest.mark.parametrize("function", [jrg.log, lambda x: x * 2, lambda x: x.astype(int) * 2.0, lambda x: x + x])
 def test_eager_and_traced_results_are_alike_down_to_spare_slots_and_weak_types(function, capacity):
