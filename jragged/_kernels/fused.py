@@ -85,7 +85,8 @@ def slopes(function: Differentiable, primals: Sequence[Array], tangents: Sequenc
     moving = tuple(i for i, tangent in enumerate(tangents) if tangent is not None)
     reached, given = function.reached(moving), [tangents[i] for i in moving]
     found = _slope.bind(*primals, *given, function=function, moving=moving) if reached else []
-    return [dict(zip(reached, found, strict=True)).get(i) for i in range(len(function.types))]
+    by_position = dict(zip(reached, found, strict=True))
+    return [by_position.get(i) for i in range(len(function.types))]
 
 
 def push(*operands: Array, function: Differentiable, moving: tuple[int, ...]) -> list[Array]:
