@@ -14,11 +14,10 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend import source_info_util
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import jaxprs_in_params
 from jax.sharding import PartitionSpec, Sharding
 
-from jragged._core import checks, failures, jax_internals, lowering
+from jragged._core import checks, failures, jax_internals, lowering, replaying
 from jragged._core.failures import Message
 
 R = TypeVar("R")
@@ -60,31 +59,25 @@ class _Collector:
     messages: dict[int, Message] = dataclasses.field(default_factory=dict)
 
     def run(self, jaxpr: Any, *operands: Any) -> Outcome:
-        constants = getattr(jaxpr, "consts", ())
-        # A check in dead code must not count. JAX leaves that of a while loop to XLA, so remove it at every level.
-        jaxpr = jax_internals.without_dead_code(jax_internals.open_jaxpr(jaxpr))
-        known, record = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands], strict=True)), None
+        record = None
 
-        def read(variables: Sequence[Any]) -> list[Any]:
-            return [x.val if isinstance(x, Literal) else known[x] for x in variables]
-
-        for equation in jaxpr.eqns:
-            source = equation.source_info
-            name_stack = source_info_util.current_name_stack() + source.name_stack
+        def apply(equation: Any, operands: list[Any]) -> list[Any]:
+            nonlocal record
             is_ours = _is_ours(equation, only_checks=self.keeps)
             rule = getattr(self, f"_{equation.primitive.name}", self._other) if is_ours else self._as_it_is
-            with source_info_util.user_context(source.traceback, name_stack=name_stack):
-                results, own = rule(equation, *read(equation.invars))
-            known.update(zip(equation.outvars, results, strict=True))
+            results, own = rule(equation, *operands)
             record = _earlier(record, own)
-        return read(jaxpr.outvars), record
+            return results
+
+        # A check in dead code must not count. JAX leaves that of a while loop to XLA, so it goes at every level.
+        return replaying.run(jaxpr, operands, apply), record
 
     def _carrying(self, jaxpr: Any, *operands: Any) -> tuple[list[Any], Array]:
         results, record = self.run(jaxpr, *operands)
         return results, _as_carry(record)
 
     def _as_it_is(self, equation: Any, *operands: Any) -> Outcome:
-        return jax_internals.bind_again(equation, operands, equation.params), None
+        return replaying.as_it_is(equation, operands), None
 
     def _other(self, equation: Any, *operands: Any) -> Outcome:
         """A kernel, or a primitive with a function inside that is not known here. Checks in that stay as they are."""
@@ -132,16 +125,12 @@ class _Collector:
     def _custom_jvp_call(self, equation: Any, *operands: Any) -> Outcome:
         """The function's body with its checks taken out, and the derivative that its author gave it."""
         function = jax.custom_jvp(functools.partial(self._closed_call, equation))
-        count = equation.params["num_consts"]
 
         @function.defjvp
         def jvp(primals: Any, tangents: Any) -> tuple[Outcome, Any]:
-            def original(*moving: Any) -> list[Any]:
-                return self._as_it_is(equation, *primals[:count], *moving)[0]
-
             results, record = function(*primals)
             zero = jax.tree.map(jax.custom_derivatives.zero_from_primal, record)
-            return (results, record), (jax.jvp(original, primals[count:], tangents[count:])[1], zero)
+            return (results, record), (replaying.own_slopes(equation, primals, tangents), zero)
 
         return function(*operands)
 

@@ -49,6 +49,7 @@ class Call(NamedTuple):
         results: Likewise for the results.
         params: The kernel's static parameters.
         is_partitioned: Whether XLA is to divide the call among devices.
+        is_local: Whether the program is for one device, and is not being exported.
     """
 
     kernel: str
@@ -59,6 +60,7 @@ class Call(NamedTuple):
     results: Sequence[Spec]
     params: Mapping[str, Any]
     is_partitioned: bool
+    is_local: bool
 
 
 PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu", "tpu": "tpu", None: None}
@@ -157,7 +159,8 @@ def lower(
 
     sizes = ctx.avals_in[0].shape[:batch]
     types = members(ctx.avals_in), members(ctx.avals_out)
-    call = Call(kernel, settings, platform, sizes, *types, params, jax_internals.is_partitioned(ctx))
+    is_local = jax_internals.is_on_one_device(ctx) and not jax_internals.is_exporting(ctx)
+    call = Call(kernel, settings, platform, sizes, *types, params, jax_internals.is_partitioned(ctx), is_local)
     own = in_effect(settings.kernels, platform)
     verdict = kernel in own.table and own.table[kernel].supports(call)
     if settings.explain and kernel in own.table:

@@ -9,6 +9,7 @@
 | `stretch.py` | One stretch: its definition, its derivatives and its loop |
 | `graph.py` | The loop's language: scalars of one row |
 | `dense.py`, `functions.py`, `segments.py` | Turn primitives, mathematical functions and kernels into that language |
+| `along.py` | A second form of the loop, for long rows |
 | `assembly.py`, `instructions.py`, `machine.py` | Write it as LLVM's assembly, and compile that |
 """
 

@@ -16,25 +16,43 @@ from jragged._fuse.functions import maximum
 from jragged._fuse.graph import COSTLY, DOUBLE, INT, Buffer, Node, State
 from jragged._fuse.instructions import INTS, LANES, Function, Scope, label, literal, vector
 
-_BLOCK = 128  # Positions that are summed in sequence.
-_AXIS_FIELDS = ("start", "length", "total")
-
-
-class Assembly(NamedTuple):
-    """The text of a function that takes the axes, then `reads`, then the results, and then `spills` more arrays."""
-
-    text: str
-    reads: list[Buffer]
-    spills: int
+_BLOCK = 128  # Steps that are summed in sequence.
+AXIS_FIELDS = ("start", "length", "total")
 
 
 @dataclasses.dataclass
 class _Pass:
-    """One loop: what it carries, what it keeps for reads from `elsewhere`, and each result's node, port and index."""
+    """One loop: what it carries, what it keeps for reads from `elsewhere`, and the ports of its results."""
 
     carries: list[Node] = dataclasses.field(default_factory=list)
     kept: list[Node] = dataclasses.field(default_factory=list)
-    stores: list[tuple[Node, int, int]] = dataclasses.field(default_factory=list)
+    stores: list[int] = dataclasses.field(default_factory=list)
+
+
+class Carried(NamedTuple):
+    """The type of a carry, and its names: at the start, before and after a step, and after a block."""
+
+    type: str
+    start: str
+    before: str
+    after: str
+    folded: str
+
+    @classmethod
+    def moving(cls, type: str, start: str, before: str, after: str) -> Carried:
+        """One that takes no notice of blocks."""
+        return cls(type, start, before, after, after)
+
+
+class Walk(NamedTuple):
+    """How a loop goes through its positions: `counter` takes each value below `steps`, in the direction of `sign`."""
+
+    body: Scope
+    is_inside: Node
+    counter: str
+    steps: str
+    sign: int
+    carried: list[Carried]
 
 
 def _state_of(x: Node) -> tuple[State, int]:
@@ -48,9 +66,9 @@ def _needs(x: Node) -> Sequence[Node]:
     return [x.data.source, *x.args] if x.op == "elsewhere" else x.args
 
 
-def reachable(roots: Sequence[Node]) -> list[Node]:
-    """The nodes that `roots` depend on, in an order that is the same in every process."""
-    found = dict.fromkeys(roots)
+def reachable(results: Mapping[Buffer, Sequence[Node]]) -> list[Node]:
+    """The nodes that `results` depend on, in an order that is the same in every process."""
+    found = dict.fromkeys(x for nodes in results.values() for x in nodes)
     queue = list(found)
     for x in queue:
         fresh = [need for need in dict.fromkeys(_needs(x)) if need not in found]
@@ -59,20 +77,28 @@ def reachable(roots: Sequence[Node]) -> list[Node]:
     return queue
 
 
-class _Writer:
-    def __init__(self, axes: int, results: Mapping[Buffer, Sequence[Node]], *, has_strides: bool) -> None:
-        self._live = reachable([x for nodes in results.values() for x in nodes])
-        self.reads = list(dict.fromkeys(x.data[0] for x in self._live if x.op == "load"))
+def reads_of(results: Mapping[Buffer, Sequence[Node]]) -> list[Buffer]:
+    """The arrays that `results` need."""
+    return list(dict.fromkeys(x.data[0] for x in reachable(results) if x.op == "load"))
+
+
+class Writer:
+    """Writes a function that takes the axes, then `reads`, then the `results`, and then as many arrays as `spills`.
+
+    Without `has_strides`, the positions of each array lie close together.
+    """
+
+    row_scope = Scope
+
+    def __init__(
+        self, axes: int, reads: Sequence[Buffer], results: Mapping[Buffer, Sequence[Node]], *, has_strides: bool
+    ) -> None:
+        self._live = reachable(results)
         self.spills: dict[Node, int] = {}
-        widths = [len(_AXIS_FIELDS)] * axes + [buffer.width for buffer in (*self.reads, *results)]
-        self._function = Function(widths, has_strides)
-        self._ports = {buffer: axes + i for i, buffer in enumerate(self.reads)}
-        self._stores = [
-            (buffer.role, (x, port, index))
-            for port, (buffer, nodes) in enumerate(results.items(), axes + len(self.reads))
-            for index, x in enumerate(nodes)
-        ]
-        self._scopes = [Scope(self._function)]  # The open ones, by their depth.
+        self._function = Function([len(AXIS_FIELDS)] * axes + [x.width for x in (*reads, *results)], has_strides)
+        self._ports = {buffer: axes + i for i, buffer in enumerate(reads)}
+        self._results = {port: (x.role, results[x]) for port, x in enumerate(results, axes + len(reads))}
+        self._scopes = [self.row_scope(self._function)]  # The open ones, by their depth.
         self._homes: dict[Node, Scope] = {}  # The first pass to compute a node.
         self._longest: dict[int, str] = {}
         self._carried: dict[State, list[Node]] = collections.defaultdict(list)
@@ -86,7 +112,7 @@ class _Writer:
         if x not in self.spills:
             self.spills[x] = len(self._function.widths)
             self._function.widths.append(1)
-            self._homes[x].store(x.kind, self._homes[x].values[x], self.spills[x], 0)
+            self._homes[x].store(x.kind, [self._homes[x].values[x]], self.spills[x])
         return self.spills[x], 0
 
     def _steps(self, axis: int) -> str:
@@ -97,18 +123,21 @@ class _Writer:
             self._longest[axis] = self._scopes[0](f"zext i32 {most} to i64")
         return self._longest[axis]
 
+    def _elsewhere(self, x: Node, scope: Scope, args: Sequence[str]) -> str:
+        if args:
+            return scope.gather(x.kind, *self._place(x.data.source), args[0], self._steps(x.data.axis))
+        at = scope.bounded(scope(f"add i64 {scope.position}, {x.data.by}"), "sgt", "0")
+        last = scope(f"sub i64 {self._steps(x.data.axis)}, 1")
+        return scope.load(x.kind, *self._place(x.data.source), scope.bounded(at, "slt", last))
+
     def _instruction(self, x: Node, scope: Scope, args: Sequence[str]) -> str:
         match x.op:
             case "start" | "length" | "total":
-                return scope.load(INT, x.data, _AXIS_FIELDS.index(x.op), "0")
+                return scope.load(INT, x.data, AXIS_FIELDS.index(x.op), "0")
             case "load":
                 return scope.load(x.kind, *self._place(x), scope.position)
-            case "elsewhere" if args:
-                return scope.gather(x.kind, *self._place(x.data.source), args[0], self._steps(x.data.axis))
             case "elsewhere":
-                at = scope.bounded(scope(f"add i64 {scope.position}, {x.data.by}"), "sgt", "0")
-                last = scope(f"sub i64 {self._steps(x.data.axis)}, 1")
-                return scope.load(x.kind, *self._place(x.data.source), scope.bounded(at, "slt", last))
+                return self._elsewhere(x, scope, args)
             case "final":  # Those of a pass are known by now, so this is of a loop over pairs.
                 # If another such loop has asked for it, it goes before that one and not inside.
                 state, open_scopes, self._scopes = _state_of(x)[0], self._scopes, self._scopes[:2]
@@ -134,23 +163,33 @@ class _Writer:
                     self._homes.setdefault(x, scope)
         return self._scopes[root.depth].values[root]
 
+    def _store(self, port: int) -> None:
+        nodes = self._results[port][1]
+        self._scopes[-1].store(nodes[0].kind, [self._value(x) for x in nodes], port)
+
+    def _walk(self, axis: int, depth: int, reverse: bool) -> Walk:
+        outer, steps, position = self._scopes[-1], self._steps(axis), graph.position(axis, depth)
+        (at, positions), sign = self._function.names(2), -1 if reverse else 1
+        body = Scope(self._function, at, values={position: positions})
+        first = outer.repeated(outer(f"sub i64 {steps}, 1") if reverse else "0")
+        moving = Carried.moving(INTS, first, positions, body(f"add {INTS} {positions}, {literal(sign, INT)}"))
+        return Walk(body, position < graph.of_axis("length", axis), at, steps, sign, [moving])
+
     def _loop(self, axis: int, own: _Pass, *, reverse: bool) -> None:
         """Write a pass, or a loop over pairs inside one. Its body comes first, which adds its constants outside it."""
-        outer, depth, steps = self._scopes[-1], len(self._scopes), self._steps(axis)
-        position, states = graph.position(axis, depth), [_state_of(x) for x in own.carries]
+        outer, depth, states = self._scopes[-1], len(self._scopes), [_state_of(x) for x in own.carries]
+        walk, names = self._walk(axis, depth, reverse), self._function.names(len(states))
         starts = [self._value(state.starts[i]) for state, i in states]
 
-        at, *names = self._function.names(2 + len(states))
-        body = Scope(self._function, at, values=dict(zip([position, *own.carries], names, strict=True)))
-        self._scopes.append(body)
-        self._homes.update({x: body for x in own.carries if depth == 1})
-        is_inside = position < graph.of_axis("length", axis)
-        nexts = [self._value(graph.where(is_inside, state.nexts[i], state.carries[i])) for state, i in states]
+        walk.body.values.update(zip(own.carries, names, strict=True))
+        self._scopes.append(walk.body)
+        self._homes.update({x: walk.body for x in own.carries if depth == 1})
+        nexts = [self._value(graph.where(walk.is_inside, state.nexts[i], state.carries[i])) for state, i in states]
         for x in own.kept:
             self._value(x)
             self._place(x)
-        for x, port, index in own.stores:
-            body.store(x.kind, self._value(x), port, index)
+        for port in own.stores:
+            self._store(port)
 
         # After a block the carries have other values than at any position, so no spill may stand in for a node here.
         self._scopes[-1] = ending = Scope(self._function, values=dict(zip(own.carries, nexts, strict=True)))
@@ -159,10 +198,8 @@ class _Writer:
         self._homes = homes
         self._scopes.pop()
 
-        carried = [
-            _Carried(x.kind, *rest) for x, *rest in zip(own.carries, starts, names[1:], nexts, folds, strict=True)
-        ]
-        _in_blocks(outer, body, ending, names[0], carried, steps, -1 if reverse else 1)
+        walk.carried.extend(map(Carried, (vector(x.kind) for x in own.carries), starts, names, nexts, folds))
+        _in_blocks(outer, walk, ending)
         for (state, i), fold in zip(states, folds, strict=True):
             outer.values[state.finals[i]] = fold
             if depth == 2:
@@ -175,58 +212,39 @@ class _Writer:
             passes[state.step, state.axis].carries += self._carried[state]
         for read in (x.data for x in self._live if x.op == "elsewhere" and x.data.source.op != "load"):
             passes[read.source.step, read.axis].kept.append(read.source)
-        items = [(int(role), store) for role, store in self._stores if role != "r"]
-        for axis, store in sorted(items, key=lambda pair: -pair[1][0].step):
-            able = [key for key in passes if key[1] == axis and key[0] >= store[0].step]
-            passes[min(able, default=(store[0].step, axis))].stores.append(store)
+        items = [(max(x.step for x in xs), role, port) for port, (role, xs) in self._results.items() if role != "r"]
+        for step, role, port in sorted(items, reverse=True):
+            able = [key for key in passes if key[1] == int(role) and key[0] >= step]
+            passes[min(able, default=(step, int(role)))].stores.append(port)
         return passes
 
-    def text(self) -> str:
+    def write(self) -> tuple[Function, Scope]:
+        """The function and its body."""
         for (step, axis), own in sorted(self._passes().items()):
             self._loop(axis, own, reverse=bool(step % 2))
-        for x, port, index in (store for role, store in self._stores if role == "r"):
-            self._scopes[0].store(x.kind, self._value(x), port, index)
-        return self._function.text(self._scopes[0])
+        for port in (port for port, (role, _) in self._results.items() if role == "r"):
+            self._store(port)
+        return self._function, self._scopes[0]
 
 
-class _Carried(NamedTuple):
-    """The names of a carry: at the start, before and after a position, and after a block."""
-
-    kind: str
-    start: str
-    before: str
-    after: str
-    folded: str
-
-
-def _in_blocks(
-    outer: Scope, body: Scope, ending: Scope, positions: str, carried: Sequence[_Carried], steps: str, sign: int
-) -> None:
-    """Run `body` at each position, and `ending` after each block. Blocks do not depend on the rows in the lanes."""
-    entry, head, top, bottom, tail, done, block, next_block, later, moved = outer.function.names(10)
+def _in_blocks(outer: Scope, walk: Walk, ending: Scope) -> None:
+    """Run the body at each step, and `ending` after each block. Blocks do not depend on the rows in the lanes."""
+    body, _, counter, steps, sign, carried = walk
+    entry, head, top, bottom, tail, done, block, next_block, later = outer.function.names(9)
     first_block = outer(f"and i64 {outer(f'sub i64 {steps}, 1')}, {-_BLOCK}") if sign < 0 else 0
     outer.lines += [f"br label {entry}", label(entry), f"br label {head}", label(head)]
     outer.lines.append(f"{block} = phi i64 [{first_block}, {entry}], [{next_block}, {tail}]")
-    held = [outer(f"phi {vector(x.kind)} [{x.start}, {entry}], [{x.folded}, {tail}]") for x in carried]
+    held = [outer(f"phi {x.type} [{x.start}, {entry}], [{x.folded}, {tail}]") for x in carried]
     end = outer.bounded(outer(f"add i64 {block}, {_BLOCK}"), "slt", steps)
     first, last = (block, outer(f"sub i64 {end}, 1"))[::sign]
-    firsts = outer.repeated(first)
 
-    outer.lines += [f"br label {top}", label(top), f"{body.position} = phi i64 [{first}, {head}], [{later}, {bottom}]"]
-    outer.lines.append(f"{positions} = phi {INTS} [{firsts}, {head}], [{moved}, {bottom}]")
+    outer.lines += [f"br label {top}", label(top), f"{counter} = phi i64 [{first}, {head}], [{later}, {bottom}]"]
     for x, old in zip(carried, held, strict=True):
-        outer.lines.append(f"{x.before} = phi {vector(x.kind)} [{old}, {head}], [{x.after}, {bottom}]")
-    outer.lines += [body.lines, f"br label {bottom}", label(bottom), f"{later} = add i64 {body.position}, {sign}"]
-    outer.lines.append(f"{moved} = add {INTS} {positions}, {literal(sign, INT)}")
-    has_more = outer(f"icmp ne i64 {body.position}, {last}")
+        outer.lines.append(f"{x.before} = phi {x.type} [{old}, {head}], [{x.after}, {bottom}]")
+    outer.lines += [body.lines, f"br label {bottom}", label(bottom), f"{later} = add i64 {counter}, {sign}"]
+    has_more = outer(f"icmp ne i64 {counter}, {last}")
     outer.lines += [f"br i1 {has_more}, label {top}, label {tail}", label(tail), ending.lines]
 
     outer.lines.append(f"{next_block} = add i64 {block}, {sign * _BLOCK}")
     has_more = outer(f"icmp ult i64 {next_block}, {steps}")
     outer.lines += [f"br i1 {has_more}, label {head}, label {done}", label(done)]
-
-
-def write(axes: int, results: Mapping[Buffer, Sequence[Node]], *, has_strides: bool) -> Assembly:
-    """The function that stores `results`. Without `has_strides`, the positions of each array lie close together."""
-    writer = _Writer(axes, results, has_strides=has_strides)
-    return Assembly(writer.text(), writer.reads, len(writer.spills))

@@ -8,12 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.extend import source_info_util
-from jax.extend.core import Literal
 from jax.sharding import Sharding
 
-from jragged._core import dtypes, jax_internals
-from jragged._core.options import use_checks
+from jragged._core import dtypes, jax_internals, replaying
 from jragged._fuse import dense, segments
 from jragged._fuse.dense import Equation
 
@@ -25,34 +22,10 @@ def traced(function: Callable[[], Sequence[Any]]) -> tuple[Any, list[Any]]:
     return jax_internals.without_dead_code(jaxpr), list(closed.consts)
 
 
-def read(known: dict[Any, Any], variables: Sequence[Any]) -> list[Any]:
-    """The values of variables and literals."""
-    return [x.val if isinstance(x, Literal) else known[x] for x in variables]
-
-
-def bind(equation: Equation, operands: Sequence[Any], *, follows_checks: bool = False) -> list[Any]:
-    """The results of `equation`, which errors and profiles still trace to the user's line."""
-    source, params = equation.source_info, equation.params
-    if follows_checks and "settings" in params:  # `checked` has turned them off for the stretch as a whole.
-        params = {**params, "settings": params["settings"]._replace(checks=params["settings"].checks and use_checks())}
-    with source_info_util.user_context(
-        source.traceback, name_stack=source_info_util.current_name_stack() + source.name_stack
-    ):
-        return jax_internals.bind_again(equation, operands, params)
-
-
 def _with_derivative_of(equation: Equation, index: int) -> Callable[..., Any]:
     """A function of `(result, *operands)` that gives `result`, with the derivative of that result of `equation`."""
-    count = equation.params["num_consts"]
     function = jax.custom_jvp(lambda result, *operands: result)
-
-    @function.defjvp
-    def jvp(primals: Any, tangents: Any) -> Any:
-        def original(*moving: Any) -> Any:
-            return bind(equation, [*primals[1 : 1 + count], *moving])[index]
-
-        return function(*primals), jax.jvp(original, primals[1 + count :], tangents[1 + count :])[1]
-
+    function.defjvp(lambda xs, slopes: (function(*xs), replaying.own_slopes(equation, xs[1:], slopes[1:])[index]))
     return function
 
 
@@ -70,25 +43,18 @@ class _Inliner:
         self._done: dict[Hashable, tuple[list[Any], Sequence[Any]]] = {}
 
     def run(self, jaxpr: Any, operands: Sequence[Any]) -> list[Any]:
-        constants, jaxpr = getattr(jaxpr, "consts", ()), jax_internals.open_jaxpr(jaxpr)
-        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands], strict=True))
-        self._equations(jaxpr.eqns, known)
-        return read(known, jaxpr.outvars)
-
-    def _equations(self, equations: Sequence[Equation], known: dict[Any, Any]) -> None:
-        for equation in equations:
-            known.update(zip(equation.outvars, self._equation(equation, read(known, equation.invars)), strict=True))
+        return replaying.run(jaxpr, operands, self._equation)
 
     def _equation(self, equation: Equation, operands: list[Any]) -> list[Any]:
         name, params = segments.name_of(equation), equation.params
         if name == "fused" and not params["batch"]:
             stretch = params["stretch"]
             known = dict(zip(stretch.operands, operands, strict=True))
-            self._equations(stretch.equations, known)
-            return read(known, stretch.results)
+            replaying.run_equations(stretch.equations, known, self._equation)
+            return replaying.read(known, stretch.results)
         if name == "custom_jvp_call":
             if dense.is_known(equation) or not _is_all_fusible(body := jax_internals.body_of_call(params)):
-                return bind(equation, operands)
+                return replaying.as_it_is(equation, operands)
             # The body is laid open, and an identity after it holds the derivative.
             results = self.run(
                 body, [lax.stop_gradient(x) if dtypes.is_inexact(jax.typeof(x).dtype) else x for x in operands]
@@ -108,9 +74,9 @@ class _Inliner:
             ]
             key = equation.primitive, *params.items(), *given
             if key not in self._done:
-                self._done[key] = bind(equation, operands), operands  # The operands keep their ids.
+                self._done[key] = replaying.as_it_is(equation, operands), operands  # The operands keep their ids.
             return self._done[key][0]
-        return bind(equation, operands)
+        return replaying.as_it_is(equation, operands)
 
 
 def flattened(jaxpr: Any, operands: Sequence[Any]) -> tuple[Any, list[Any]]:

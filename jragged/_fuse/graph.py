@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -135,6 +135,11 @@ def where(flag: Node, a: Any, b: Any) -> Node:
 def cast(instruction: str, x: Node, kind: str) -> Node:
     """One of LLVM's conversions."""
     return node("cast", kind, x, data=instruction)
+
+
+def shuffled(x: Node, lanes: Sequence[int]) -> Node:
+    """These lanes of `x`."""
+    return node("shuffle", x.kind, x, data=tuple(lanes))
 
 
 def intrinsic(name: str, *args: Node) -> Node:

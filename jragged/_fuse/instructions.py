@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,17 @@ _ON_INTS = {"lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq", "ne": "icmp ne"
 _ON_BOOLS = {**_ON_INTS, "lt": "icmp ult", "le": "icmp ule"}
 
 
-def vector(kind: str) -> str:
-    """The type of a node's lanes."""
-    return f"<{LANES} x {kind}>"
+def vector(kind: str, width: int = 1) -> str:
+    """The type of the lanes of one node, or of `width` nodes."""
+    return f"<{width * LANES} x {kind}>"
 
 
 INTS, FLAGS = vector(INT), vector(BOOL)
+
+
+def stored(kind: str) -> str:
+    """The kind that memory holds for a node's."""
+    return INT if kind == BOOL else kind
 
 
 def literal(number: Any, kind: str) -> str:
@@ -61,12 +66,18 @@ class Function:
         return [f"%v{next(self._numbers)}" for _ in range(count)]
 
     def text(self, body: Scope) -> str:
-        """The whole module, in which the function is named `loop`."""
-        lines = ["define void @loop(ptr %data, ptr %stride) nounwind {"]
+        """The function's definition, from its arguments on."""
+        lines = ["(ptr %data, ptr %stride) nounwind {"]
         for port, (name, kind) in itertools.product(range(len(self.widths)), [("data", "ptr"), ("stride", "i64")]):
             lines.append(f"%{name}{port}.at = getelementptr {kind}, ptr %{name}, i64 {port}")
             lines.append(f"%{name}{port} = load {kind}, ptr %{name}{port}.at")
-        return "\n".join([*lines, *_flattened(body.lines), "ret void", "}", *self.declarations])
+        return "\n".join([*lines, *_flattened(body.lines), "ret void", "}"])
+
+
+def module(functions: Sequence[tuple[Function, Scope]]) -> str:
+    """A module of these functions and their bodies, which are named `loop0`, `loop1` and so on."""
+    definitions = [f"define void @loop{i}{function.text(body)}" for i, (function, body) in enumerate(functions)]
+    return "\n".join([*definitions, *dict.fromkeys(x for function, _ in functions for x in function.declarations)])
 
 
 @dataclasses.dataclass
@@ -92,18 +103,29 @@ class Scope:
     def call(self, result: str, name: str, *operands: tuple[str, str]) -> str:
         """A call with operands that are a type and a value each."""
         self.function.declarations[f"declare {result} @{name}({', '.join(kind for kind, _ in operands)})"] = None
-        return self(f"call {result} @{name}({', '.join(map(' '.join, operands))})")
+        instruction = f"call {result} @{name}({', '.join(map(' '.join, operands))})"
+        if result == "void":
+            self.lines.append(instruction)
+            return ""
+        return self(instruction)
 
     def bounded(self, value: str, comparison: str, bound: str) -> str:
         """The i64 `value` if it passes the comparison with `bound`, or else that."""
         passes = self(f"icmp {comparison} i64 {value}, {bound}")
         return self(f"select i1 {passes}, i64 {value}, i64 {bound}")
 
+    def shuffle(self, kind: str, width: int, value: str, lanes: Iterable[int], other: str = "poison") -> str:
+        """These lanes of `value` and `other`, side by side."""
+        own, picks = vector(kind, width), [f"i32 {lane}" for lane in lanes]
+        return self(f"shufflevector {own} {value}, {own} {other}, <{len(picks)} x i32> <{', '.join(picks)}>")
+
+    def splat(self, kind: str, scalar: str) -> str:
+        """A scalar in all lanes."""
+        return self.shuffle(kind, 1, self(f"insertelement {vector(kind)} poison, {kind} {scalar}, i32 0"), [0] * LANES)
+
     def repeated(self, number: str) -> str:
         """An i64 that fits an i32, in all lanes."""
-        narrow = self(f"trunc i64 {number} to i32")
-        one = self(f"insertelement {INTS} poison, i32 {narrow}, i32 0")
-        return self(f"shufflevector {INTS} {one}, {INTS} poison, {INTS} zeroinitializer")
+        return self.splat(INT, self(f"trunc i64 {number} to i32"))
 
     def _address(self, port: int, index: int, position: str) -> str:
         stride = f"%stride{port}" if self.function.has_strides else 4 * LANES * self.function.widths[port]
@@ -111,19 +133,24 @@ class Scope:
         entry = self(f"getelementptr i8, ptr %data{port}, i64 {distance}")
         return self(f"getelementptr i8, ptr {entry}, i64 {4 * LANES * index}")
 
-    def _from_memory(self, value: str, kind: str) -> str:
+    def to_memory(self, value: str, kind: str) -> str:
         """A flag is stored as an i32."""
+        return self(f"zext {FLAGS} {value} to {INTS}") if kind == BOOL else value
+
+    def from_memory(self, value: str, kind: str) -> str:
+        """The reverse."""
         return self(f"icmp ne {INTS} {value}, zeroinitializer") if kind == BOOL else value
 
     def load(self, kind: str, port: int, index: int, position: str) -> str:
         """The vector `index` at a position of a port."""
-        stored = INTS if kind == BOOL else vector(kind)
-        return self._from_memory(self(f"load {stored}, ptr {self._address(port, index, position)}, align 4"), kind)
+        address = self._address(port, index, position)
+        return self.from_memory(self(f"load {vector(stored(kind))}, ptr {address}, align 4"), kind)
 
-    def store(self, kind: str, value: str, port: int, index: int) -> None:
-        """Likewise, at the loop's position."""
-        stored, value = (INTS, self(f"zext {FLAGS} {value} to {INTS}")) if kind == BOOL else (vector(kind), value)
-        self.lines.append(f"store {stored} {value}, ptr {self._address(port, index, self.position)}, align 4")
+    def store(self, kind: str, values: Sequence[str], port: int) -> None:
+        """All vectors of a port, at the loop's position."""
+        for index, value in enumerate(values):
+            value, address = self.to_memory(value, kind), self._address(port, index, self.position)
+            self.lines.append(f"store {vector(stored(kind))} {value}, ptr {address}, align 4")
 
     def gather(self, kind: str, port: int, index: int, positions: str, count: str) -> str:
         """A load from another position in each lane. Those that are not below `count` read the first."""
@@ -133,10 +160,10 @@ class Scope:
         lanes = ", ".join(f"i32 {LANES * index + lane}" for lane in range(LANES))
         places = self(f"add {INTS} {entries}, <{lanes}>")
         pointers = vector("ptr"), self(f"getelementptr i32, ptr %data{port}, {INTS} {places}")
-        stored, suffix = (vector(FLOAT), "f32") if kind == FLOAT else (INTS, "i32")
-        others = ("i32", "4"), (FLAGS, literal(True, BOOL)), (stored, "poison")
-        found = self.call(stored, f"llvm.masked.gather.v{LANES}{suffix}.v{LANES}p0", pointers, *others)
-        return self._from_memory(found, kind)
+        own = vector(stored(kind))
+        others = ("i32", "4"), (FLAGS, literal(True, BOOL)), (own, "poison")
+        found = self.call(own, f"llvm.masked.gather.v{LANES}{stored(kind)[0]}32.v{LANES}p0", pointers, *others)
+        return self.from_memory(found, kind)
 
     def _lane_by_lane(self, name: str, flags: str, *operands: str) -> str:
         """A loop that calls a function of C's, and is skipped if no lane is flagged."""
@@ -165,6 +192,8 @@ class Scope:
                 return literal(x.number, x.kind)
             case "select":
                 return self(f"select {FLAGS} {args[0]}, {own} {args[1]}, {own} {args[2]}")
+            case "shuffle":
+                return self.shuffle(x.kind, 1, args[0], x.data)
             case "cast":
                 return self(f"{x.data} {vector(x.args[0].kind)} {args[0]} to {own}")
             case "intrinsic":

@@ -44,7 +44,7 @@ def _engine(text: str, instruction_set: str) -> Any:
     return engine
 
 
-def address(text: str, instruction_set: str) -> int:
-    """That of the function `loop` in `text`, for one of the native library's instruction sets."""
+def address(text: str, form: int, instruction_set: str) -> int:
+    """That of one form of the loop in `text`, for one of the native library's instruction sets."""
     with _lock:
-        return _engine(text, instruction_set).get_function_address("loop")
+        return _engine(text, instruction_set).get_function_address(f"loop{form}")

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jragged import _kernels as K
-from jragged._core import jax_internals, kernel_sets
+from jragged._core import jax_internals, kernel_sets, replaying
 from jragged._core.options import current
 from jragged._fuse import dense, flatten, machine, segments
 from jragged._fuse.graph import UnfusibleError
@@ -71,11 +71,9 @@ def _fused(jaxpr: Any, operands: Sequence[Any]) -> list[Any] | None:
     for step in partition.steps():
         if isinstance(step, Group) and (stretch := stretches[step]):
             known.update(zip(stretch.results, _call(stretch, known), strict=True))
-            continue
-        for equation in step.own if isinstance(step, Group) else [step]:
-            results = flatten.bind(equation, flatten.read(known, equation.invars))
-            known.update(zip(equation.outvars, results, strict=True))
-    return flatten.read(known, jaxpr.outvars)
+        else:
+            replaying.run_equations(step.own if isinstance(step, Group) else [step], known)
+    return replaying.read(known, jaxpr.outvars)
 
 
 def run(function: Callable[[], R]) -> R:

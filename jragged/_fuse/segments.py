@@ -44,6 +44,7 @@ SIGNATURES = {
     "softmax": Signature("0o", "0"),
     "softmax_slope": Signature("00o", "0"),
     "shift": Signature("0oo", "1"),
+    "diff": Signature("0oo", "1"),
     "pair_members": Signature("0oo", "11"),
 }
 
@@ -68,13 +69,19 @@ def is_small_function(jaxpr: Any) -> bool:
     return True
 
 
+@functools.lru_cache(maxsize=64)
+def _traced_on_one_pair(function: Any, *types: Spec) -> tuple[Any, list[bool]]:
+    number = Spec((), np.int32)
+    frame = (K.Tile((), Spec((1,), np.int32), Spec((1,), bool), number, number),) * 2  # type: ignore[arg-type]
+    return jax_internals.with_needed_inputs(jax.make_jaxpr(function)(frame, *types))
+
+
 def _on_one_pair(equation: Equation) -> tuple[Any, list[bool]]:
     """The function of a sweep over pairs on tiles of one slot, and which arrays of its frame and operands it takes."""
-    job, number = equation.params["job"], Spec((), np.int32)
-    frame = (K.Tile((), Spec((1,), np.int32), Spec((1,), bool), number, number),) * 2  # type: ignore[arg-type]
+    job = equation.params["job"]
     given = zip(equation.invars[2:], job.operands, strict=True)
     types = [Spec(x.aval.shape if side == SHARED else (1, *x.aval.shape[1:]), x.aval.dtype) for x, side in given]
-    return jax_internals.with_needed_inputs(jax.make_jaxpr(job.function)(frame, *types))
+    return _traced_on_one_pair(job.function, *types)
 
 
 def _of_pairs(equation: Equation) -> Signature | None:
@@ -109,6 +116,16 @@ def in_spare_slots(equation: Equation) -> list[Any]:
     return [dtypes.identity(op, x.aval.dtype) for x in equation.outvars]
 
 
+def on_kind(op: str, kind: str) -> str:
+    """The reduction that `op` is for nodes of `kind`."""
+    return op if kind != BOOL else "or" if op in ("sum", "max") else "and"
+
+
+def beats(op: str, x: Node, best: Node) -> Node:
+    """Whether a later `x` takes over as the `"max"` or the `"min"`."""
+    return (x > best if op == "max" else x < best) | (x.differs(x) & best.equals(best))
+
+
 @dataclasses.dataclass
 class Rules:
     """Each method named for a kernel takes its axes, then its other operands and its parameters.
@@ -135,8 +152,7 @@ class Rules:
     def _running(self, axis: int, x: Node, op: str, reverse: bool | None, depth: int = 1) -> tuple[Node, Node]:
         """The result up to each position, and that of the row."""
         start = constant(dtypes.identity(op, _DTYPES[x.kind]), x.kind)
-        if x.kind == BOOL:
-            op = "or" if op in ("sum", "max") else "and"
+        op = on_kind(op, x.kind)
         state = self._state([x], axis, [start] * (2 if x.kind == FLOAT and op != "prod" else 1), reverse, depth)
         if len(state.starts) == 1:
             state.nexts = [dense.COMBINE[op](state.carries[0], x)]
@@ -159,13 +175,16 @@ class Rules:
         x = functions.converted(x, KINDS[dtype]) if op in ("sum", "prod") else x
         return functions.converted(self._total(axis, x, op), KINDS[dtype])
 
-    def _argreduce(self, axis: int, x: Node, *, op: str, **_: Any) -> Node:
-        x = functions.converted(x, INT) if x.kind == BOOL else x
+    def _winner(self, axis: int, x: Node, op: str) -> list[Node]:
+        """The row's first extreme, and its position or -1."""
         state = self._state([x], axis, [constant(0, x.kind), constant(-1, INT)], False)
         best, at = state.carries
-        wins = (x > best if op == "max" else x < best) | (x.differs(x) & best.equals(best)) | (at < 0)
+        wins = beats(op, x, best) | (at < 0)
         state.nexts = [where(wins, x, best), where(wins, graph.position(axis), at)]
-        return state.finals[1]
+        return state.finals
+
+    def _argreduce(self, axis: int, x: Node, *, op: str, **_: Any) -> Node:
+        return self._winner(axis, functions.converted(x, INT) if x.kind == BOOL else x, op)[1]
 
     def _expand(self, axis: int, x: Node, **_: Any) -> Node:
         return x
@@ -196,6 +215,10 @@ class Rules:
         at = graph.position(new)
         is_inside = (at < graph.of_axis("length", old) - by) & (at >= -by if by < 0 else True)
         return where(is_inside, graph.elsewhere(Elsewhere(x, old, new, by, 1)), 0)
+
+    def _diff(self, old: int, new: int, x: Node, **_: Any) -> Node:
+        earlier, later = (graph.elsewhere(Elsewhere(x, old, new, by, 1)) for by in (0, 1))
+        return later ^ earlier if x.kind == BOOL else later - earlier
 
     def _pair_members(self, equation: Equation, axes: Sequence[int], arrays: Sequence[Nodes]) -> list[Nodes]:
         (old, new), [items] = axes, arrays

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -14,11 +15,12 @@ from jax import Array
 from jax.extend.core import Literal
 
 from jragged import _kernels as K
-from jragged._core import dtypes
+from jragged._core import dtypes, jax_internals, replaying
 from jragged._core.kernel_sets import Spec
-from jragged._fuse import assembly, dense, flatten, functions, graph, machine, segments
+from jragged._core.options import use_checks
+from jragged._fuse import along, assembly, dense, functions, graph, instructions, machine, segments
 from jragged._fuse.dense import Equation, Nodes
-from jragged._fuse.graph import INT, KINDS, Buffer, UnfusibleError
+from jragged._fuse.graph import INT, KINDS, Buffer, Node, UnfusibleError
 from jragged._fuse.offsets import Origins
 from jragged._fuse.partition import ROWS, SHARED, Group, Member, variables
 from jragged._kernels.kernel import jvp_of
@@ -27,19 +29,19 @@ LONGEST = 2**14
 """A longer row would keep one lane of one thread busy. If there is one, the stretch runs by its definition."""
 
 _LONGEST_SEQUENTIAL = 2**17  # For work that cannot share a row among threads in any case.
+_LONGEST_ALONG = 2**18  # For a loop that gives a long row all lanes.
 _SEQUENTIAL = ("recurrence", "pair_members")
 _MOST_AXES, _MOST_ARRAYS, _MOST_NODES = 10, 128, 5000
 
 
 class _Translation:
-    """The nodes of a stretch's variables, at a live slot or at a spare one."""
+    """The nodes of a stretch's variables at a live slot, or without `rules` at a spare one."""
 
     def __init__(
-        self, members: Sequence[Member], operands: Sequence[Any], axes: Sequence[Any], *, is_spare: bool
+        self, members: Sequence[Member], operands: Sequence[Any], axes: Sequence[Any], rules: segments.Rules | None
     ) -> None:
-        self._operands, self._axes, self._is_spare = {x: i for i, x in enumerate(operands)}, list(axes), is_spare
+        self._operands, self._axes, self._rules = {x: i for i, x in enumerate(operands)}, list(axes), rules
         self._known: dict[tuple[Any, Any], Nodes] = {}
-        self.rules = segments.Rules()
         for member in members:
             results = zip(member.equation.outvars, member.results, strict=True)
             self._known.update(zip(results, self._apply(member), strict=True))
@@ -68,8 +70,8 @@ class _Translation:
         ]
         arrays = [self.read(x, own) for x, own in zip(equation.invars, member.operands, strict=True) if own is not None]
         if member.is_kernel:
-            if not self._is_spare:
-                return self.rules.apply(equation, axes, arrays)
+            if self._rules:
+                return self._rules.apply(equation, axes, arrays)
             numbers = zip(shapes, segments.in_spare_slots(equation), equation.outvars, strict=True)
             return [dense.constants(np.full(shape, number), x.aval.dtype) for shape, number, x in numbers]
         if axes:
@@ -77,7 +79,7 @@ class _Translation:
             found = total if context == SHARED else start + length if params["start_indices"][0] else start
         elif equation.primitive.name == "iota" and params["dimension"] == 0 and context != SHARED:
             axis = self._axes.index(context)
-            found = graph.node("spare", INT, data=axis, depth=1) if self._is_spare else graph.slot(axis)
+            found = graph.slot(axis) if self._rules else graph.node("spare", INT, data=axis, depth=1)
             found = functions.converted(found, KINDS[params["dtype"]])
         else:
             return dense.apply(equation, arrays, shapes)
@@ -114,7 +116,7 @@ class Stretch:
         inside = {x for own in self.equations for x in own.outvars}
         used = dict.fromkeys(x for own in self.equations for x in variables(own.invars))
         self.operands = [x for x in used if x not in inside]
-        spare = _Translation(self._members, self.operands, self._axes, is_spare=True)
+        spare = _Translation(self._members, self.operands, self._axes, None)
         self._filled = [
             i
             for i, (x, context) in enumerate(group.results.items())
@@ -144,42 +146,59 @@ class Stretch:
     def _has(self, *kernels: str) -> bool:
         return any(segments.name_of(own) in kernels for own in self.equations)
 
-    def _loop(self) -> K.Loop:
-        live = _Translation(self._members, self.operands, self._axes, is_spare=False)
+    def _graph(self, rules: segments.Rules) -> dict[Buffer, list[Node]]:
+        """The nodes of each result, which last as long as `rules`."""
+        live = _Translation(self._members, self.operands, self._axes, rules)
         nodes = [list(live.read(x, context).flat) for x, context in zip(self.results, self._contexts, strict=True)]
-        results = {Buffer(i, live.role(own), len(nodes[i])): nodes[i] for i, own in enumerate(self._contexts)}
-        if len(self._axes) > _MOST_AXES or len(assembly.reachable([x for own in nodes for x in own])) > _MOST_NODES:
+        return {Buffer(i, live.role(own), len(nodes[i])): nodes[i] for i, own in enumerate(self._contexts)}
+
+    def _loop(self) -> K.Loop:
+        rules, second = segments.Rules(), along.Rules()
+        results = self._graph(rules)
+        if len(self._axes) > _MOST_AXES or len(assembly.reachable(results)) > _MOST_NODES:
             raise UnfusibleError("it is too large")
         arrays = [(x.aval.shape, context) for member in self._members for x, context in member.arrays]
         widths = {dense.width(shape, context != SHARED) for shape, context in arrays} - {1}
         columns = max(widths) if max(widths, default=0) > dense.NARROW else 0
         if columns and len(widths) > 1:
             raise UnfusibleError(f"it has items of more than {dense.NARROW} elements beside items of another size")
-        text, reads, spills = assembly.write(len(self._axes), results, has_strides=bool(columns))
+        reads = assembly.reads_of(results)
+        writers = [assembly.Writer(len(self._axes), reads, results, has_strides=bool(columns))]
+        limit = _LONGEST_SEQUENTIAL if self._has(*_SEQUENTIAL) else LONGEST
+        if not columns:
+            with contextlib.suppress(UnfusibleError):
+                writers.append(along.Writer(len(self._axes), reads, self._graph(second), second.sources))
+                limit = _LONGEST_ALONG
+        text = instructions.module([writer.write() for writer in writers])
+        spills = max(len(writer.spills) for writer in writers)
         roles = "o" * len(self._axes) + "".join(buffer.role for buffer in (*reads, *results)) + "t" * spills
         if len(roles) > _MOST_ARRAYS:
             raise UnfusibleError("it has too many arrays")
         return K.Loop(
             hashlib.sha256(text.encode()).hexdigest(),
             functools.partial(machine.address, text),
+            len(writers),
             (*map(self.operands.index, self._axes), *(buffer.position for buffer in reads)),
             roles,
             spills,
             columns,
-            limit=_LONGEST_SEQUENTIAL if self._has(*_SEQUENTIAL) else LONGEST,
+            limit,
             capacity=max(shape[0] for shape, context in arrays if context not in (ROWS, SHARED)),
         )
 
     def _evaluate(self, operands: Sequence[Array], *, is_spare: bool) -> list[Array]:
-        known = dict(zip(self.operands, operands, strict=True))
-        for own in self.equations:
+        def apply(own: Equation, operands: list[Any]) -> list[Any]:
+            params = own.params
             if is_spare and id(own) in self._kernels:
                 numbers = zip(own.outvars, segments.in_spare_slots(own), strict=True)
-                found = [jnp.full(x.aval.shape, number, x.aval.dtype) for x, number in numbers]
-            else:
-                found = flatten.bind(own, flatten.read(known, own.invars), follows_checks=True)
-            known.update(zip(own.outvars, found, strict=True))
-        return [jnp.asarray(x, x.dtype) for x in flatten.read(known, self.results)]
+                return [jnp.full(x.aval.shape, number, x.aval.dtype) for x, number in numbers]
+            if "settings" in params and not use_checks():  # `checked` has turned them off for the stretch as a whole.
+                params = {**params, "settings": params["settings"]._replace(checks=False)}
+            return jax_internals.bind_again(own, operands, params)
+
+        known = dict(zip(self.operands, operands, strict=True))
+        replaying.run_equations(self.equations, known, apply)
+        return [jnp.asarray(x, x.dtype) for x in replaying.read(known, self.results)]
 
     def define(self, *operands: Array) -> list[Array]:
         """The results, by the equations."""

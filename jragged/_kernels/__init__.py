@@ -11,6 +11,7 @@ from jragged._kernels.bag import bag_max as bag_max, bag_sum as bag_sum
 from jragged._kernels.copy import (
     compress as compress,
     copy_ranges as copy_ranges,
+    diff as diff,
     pad as pad,
     shift as shift,
     zero_spares as zero_spares,
@@ -55,4 +56,5 @@ from jragged._kernels.slots import column as column, iota as iota, keep as keep,
 from jragged._kernels.softmax import centered_sum as centered_sum, softmax as softmax
 from jragged._kernels.sort import argsort as argsort, sort as sort, top as top
 from jragged._kernels.threefry import threefry as threefry
+from jragged._kernels.ties import scan_sharing_ties as scan_sharing_ties
 from jragged._kernels.xla.scans import head_flags as head_flags, scan_from_heads as scan_from_heads

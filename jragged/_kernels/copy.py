@@ -32,6 +32,7 @@ _pad = Kernel(
     "pad", lambda values, offsets, width, left: Spec(((len(offsets) - 1) * width, *values.shape[1:]), values.dtype)
 )
 _shift = Kernel("shift", lambda values, old, new, capacity, by: Spec((capacity, *values.shape[1:]), values.dtype))
+_diff = Kernel("diff", lambda values, old, new: values)
 _zero_spares = Kernel("zero_spares", lambda values, count: values)
 _compress = Kernel("compress", lambda values, mask: values)
 
@@ -65,6 +66,11 @@ def shift(values: Array, old: Array, new: Array, capacity: int, by: int) -> Arra
     return _shift(values, old, new, capacity=capacity, by=by)
 
 
+def diff(values: Array, old: Array, new: Array) -> Array:
+    """The differences of neighbours, in the rows `new`, each of which is one shorter than that of `old`, or empty."""
+    return _diff(values, old, new)
+
+
 def zero_spares(values: Array, count: Array) -> Array:
     """`keep_live` as a kernel, for the end of a stretch of elementwise work, where a CPU has faster ways."""
     if jax.typeof(values).weak_type:  # A kernel's results are never weakly typed.
@@ -81,7 +87,14 @@ _shift.deflinear(0)
 _shift.deftranspose(
     lambda cotangents, values, old, new, capacity, by: {0: shift(cotangents[0], new, old, len(values), -by)}
 )
+_diff.deflinear(0)
 _pad.deflinear(0)
+
+
+@_diff.deftranspose
+def _diff_transpose(cotangents: Any, values: Spec, old: Array, new: Array) -> Any:
+    later, earlier = (shift(cotangents[0], new, old, len(values), by) for by in (-1, 0))
+    return {0: later - earlier}
 
 
 @_pad.deftranspose

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jragged._core.kernel_sets import Spec
-from jragged._kernels.kernel import Kernel
+from jragged._kernels.kernel import Kernel, in_some
 
 
 class Loop(NamedTuple):
@@ -22,7 +22,8 @@ class Loop(NamedTuple):
 
     Attributes:
         name: A hash of the code. Programs hold this and no address, so that they can be cached on disk.
-        compile: Gives the code's address, for one of the native library's instruction sets.
+        compile: Gives the address of one of its forms, for one of the native library's instruction sets.
+        forms: It is 2 if there is a second form, whose lanes lie along one row, and else 1.
         reads: The positions of the stretch's operands that it takes.
         roles: A character for each of those, for each result, and for each of the temporary `spills`.
         columns: The width of the items if each lane is a column, or 0 if it is a row.
@@ -31,7 +32,8 @@ class Loop(NamedTuple):
     """
 
     name: str
-    compile: Callable[[str], int]
+    compile: Callable[[int, str], int]
+    forms: int
     reads: tuple[int, ...]
     roles: str
     spills: int
@@ -103,11 +105,11 @@ def pull_back(
 ) -> list[Array]:
     """`jax.vjp` of the results that have a cotangent, in the `wanted` operands."""
 
-    def partial(*values: Array) -> list[Array]:
-        given = dict(zip(wanted, values, strict=True))
-        results = function(*(given.get(i, x) for i, x in enumerate(operands)))
+    def chosen(*arrays: Array) -> list[Array]:
+        results = function(*arrays)
         return [results[i] for i in cotangents]
 
+    partial = in_some(chosen, operands, wanted)
     return list(jax.vjp(partial, *(operands[i] for i in wanted))[1](list(cotangents.values())))
 
 

@@ -33,15 +33,20 @@ def or_zeros(arrays: Sequence[Array | None], like: Sequence[Any]) -> list[Array]
     return [jnp.zeros(y.shape, y.dtype) if x is None else x for x, y in zip(arrays, like, strict=True)]
 
 
+def in_some(function: Rule, operands: Sequence[Any], positions: Sequence[int]) -> Rule:
+    """`function(*operands)`, as a function of the operands at `positions`."""
+
+    def partial(*values: Array) -> Any:
+        given = dict(zip(positions, values, strict=True))
+        return function(*(given.get(i, x) for i, x in enumerate(operands)))
+
+    return partial
+
+
 def jvp_of(function: Rule, primals: Sequence[Array], tangents: Sequence[Array | None]) -> tuple[Any, Any]:
     """`jax.jvp` of `function` in the operands whose tangent is not None."""
     moving = [i for i, tangent in enumerate(tangents) if tangent is not None]
-
-    def partial(*values: Array) -> Any:
-        given = dict(zip(moving, values, strict=True))
-        return function(*(given.get(i, primal) for i, primal in enumerate(primals)))
-
-    return jax.jvp(partial, [primals[i] for i in moving], [tangents[i] for i in moving])
+    return jax.jvp(in_some(function, primals, moving), [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
 class Kernel:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jragged._core.kernel_sets import Spec
-from jragged._kernels.kernel import Kernel
+from jragged._kernels.kernel import Kernel, or_zeros
 from jragged._kernels.segments import prefix
 
 
@@ -30,6 +31,7 @@ _longest = Kernel("longest", lambda _: Spec((1,), np.int32))
 _any = Kernel("any", lambda _: Spec((1,), bool))
 _join = Kernel("join", lambda joined, values, *_, capacity: _items(values, capacity))
 _pairs = Kernel("pair_members", lambda values, *_, capacity: [_items(values, capacity)] * 2)
+_pair_sums = Kernel("pair_sums", lambda firsts, *_, size: _items(firsts, size))
 
 
 def choose_rows(offsets: Array, index: Array) -> tuple[Array, Array]:
@@ -61,3 +63,18 @@ def join(sources: Sequence[Array], offsets: Sequence[Array], joined: Array, capa
 def pair_members(values: Array, offsets: Array, paired: Array, capacity: int) -> list[Array]:
     """The first and the second members of `itertools.combinations(row, 2)`, in the rows `paired`, and then zeros."""
     return _pairs.bind(values, offsets, paired, capacity=capacity)
+
+
+@_pairs.defjvp
+def _pairs_jvp(primals: Sequence[Array], tangents: Sequence[Array], *, capacity: int) -> Any:
+    return _pairs.bind(*primals, capacity=capacity), _pairs.bind(tangents[0], *primals[1:], capacity=capacity)
+
+
+@_pairs.deftranspose
+def _pairs_transpose(cotangents: Sequence[Array | None], values: Spec, *offsets: Array, capacity: int) -> Any:
+    return {0: _pair_sums(*or_zeros(cotangents, [_items(values, capacity)] * 2), *offsets, size=len(values))}
+
+
+@_pair_sums.deftranspose
+def _pair_sums_transpose(cotangents: Sequence[Array], firsts: Any, _: Any, *offsets: Array, size: int) -> Any:
+    return dict(enumerate(_pairs.bind(cotangents[0], *offsets, capacity=len(firsts))))

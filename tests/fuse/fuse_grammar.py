@@ -54,6 +54,8 @@ IN_OPS = {
         "I.var(fill_value=1, **over)",
         "(jrg.argmin(y, **over) / 8)",
         "(R - R.mean())",
+        "((I[:, 1:] * jrg.diff(I, 1) - I[:, :-1]).sum(**over) / 8)",
+        "I[:, 2:9].max(initial=0, **over)",
     ],
 }
 LEAVES = {"I": ["x", "y"], "R": ["r"], "B": ["flag", "(x > 0)"]}
@@ -97,7 +99,7 @@ def program(seed):
 def arguments(seed):
     """Rows that are empty, short, and longer than a block of a sum. Spare slots hold NaN."""
     rng, item = np.random.default_rng(seed), ITEMS[seed // 2 % len(ITEMS)]
-    lengths = rng.permutation([0, 0, 1, 2, 130, *rng.integers(0, 20, 32)])
+    lengths = rng.permutation([0, 0, 1, 2, 130, 64, 97, *rng.integers(0, 18, 30)])
     floats = {name: rng.normal(size=(700, *item)).astype(np.float32) for name in "xy"}
     for values in floats.values():
         values[lengths.sum() :] = np.nan

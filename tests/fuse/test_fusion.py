@@ -112,7 +112,7 @@ def test_ops_on_two_arrays_are_one_loop_that_still_checks_their_rows():
 
 
 def test_centering_and_scaling_write_the_values_once():
-    x = jrg.from_lengths(jnp.ones(stretch.LONGEST), np.full(16, 1000))
+    x = jrg.from_lengths(jnp.ones(stretch._LONGEST_ALONG), np.full(16, 1000))
     standardise = jax.jit(jrg.fuse(lambda x: (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True)))
     assert standardise.lower(x).compile().memory_analysis().temp_size_in_bytes < 1000
 
@@ -134,10 +134,14 @@ def test_damaged_offsets_raise():
         jax.jit(damaged)(X).block_until_ready()
 
 
-@pytest.mark.parametrize("item", [(), (40,)], ids=["rows in lanes", "columns in lanes"])
-def test_a_row_depends_on_no_other_nor_on_the_threads(item):
+@pytest.mark.parametrize(
+    ("item", "then"),
+    [((), jnp.cumsum), ((), jax.nn.softmax), ((40,), jnp.cumsum)],
+    ids=["rows", "positions", "columns"],
+)
+def test_whatever_is_in_the_lanes_a_row_depends_on_no_other_nor_on_the_threads(item, then):
     x = ragged(np.random.default_rng(0).integers(0, 300, 2000 // (1 + 9 * len(item))), *item)
-    mapped = jax.jit(jrg.vmap(lambda r: (r - r.mean(0, keepdims=True)).cumsum(0)))
+    mapped = jax.jit(jrg.vmap(lambda r: then(r - r.mean(0, keepdims=True), 0)))
     assert loops(mapped, x) == 1
     try:
         found = set()
@@ -169,9 +173,32 @@ def test_sums_are_taken_in_blocks():
 
 
 def test_a_huge_row_runs_by_the_definition():
-    for lengths in ([stretch.LONGEST + 1, 3], [stretch.LONGEST, 4]):
-        x = ragged(lengths)
-        np.testing.assert_allclose(jrg.vmap(spread)(x), [*map(spread, rows_of(x))], rtol=1e-5)
+    for job, limit in ((spread, stretch._LONGEST_ALONG), (lambda row: spread(row.cumsum()), stretch.LONGEST)):
+        for x in (ragged([limit + 1, 3]), ragged([limit, 4])):
+            np.testing.assert_allclose(jrg.vmap(job)(x), [*map(job, rows_of(x))], rtol=1e-4)
+
+
+@pytest.mark.parametrize("item", [(), (3,)], ids=str)
+def test_long_rows_among_short_ones_have_their_positions_in_the_lanes(item):
+    def job(row, shift):
+        whole = jnp.where(row > 3.5, jnp.nan, jnp.round(row - shift))
+        steps = jnp.pad(jnp.diff(row - row.mean(0)[None], axis=0), [(20, 1)] + [(0, 0)] * len(item))
+        extremes = whole.argmax(0), whole.argmin(0), whole.max(0), (whole > 2).any(0), (whole > 0).sum(0)
+        return steps * row.std(0)[None], row > row.mean(0)[None], extremes
+
+    lengths = np.random.default_rng(0).permutation([*range(1, 150), 2049, 5000])
+    x, shift = ragged(lengths, *item, spare=0), np.linspace(0, 1, len(lengths), dtype=np.float32)
+    assert "forms = 2" in jax.jit(jrg.vmap(job)).lower(x, shift).as_text()
+    assert_as_unfused(jrg.vmap(job), x, shift, count=1)
+
+
+def test_slices_and_differences_that_are_written_with_ops():
+    @jrg.fuse
+    def job(x):
+        return (jrg.diff(x * x, n=2) * x[:, 2:] * jrg.exp(x)[:, 1:-1]).sum(1), jrg.diff(x > 0).sum(1)
+
+    assert_as_unfused(job, X, count=1)
+    assert_as_unfused(jax.grad(lambda values, x: job(x.with_values(values))[0].sum()), X.values, X, count=1)
 
 
 def test_the_gradient_of_a_recurrence_runs_by_its_definition_too(monkeypatch):
@@ -185,10 +212,13 @@ def test_the_gradient_of_a_recurrence_runs_by_its_definition_too(monkeypatch):
 def test_combinations_are_never_written_out():
     @jrg.fuse
     def gaps(x):
-        a, b = jrg.combinations(jrg.zip({"v": jrg.sin(x), "up": x > 0}), 2, capacity=300)
-        return jrg.where(a["up"], a["v"] - b["v"], b["v"]) * 2
+        a, b = jrg.combinations(jrg.zip({"v": jrg.sin(x), "up": x > 0}), 2, capacity=3000)
+        found = jrg.where(a["up"], a["v"] - b["v"], b["v"])
+        return found - found.mean(1, keepdims=True, fill_value=0), abs(found).argmin(1)
 
-    assert_as_unfused(gaps, ragged([5, 0, 1, 2, 20]), count=1)
+    x = ragged([5, 0, 16, 17, 1, 18, 2, 33, 50])
+    assert_as_unfused(gaps, x, count=1)
+    assert_as_unfused(jax.grad(lambda values, x: (gaps(x.with_values(values))[0] ** 2).sum()), x.values, x)
 
 
 def test_offsets_that_a_stretch_has_computed():

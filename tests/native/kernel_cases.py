@@ -1,10 +1,11 @@
 """Every native kernel as a function of values and offsets, shared by the comparison and the memory-safety tests."""
 
+import functools
 from itertools import product
 
 import jax.numpy as jnp
 import numpy as np
-from jax import grad, vjp
+from jax import grad, jvp, vjp
 
 from jragged import _kernels as K
 
@@ -41,6 +42,13 @@ def _pairs(values, offsets):
     longest = jnp.where(K.iota(len(offsets) - 1) == 0, 100, 11)
     lengths = jnp.minimum(jnp.diff(offsets, append=offsets[-1]).at[0].add(100)[:-1], longest)
     return K.pair_members(values, K.prefix(lengths), K.prefix(lengths * (lengths - 1) // 2), 4950 + 55 * len(lengths))
+
+
+def _tie_slopes(values, offsets, op):
+    """The later rows have ties. Rows are cut short, which keeps the definition's tree low."""
+    tied = jnp.where(K.column(K.iota(len(values)) > 60, values), jnp.round(values), values)
+    scan = functools.partial(K.scan_sharing_ties, offsets=_kept(offsets, 7), op=op, longest=7)
+    return jvp(scan, [tied], [jnp.sign(values)])[1], vjp(scan, tied)[1](jnp.sign(values))
 
 
 def _flipped(values, offsets):
@@ -102,6 +110,8 @@ def rounded(values, offsets):
             )
             for op, reverse in [("add", False), ("multiply", True), *product(("subtract", "divide"), (False, True))]
         },
+        **{f"ties {op}": _tie_slopes(values, offsets, op) for op in ("max", "min")},
+        "pair sums": vjp(lambda v: _pairs(v, offsets), values)[1](_pairs(jnp.sign(values), offsets)),
         "add rows": vjp(lambda v: _reversed_rows(v, offsets), values)[1](values)[0],
         "add flipped": vjp(lambda v: _flipped(v, offsets), values)[1](values)[0],
     }

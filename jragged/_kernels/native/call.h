@@ -54,8 +54,8 @@ bool Blank(char* data, size_t bytes);
 // Generated code. For each of its arrays it takes the address of position 0, and the bytes from one position to the
 // next.
 using Loop = void (*)(int32_t* const* data, const int64_t* strides);
-// The loop that this process has compiled under `name`. Throws if there is none.
-Loop FindLoop(const char* name);
+// One form of the loop that this process has compiled under `name`. Throws if there is none.
+Loop FindLoop(const char* name, int form);
 
 // Each returns false if it has no such kernel.
 bool RunBaseline(const Call& call);

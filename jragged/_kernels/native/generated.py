@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jragged._core import jax_internals, lowering
+from jragged._core import lowering
 from jragged._core.kernel_sets import Call, Declined, Implementation, Spec
 from jragged._core.options import restored
 from jragged._kernels.fused import Fusible
@@ -21,8 +21,8 @@ from jragged._kernels.rows import longest
 
 def _supports(call: Call) -> bool | Declined:
     """On several devices a check has no side effect, and a loop would not keep it alive."""
-    if call.is_partitioned:
-        return Declined("the program is divided among devices")
+    if not call.is_local:
+        return Declined("the program is for several devices, or is being exported")
     return all(isinstance(size, int) and size > 0 for size in call.batch)
 
 
@@ -36,7 +36,7 @@ def _lower(ctx: Any, call: Call, operands: Sequence[Any]) -> Any:
     def looped(*operands: Array) -> list[Array]:
         arrays = [operands[i][..., None] if operands[i].ndim == depth else operands[i] for i in loop.reads]
         types = [Spec((*call.batch, *result.shape), result.dtype) for result in call.results]
-        numbers = {name: np.int64(getattr(loop, name)) for name in ("spills", "limit", "columns")}
+        numbers = {name: np.int64(getattr(loop, name)) for name in ("forms", "spills", "limit", "columns")}
         run = jax.ffi.ffi_call(library.KERNEL_TARGET, types)
         results = run(*arrays, **ffi.common_attributes(call), loop=loop.name, roles=loop.roles, **numbers)
         return mapped(stretch.with_spares)(operands, results)
@@ -49,12 +49,11 @@ def _lower(ctx: Any, call: Call, operands: Sequence[Any]) -> Any:
             fits = jnp.stack([mapped(longest)(offsets) for offsets in axes]).max() <= loop.limit
             return lax.cond(fits, looped, mapped(stretch.define), *operands)
 
-    if not jax_internals.is_on_one_device(ctx) or jax_internals.is_exporting(ctx):
-        with restored(call.settings):
-            return lowering.lower_untyped(ctx, mapped(stretch.define), *operands)
     runtime = library.load()
     assert runtime is not None
-    runtime.jragged_add_loop(loop.name.encode(), ctypes.c_void_p(loop.compile(library.instruction_set() or "")))
+    for form in range(loop.forms):
+        address = loop.compile(form, library.instruction_set() or "")
+        runtime.jragged_add_loop(loop.name.encode(), form, ctypes.c_void_p(address))
     return lowering.lower_untyped(ctx, either, *operands)
 
 

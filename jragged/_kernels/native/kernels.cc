@@ -17,6 +17,7 @@
 #include "segments.h"
 #include "select.h"
 #include "softmax.h"
+#include "ties.h"
 #endif
 
 bool jragged::JRAGGED_ENTRY(const Call& call) {
@@ -36,6 +37,7 @@ bool jragged::JRAGGED_ENTRY(const Call& call) {
       {"centered", Centered},
       {"with_row", WithRow},
       {"scan", ScanKernel},
+      {"tie_slope", TieSlope},
       {"softmax", Softmax},
       {"softmax_slope", SoftmaxSlope},
       {"expand", Expand},
@@ -49,6 +51,7 @@ bool jragged::JRAGGED_ENTRY(const Call& call) {
       {"ranks", Ranks},
       {"join", Join},
       {"pair_members", Pairs},
+      {"pair_sums", PairSums},
       {"choose_rows", ChooseRows},
       {"longest", Longest},
       {"failure", RequireEnds},

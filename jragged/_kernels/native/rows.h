@@ -15,13 +15,24 @@ constexpr int64_t kTaskElements = 1 << 16;
 
 template <class F>
 void ParallelFor(const Call& call, int64_t count, F f) {
-  RunTasks(call, count, [](void* context, int64_t i) { (*static_cast<F*>(context))(i), FinishStreaming(); }, &f);
+  RunTasks(
+      call, count, [](void* context, int64_t i) { (*static_cast<F*>(context))(i), FinishStreaming(); }, &f);
 }
 
 // Calls f(begin, end) on consecutive parts of [0, count).
 template <class F>
 void ParallelRanges(const Call& call, int64_t count, int64_t size, F f) {
   ParallelFor(call, DivideUp(count, size), [&](int64_t i) { f(i * size, Least(count, (i + 1) * size)); });
+}
+
+// The first row from `low` to `high` before which the rows cost at least `least`.
+template <class F>
+int64_t FirstToCost(int64_t least, int64_t low, int64_t high, F cost_before) {
+  while (low < high) {
+    const int64_t middle = (low + high) / 2;
+    cost_before(middle) < least ? low = middle + 1 : high = middle;
+  }
+  return low;
 }
 
 void Zero(const Call& call, const Array& array, int64_t begin, int64_t end) {
@@ -146,26 +157,15 @@ class Rows {
 
   int64_t Cost(int64_t row) const { return (int64_t{offsets_[row]} - begin() + 2 * row) * width_; }
 
-  // The first row, from `low` on, that starts at or after this cost.
-  int64_t Find(int64_t cost, int64_t low) const {
-    for (int64_t high = count_; low < high;) {
-      int64_t middle = (low + high) / 2;
-      if (Cost(middle) < cost)
-        low = middle + 1;
-      else
-        high = middle;
-    }
-    return low;
-  }
-
   void Split(void (*body)(void*, Task&), void* context) {
     // Sorting and the like do more for each element, so smaller tasks repay a thread.
     const int64_t total = Cost(count_), size = whole_ ? kTaskElements / 4 : kTaskElements;
     const int64_t tasks = Clamp(total / size, 1, 24 * Most(call_.threads, 1));
+    auto cost = [this](int64_t row) { return Cost(row); };
     Buffer<int64_t> bounds(tasks + 1);
     bounds[0] = 0;
     for (int64_t i = 1; i <= tasks; ++i) {
-      bounds[i] = i == tasks ? count_ : Find(total / tasks * i, bounds[i - 1]);
+      bounds[i] = i == tasks ? count_ : FirstToCost(total / tasks * i, bounds[i - 1], count_, cost);
       if (offsets_[bounds[i]] < offsets_[bounds[i - 1]]) throw Garbage();
     }
     ParallelFor(call_, tasks, [&](int64_t i) {

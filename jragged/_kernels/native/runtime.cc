@@ -53,12 +53,12 @@ const char* Text(const Call& call, const char* name) { return call.attributes->G
 
 namespace {
 std::mutex loops_mutex;
-std::map<std::string, Loop, std::less<>> loops;
+std::map<std::pair<std::string, int>, Loop> loops;
 }  // namespace
 
-Loop FindLoop(const char* name) {
+Loop FindLoop(const char* name, int form) {
   const std::lock_guard lock(loops_mutex);
-  const auto found = loops.find(name);
+  const auto found = loops.find({name, form});
   if (found == loops.end()) throw std::invalid_argument("its loop was generated in another process. Compile it anew");
   return found->second;
 }
@@ -302,9 +302,9 @@ extern "C" const char* jragged_select_isa(const char* wanted) {
   return nullptr;
 }
 
-extern "C" void jragged_add_loop(const char* name, jragged::Loop loop) {
+extern "C" void jragged_add_loop(const char* name, int form, jragged::Loop loop) {
   const std::lock_guard lock(jragged::loops_mutex);
-  jragged::loops[name] = loop;
+  jragged::loops[{name, form}] = loop;
 }
 
 // For tests: splits work as if the pool had this many threads. 0 restores the pool's own number.

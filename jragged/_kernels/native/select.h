@@ -212,5 +212,35 @@ void Pairs(const Call& call) {
   for (int i = 0; i < 2; ++i) rows.ZeroSpares(call.out[i]);
 }
 
+// Its transpose: each item gets what its pairs have for it. The operands are those two arrays and the two offsets.
+void PairSums(const Call& call) {
+  const Array& out = call.out[0];
+  const int64_t width = out.width;
+  Rows rows(call, call.in[3], call.in[0]);
+  Zero(call, out, 0, out.rows);
+  rows.ForWhole([&](Task& task) {
+    for (Block block; task.Next(block);) {
+      const int32_t* offsets = Elements<int32_t>(call.in[2]) + block.row;
+      RequireOrdered(offsets, block.rows, out.rows);
+      for (int64_t r = 0; r < block.rows; ++r) {
+        for (int64_t i = offsets[r], at = block.offsets[r]; i + 1 < offsets[r + 1]; ++i) {
+          const int64_t count = Least(offsets[r + 1] - i - 1, block.offsets[r + 1] - at);
+          const float *firsts = Elements<float>(call.in[0]) + at * width,
+                      *seconds = Elements<float>(call.in[1]) + at * width;
+          float* const own = Elements<float>(out) + i * width;
+          for (int64_t k = 0; k < count * width; ++k) own[width + k] += seconds[k];
+          for (int64_t c = 0; c < width; ++c) {
+            float sums[2] = {};
+            int64_t k = 0;
+            for (; k + 1 < count; k += 2) sums[0] += firsts[k * width + c], sums[1] += firsts[(k + 1) * width + c];
+            own[c] += sums[0] + sums[1] + (k < count ? firsts[k * width + c] : 0);
+          }
+          at += count;
+        }
+      }
+    }
+  });
+}
+
 }  // namespace
 }  // namespace jragged

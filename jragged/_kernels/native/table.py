@@ -151,6 +151,7 @@ TABLE = {
     "reduce": _in_cpp(_can_compare),
     "argreduce": _in_cpp(_can_compare),
     "scan": _in_cpp(_can_compare),
+    "tie_slope": _in_cpp(),
     "with_row": _in_cpp(_with_row),
     "centered": _in_cpp(),
     "softmax": _in_cpp(),
@@ -166,6 +167,7 @@ TABLE = {
     "pad": in_jax(_pad_by_copying, supports=ffi.can_call),
     "join": _in_cpp(),
     "pair_members": _in_cpp(),
+    "pair_sums": _in_cpp(lambda firsts, *_, size: firsts.dtype == np.float32),
     "zero_spares": in_jax(_zero_spares_in_parts, supports=_is_large_mask),
     # Ordering
     "sort": _in_cpp(_fits_sort_keys),

@@ -69,6 +69,7 @@ TABLE = {
     "argreduce": _by_folding(reductions.argreduce),
     "scan": in_jax(scans.scan, cpu=functools.partial(scans.scan, on_cpu=True)),
     "scan_back": in_jax(scans.scan_back),
+    "tie_slope": in_jax(scans.tie_slope),
     "recurrence": in_jax(lambda *operands, scan: scan.run(scan, *operands)),
     "fused": in_jax(lambda *operands, stretch: stretch.define(*operands)),
     "slope": in_jax(push),
@@ -85,8 +86,10 @@ TABLE = {
     "compress": in_jax(moves.compress),
     "join": in_jax(moves.join, gpu=moves.join_in_one_pass),
     "shift": in_jax(moves.shift),
+    "diff": in_jax(moves.diff),
     "pad": in_jax(moves.pad),
     "pair_members": in_jax(moves.pair_members, gpu=moves.pair_members_by_formula),
+    "pair_sums": in_jax(moves.pair_sums),
     "zero_spares": in_jax(slots.keep_live, cpu=moves.zero_spares_by_copying),
     # Ordering
     "sort": in_jax(sorting.sort, gpu=sorting.sort_by_radix),

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -60,6 +63,12 @@ def pair_members(values: Array, offsets: Array, paired: Array, *, capacity: int)
     return expand(values, runs, capacity), copy_ranges([values], seconds, runs, capacity)
 
 
+def pair_sums(firsts: Array, seconds: Array, offsets: Array, paired: Array, *, size: int) -> Array:
+    items = jax.ShapeDtypeStruct((size, *firsts.shape[1:]), firsts.dtype)
+    members = functools.partial(pair_members, offsets=offsets, paired=paired, capacity=len(firsts))
+    return jax.linear_transpose(members, items)((firsts, seconds))[0]
+
+
 def _source_slots(starts: Array, counts: Array, offsets: Array, capacity: int, step: int) -> Array:
     """For each slot of the copy, the slot that it comes from, or -1."""
     slot, row = slots.iota(capacity), row_ids(offsets, capacity)
@@ -81,6 +90,11 @@ def shift(values: Array, old: Array, new: Array, *, capacity: int, by: int) -> A
     return copy_ranges(
         [values], old[:-1] + skipped, targets, capacity, counts=jnp.minimum(sizes - skipped, lengths - blank)
     )
+
+
+def diff(values: Array, old: Array, new: Array) -> Array:
+    """Differences that straddle two rows are computed, and then left behind."""
+    return copy_ranges([jnp.diff(values, min(len(values), 1), axis=0)], old[:-1], new, len(values))
 
 
 def join(joined: Array, *parts: Array, capacity: int) -> Array:

@@ -113,3 +113,27 @@ def scan(values: Array, offsets: Array, *, op: str, on_cpu: bool = False) -> Arr
 
 def scan_back(values: Array, offsets: Array, *, op: str) -> Array:
     return segments.mirrored(functools.partial(segments.scan, op=op), values, offsets)
+
+
+def scan_as_a_tree(values: Array, offsets: Array, *, op: str, longest: int) -> Array:
+    """A running `"max"` or `"min"` that groups each row's items as `lax.associative_scan` does.
+
+    That combines blocks of 2, 4, 8 and more items into their last slots, and then the blocks into prefixes. Which
+    slots meet depends only on their positions, so all rows can take each step together.
+    """
+    values = slots.keep_live(values, offsets[-1])
+    counts = slots.keep_live(segments.positions(offsets, len(values)) + 1, offsets[-1], -1)
+    widths = [2**level for level in range(max(longest - 1, 0).bit_length())]
+    ends_a_block = [(width, counts % (2 * width) == 0) for width in widths]
+    follows_a_prefix = [(width, counts % (2 * width) == width) for width in reversed(widths)]
+    for width, flags in ends_a_block + follows_a_prefix:
+        meets = slots.column(flags & (counts > width), values)
+        # The inner `where` keeps a NaN in one row out of the gradient of the row before it.
+        earlier = jnp.where(meets, jnp.roll(values, width, axis=0), 0)
+        values = jnp.where(meets, getattr(lax, op)(earlier, values), values)
+    return values
+
+
+def tie_slope(slopes: Array, values: Array, offsets: Array, *, op: str, longest: int, transposed: bool) -> Array:
+    tree = functools.partial(scan_as_a_tree, offsets=offsets, op=op, longest=longest)
+    return jax.vjp(tree, values)[1](slopes)[0] if transposed else jax.jvp(tree, [values], [slopes])[1]

@@ -14,7 +14,16 @@ from jragged._core import checks, dtypes, placement
 from jragged._ragged import Ragged, levels, wrap
 from jragged._ragged.items import copy_items, take_rows
 from jragged._ragged.sizing import Room, sized
-from jragged._ragged.structure import at_axis, map_buffer, numbers, require_innermost, rowwise, with_flat
+from jragged._ragged.structure import (
+    at_axis,
+    has_ragged,
+    map_buffer,
+    map_fields,
+    numbers,
+    require_innermost,
+    rowwise,
+    with_flat,
+)
 
 
 def _step(key: slice) -> int:
@@ -44,6 +53,10 @@ def slice_rows(x: Ragged, key: slice) -> Ragged:
     return _slice_rows(x, rows.start, op="getitem", count=len(rows), step=rows.step)
 
 
+def _shortened(offsets: Array, by: int) -> Array:
+    return K.prefix(jnp.maximum(jnp.diff(offsets) - min(by, dtypes.MAX_SLOTS), 0))
+
+
 def _sliced(x: Ragged, start: Any, stop: Any, step: int, op: str, axis: int) -> Ragged:
     lengths = jnp.diff(x.offsets)
     # Python's rule: a bound is clamped to just outside the row, on the side that the step runs towards.
@@ -61,10 +74,17 @@ def _sliced(x: Ragged, start: Any, stop: Any, step: int, op: str, axis: int) -> 
 
     first, end = (resolve(start, low), resolve(stop, high)) if step > 0 else (resolve(start, high), resolve(stop, low))
     span = (end - first) * (1 if step > 0 else -1)
+    # The fuser can follow a fixed shift, and sees that `x[:, 1:]` and `x[:, :-1]` have the same rows.
+    by = start or 0 if start is None or isinstance(start, int) else -1
+    is_shift = step == 1 and 0 <= by < x.capacity and not has_ragged(x.values)
     if start is None and stop is None and abs(step) == 1:
         offsets = x.offsets
+    elif is_shift and (stop is None or (isinstance(stop, int) and stop < 0)):
+        offsets = _shortened(x.offsets, by - (stop or 0))
     else:
         offsets = K.prefix(jnp.where(span > 0, (span - 1) // abs(step) + 1, 0))
+    if is_shift:
+        return wrap(map_fields(lambda field: K.shift(field, x.offsets, offsets, x.capacity, by), x.values), offsets)
     values = copy_items([x.values], x.offsets[:-1] + first, offsets, x.capacity, Room(op), axis, step=step, within=True)
     return wrap(values, offsets)
 
@@ -76,8 +96,13 @@ def _slice_inside(x: Ragged, start: Any, stop: Any, *, op: str, axis: int, step:
 
 def slice_inside(x: Ragged, key: slice, axis: int) -> Ragged:
     """`key` applied to every row along the ragged `axis`."""
-    start, stop = (None if bound is None else dtypes.as_indices("getitem", bound) for bound in (key.start, key.stop))
-    return _slice_inside(x, start, stop, op="getitem", axis=axis, step=_step(key))
+
+    def bound(given: Any) -> Any:
+        """An int stays one, so that it is still known inside a trace."""
+        found = None if given is None else dtypes.as_indices("getitem", given)
+        return int(found) if found is not None and isinstance(given, int) else found
+
+    return _slice_inside(x, bound(key.start), bound(key.stop), op="getitem", axis=axis, step=_step(key))
 
 
 @rowwise
@@ -152,10 +177,11 @@ def _diff(x: Ragged, *, op: str, axis: int, n: int) -> Ragged:
         return map_buffer(x, lambda flat: jnp.diff(flat, n, axis - len(levels(x))))
 
     def inside(level: Ragged, _: Any) -> Ragged:
-        # Differences that straddle two rows are computed and then left behind; being linear, they leak no gradient.
-        steps = jnp.diff(level.values, min(n, level.capacity), axis=0)
-        offsets = K.prefix(jnp.maximum(jnp.diff(level.offsets) - n, 0))
-        return wrap(K.copy_ranges([steps], level.offsets[:-1], offsets, level.capacity), offsets)
+        values, offsets = level.values, level.offsets
+        for done in range(min(n, level.capacity)):
+            old, offsets = offsets, _shortened(level.offsets, done + 1)
+            values = K.diff(values, old, offsets)
+        return wrap(values, offsets)
 
     return at_axis(x, axis, inside)
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -25,52 +23,6 @@ def _running_logsumexp(values: Array, offsets: Array) -> Array:
     return K.scan_from_heads(jnp.logaddexp, K.keep_live(values, offsets[-1]), K.head_flags(offsets, len(values)))
 
 
-@functools.partial(jax.jit, static_argnames=("op", "longest"))
-def _scan_as_a_tree(values: Array, offsets: Array, *, op: str, longest: int) -> Array:
-    """A running `"max"` or `"min"` that groups each row's items as `lax.associative_scan` does.
-
-    That combines blocks of 2, 4, 8 and more items into their last slots, and then the blocks into prefixes. Which
-    slots meet depends only on their positions, so all rows can take each step together.
-    """
-    values = K.keep_live(values, offsets[-1])
-    counts = K.keep_live(K.positions(offsets, len(values)) + 1, offsets[-1], -1)
-    widths = [2**level for level in range(max(longest - 1, 0).bit_length())]
-    ends_a_block = [(width, counts % (2 * width) == 0) for width in widths]
-    follows_a_prefix = [(width, counts % (2 * width) == width) for width in reversed(widths)]
-    for width, flags in ends_a_block + follows_a_prefix:
-        meets = K.column(flags & (counts > width), values)
-        # The inner `where` keeps a NaN in one row out of the gradient of the row before it.
-        earlier = jnp.where(meets, jnp.roll(values, width, axis=0), 0)
-        values = jnp.where(meets, getattr(lax, op)(earlier, values), values)
-    return values
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
-def _running_extreme(values: Array, offsets: Array, op: str, longest: int) -> Array:
-    return K.scan(values, offsets, op=op)
-
-
-@_running_extreme.defjvp
-def _share_among_ties(op: str, longest: int, primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
-    """JAX halves the gradient at each tie in the tree of its scan, so only the same tree gives the same shares."""
-    values, offsets = primals
-    result = _running_extreme(values, offsets, op, longest)
-
-    def slope(scan: Callable[[Array, Array], Array]) -> Array:
-        return jax.jvp(lambda values: scan(values, offsets), (values,), (tangents[0],))[1]
-
-    def by_tree() -> Array:
-        return slope(jax.checkpoint(functools.partial(_scan_as_a_tree, op=op, longest=longest)))
-
-    def by_tree_if_needed() -> Array:
-        """The tree is two passes for each level, and a CPU loses nothing by a branch."""
-        is_later = K.keep_live(K.positions(offsets, len(values)) > 0, offsets[-1])
-        has_ties = (K.column(is_later, values) & (values == jnp.roll(result, 1, axis=0))).any()
-        return lax.cond(has_ties, by_tree, lambda: slope(functools.partial(K.scan, op=op)))
-
-    return result, lax.platform_dependent(cpu=by_tree_if_needed, default=by_tree)
-
-
 @rule("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
 def _cumulative(batch: Batch, step: Step, x: Value) -> Value | list[Value]:
     axis, op = step.params["axis"], step.name.removeprefix("cum")
@@ -81,7 +33,7 @@ def _cumulative(batch: Batch, step: Step, x: Value) -> Value | list[Value]:
     scan: Callable[[Array, Array], Array] = _running_logsumexp
     if op in ("max", "min") and dtypes.is_inexact(x.dtype):
         longest = min(batch.longest(x.shape[axis]) or slots.capacity, slots.capacity)
-        scan = functools.partial(_running_extreme, op=op, longest=longest)
+        scan = functools.partial(K.scan_sharing_ties, op=op, longest=longest)
     elif op != "logsumexp":
         return Value(K.scan(*arrays, op, reverse=reverse), x.shape, True, (axis,))
     return Value(K.mirrored(scan, *arrays) if reverse else scan(*arrays), x.shape, True, (axis,))
