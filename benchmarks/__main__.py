@@ -23,12 +23,12 @@ from benchmarks import machine, pages, report, summary
 from benchmarks.harness import ROUNDS, measure
 
 GROUPS = (
-    *("ops", "widths", "gradients", "fusion", "jobs", "layers", "row_functions", "sequences"),
+    *("ops", "widths", "gradients", "fusion", "verbs", "jobs", "layers", "row_functions", "sequences"),
     *("minilm", "language_model", "files", "latency", "scaling"),
 )
 
 
-_SCALED = ("ops", "widths", "gradients", "fusion")
+_SCALED = ("ops", "widths", "gradients", "fusion", "verbs")
 
 
 def _run(group: str, arguments: argparse.Namespace) -> dict[str, Any] | None:

@@ -15,6 +15,7 @@ TITLES = {
     "widths": "Other widths",
     "gradients": "Forward and backward",
     "fusion": "Fused jobs",
+    "verbs": "Everyday verbs",
     "jobs": "Whole jobs",
     "layers": "Layers and building",
     "row_functions": "`jrg.vmap`",

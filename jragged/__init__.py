@@ -13,6 +13,7 @@ from jragged._files.whole import load as load, save as save
 from jragged._fusing import fuse as fuse
 from jragged._interop.arrow import from_arrow as from_arrow, to_arrow as to_arrow
 from jragged._interop.awkward import to_awkward as to_awkward
+from jragged._interop.tables import group_by as group_by, to_table as to_table
 from jragged._interop.torch import to_torch as to_torch
 from jragged._ops import methods as _methods  # noqa: F401
 from jragged._ops.along.cumulative import (
@@ -23,13 +24,14 @@ from jragged._ops.along.cumulative import (
     cumsum as cumsum,
     positions as positions,
 )
+from jragged._ops.along.neighbours import rolling as rolling, shift as shift
 from jragged._ops.along.order import (
     argsort as argsort,
-    searchsorted as searchsorted,
     sort as sort,
     top_k as top_k,
     unique as unique,
 )
+from jragged._ops.along.searching import interp as interp, isin as isin, searchsorted as searchsorted
 from jragged._ops.along.softmax import log_softmax as log_softmax, softmax as softmax
 from jragged._ops.building.fill import (
     arange as arange,
@@ -96,6 +98,7 @@ from jragged._ops.elements.elementwise import (
     maximum as maximum,
     minimum as minimum,
     multiply as multiply,
+    nan_to_num as nan_to_num,
     negative as negative,
     nextafter as nextafter,
     not_equal as not_equal,
@@ -118,6 +121,7 @@ from jragged._ops.elements.elementwise import (
     where as where,
 )
 from jragged._ops.elements.mapping import map_elements as map_elements
+from jragged._ops.reducing.histogram import histogram as histogram
 from jragged._ops.reducing.reduce import (
     all as all,
     any as any,
@@ -135,15 +139,31 @@ from jragged._ops.reducing.reduce import (
     sum as sum,
     var as var,
 )
-from jragged._ops.reshaping.combine import cartesian as cartesian, combinations as combinations
+from jragged._ops.reducing.without_nan import (
+    nanmax as nanmax,
+    nanmean as nanmean,
+    nanmedian as nanmedian,
+    nanmin as nanmin,
+    nanstd as nanstd,
+    nansum as nansum,
+    nanvar as nanvar,
+)
+from jragged._ops.reshaping.combine import (
+    argcartesian as argcartesian,
+    argcombinations as argcombinations,
+    cartesian as cartesian,
+    combinations as combinations,
+)
 from jragged._ops.reshaping.concatenate import append as append, concatenate as concatenate
 from jragged._ops.reshaping.dense import (
     padding_mask as padding_mask,
     segment_ids as segment_ids,
     to_padded as to_padded,
 )
+from jragged._ops.reshaping.pieces import chunk as chunk, repeat as repeat, run_lengths as run_lengths, split as split
 from jragged._ops.reshaping.reshape import (
     flatten as flatten,
+    ravel as ravel,
     stack as stack,
     unflatten as unflatten,
     unstack as unstack,
@@ -152,7 +172,7 @@ from jragged._ops.reshaping.reshape import (
 from jragged._ops.selecting.filter import filter as filter
 from jragged._ops.selecting.slicing import diff as diff, flip as flip, roll as roll
 from jragged._ops.selecting.take import take as take
-from jragged._ops.selecting.take_along import take_along_axis as take_along_axis
+from jragged._ops.selecting.take_along import pick as pick, take_along_axis as take_along_axis
 from jragged._ragged import Ragged as Ragged
 from jragged._sharding import shard as shard, unshard as unshard
 from jragged._vmap import map_flat as map_flat, vmap as vmap

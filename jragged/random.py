@@ -6,7 +6,9 @@ key a row they do not depend on the other rows either. Results lie on the key's 
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,7 +19,6 @@ from jax.typing import DTypeLike
 
 from jragged import _kernels as K
 from jragged._core import checks, dtypes
-from jragged._ops.along.order import search_rows
 from jragged._ops.reducing.reduce import argmax
 from jragged._ops.selecting.take_along import take_inside_rows
 from jragged._ragged import Capacity, Ragged, elementwise, levels, wrap
@@ -36,7 +37,19 @@ from jragged._ragged.structure import (
     with_flat,
 )
 
-__all__ = ["bernoulli", "categorical", "choice", "dropout", "normal", "permutation", "randint", "uniform"]
+__all__ = [
+    "bernoulli",
+    "categorical",
+    "choice",
+    "dropout",
+    "exponential",
+    "gamma",
+    "normal",
+    "permutation",
+    "poisson",
+    "randint",
+    "uniform",
+]
 
 
 def _float(op: str, dtype: DTypeLike | None) -> np.dtype:
@@ -103,13 +116,18 @@ def _words(draws: Draws, like: Ragged) -> tuple[Ragged, ...]:
     return tuple(with_flat(like, word) for word in draws.words(levels(like), _shape(like)))
 
 
-def _integers(high_word: Array, low_word: Array, low: Any, high: Any, dtype: Any) -> Array:
-    """Each element's two words are a key for JAX's own unbiased `randint`."""
-    shape = jnp.broadcast_shapes(high_word.shape, jnp.shape(low), jnp.shape(high))
-    words = jnp.stack([jnp.broadcast_to(word, shape).ravel() for word in (high_word, low_word)], axis=1)
-    keys = jax.random.wrap_key_data(words, impl="threefry2x32")
-    bounds = (jnp.broadcast_to(bound, shape).ravel() for bound in (low, high))
-    return jax.vmap(lambda key, low, high: jax.random.randint(key, (), low, high, dtype))(keys, *bounds).reshape(shape)
+def _by_jax(sampler: Callable[..., Array], high_word: Array, low_word: Array, *operands: Any) -> Array:
+    """Each element's two words are a key for one of JAX's own samplers. `operands` has its parameters and a dtype."""
+    *parameters, dtype = operands
+    shape = jnp.broadcast_shapes(high_word.shape, *map(jnp.shape, parameters))
+    high, low, *parameters = (jnp.broadcast_to(x, shape).ravel() for x in (high_word, low_word, *parameters))
+    keys = jax.random.wrap_key_data(jnp.stack([high, low], axis=1), impl="threefry2x32")
+    return jax.vmap(functools.partial(sampler, dtype=dtype))(keys, *parameters).reshape(shape)
+
+
+_integers = functools.partial(_by_jax, lambda key, *bounds, dtype: jax.random.randint(key, (), *bounds, dtype))
+_gamma = functools.partial(_by_jax, jax.random.gamma)
+_poisson = functools.partial(_by_jax, jax.random.poisson)
 
 
 @takes_key
@@ -124,6 +142,49 @@ def randint(key: Array, like: Ragged, /, minval: Any, maxval: Any, *, dtype: DTy
     op = "random.randint"
     static = (dtypes.requested(int if dtype is None else dtype),)
     return elementwise.apply(op, _integers, *_words(key, like, op=op), minval, maxval, static=static)
+
+
+@takes_key
+def gamma(key: Array, like: Ragged, /, a: Any, *, dtype: DTypeLike | None = None) -> Ragged:
+    """Gamma numbers of scale 1, in the shape of `like`. The parameter `a` broadcasts against it, and has a gradient.
+
+    Examples:
+        >>> bool((jrg.random.gamma(jax.random.key(0), jrg.arange([2, 3]), 2.5) > 0).all())
+        True
+    """
+    op = "random.gamma"
+    return elementwise.apply(op, _gamma, *_words(key, like, op=op), a, static=(_float(op, dtype),))
+
+
+@takes_key
+def poisson(key: Array, like: Ragged, /, lam: Any, *, dtype: DTypeLike | None = None) -> Ragged:
+    """Poisson counts in the shape of `like`. Their mean `lam` broadcasts against it.
+
+    Examples:
+        >>> jrg.random.poisson(jax.random.key(0), jrg.arange([2, 1]), 0.0).tolist()
+        [[0, 0], [0]]
+    """
+    op = "random.poisson"
+    static = (dtypes.requested(int if dtype is None else dtype),)
+    return elementwise.apply(op, _poisson, *_words(key, like, op=op), lam, static=static)
+
+
+@keyed
+def _exponential(draws: Draws, like: Ragged, *, dtype: Any) -> Ragged:
+    unit = _uniform_like(draws, like, dtypes.accumulator(dtype)).flat_values
+    return with_flat(like, -jnp.log1p(-unit).astype(dtype))
+
+
+@takes_key
+def exponential(key: Array, like: Ragged, /, *, dtype: DTypeLike | None = None) -> Ragged:
+    """Exponential numbers of mean 1, in the shape of `like`.
+
+    Examples:
+        >>> bool((jrg.random.exponential(jax.random.key(0), jrg.arange([2, 3])) >= 0).all())
+        True
+    """
+    op = "random.exponential"
+    return _exponential(key, like, op=op, dtype=_float(op, dtype))
 
 
 def _is_below(unit: Array, p: Any) -> Array:
@@ -222,7 +283,7 @@ def _with_replacement(draws: Draws, chain: list[Ragged], weights: Array | None, 
     sums = K.scan_from_heads(jnp.add, weights, K.head_flags(offsets, len(weights)))
     sums = K.scan(jnp.where(weights > 0, sums, 0), offsets, "max")
     totals = K.expand(K.reduce(sums, offsets, "max"), kept, size)
-    return search_rows(sums, offsets, totals * (1 - draws.uniform(result, (size,), sums.dtype)), kept, "left"), kept
+    return K.search(sums, offsets, totals * (1 - draws.uniform(result, (size,), sums.dtype)), kept, "left"), kept
 
 
 def _without_replacement(draws: Draws, chain: list[Ragged], weights: Array | None, k: int) -> tuple[Array, Array]:

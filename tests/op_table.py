@@ -310,6 +310,86 @@ RESHAPES = [
     _move_rows("stack_unstack", lambda x: jrg.unstack(jrg.stack([x[:, 1:], x]))[1], list),
 ]  # fmt: skip
 
+
+def _holed(x):
+    """NaN for each negative element."""
+    return jrg.where(x < 0, jnp.nan, x)
+
+
+def _by_column(function):
+    return lambda row: (
+        np.apply_along_axis(function, 0, row) if len(row) else np.full(row.shape[1:], function(np.zeros(0)))
+    )
+
+
+def _of_positives(function):
+    return _by_column(lambda column: function(column[column > 0]) if (column > 0).any() else np.nan)
+
+
+def _rolled(function, size, least):
+    return lambda row: [
+        function(row[max(i + 1 - size, 0) : i + 1], 0) if i + 1 >= least else row[i] * np.nan for i in range(len(row))
+    ]
+
+
+def _unique(member):
+    flags = {"return_index": True, "return_inverse": True, "return_counts": True}
+    return Op(
+        f"unique_{member}",
+        lambda x, a: jrg.unique(jrg.round(x), a, **flags)[member],
+        lambda r: np.unique(np.round(r) + 0, axis=0, **flags)[member].ravel() if len(r) else [],
+        kinds="iuf",
+        dense=_fixed(int),
+        **DISCRETE,
+    )
+
+
+EDGES = np.float32([-1, 0, 0.25, 1])
+
+VERBS = [
+    _move("repeat", lambda x, a: jrg.repeat(x, jrg.positions(x, a) % 3, a, capacity=ROOM),
+          lambda r: np.repeat(r, np.arange(len(r)) % 3, 0)),
+    _move_rows("repeat_rows", lambda x: jrg.repeat(x, 2, 0), lambda rows: [r for r in rows for _ in "ab"]),
+    _move("chunk", lambda x, a: jrg.chunk(x, 3, a, step=2), lambda r: [r[i : i + 3] for i in range(0, len(r), 2)]),
+    _move("split", lambda x, a: jrg.split(x, jrg.positions(x, a) % 3 == 1),
+          lambda r: np.split(r, range(1, len(r), 3)) if len(r) else []),
+    _move("unflatten_ragged", lambda x, a: jrg.unflatten(x, jrg.run_lengths(jrg.positions(x, a) // 4)),
+          lambda r: [r[i : i + 4] for i in range(0, len(r), 4)]),
+    Op("shift", lambda x, a: jrg.shift(x, 2, a, fill_value=1), lambda r: np.concatenate([np.ones_like(r[:2]), r[:-2]])),
+    Op("rolling_mean", lambda x, _: jrg.rolling(x, 3, "mean", min_items=1), _rolled(np.mean, 3, 1), kinds="biuf",
+       dense=jnp.mean),
+    Op("rolling_max", lambda x, _: jrg.rolling(x, 2, "max", min_items=1), _rolled(np.max, 2, 1), kinds="biuf",
+       dense=jnp.mean),
+    Op("rolling_std", lambda x, _: jrg.nan_to_num(jrg.rolling(x, 3, "std", min_items=2)),
+       lambda r: np.nan_to_num(_rolled(np.std, 3, 2)(r)), kinds="biuf", dense=jnp.mean),
+    Op("interp", lambda x, a: jrg.interp(x * 2, jrg.positions(x, a).astype(x.dtype), x),
+       lambda r: np.interp(r * 2, np.arange(len(r)), r) if len(r) else r, items=False, kinds="f"),
+    *map(_unique, (1, 2, 3)),
+    Op("isin", lambda x, a: jrg.isin(x, x[_at(a, slice(1, 3))]), lambda r: np.isin(r, r[1:3]), dense=_fixed(bool),
+       **DISCRETE),
+    Op("histogram", lambda x, a: jrg.histogram(x, EDGES, axis=a, weights=x), kinds="f", items=False,
+       reference=lambda r: np.histogram(r, EDGES, weights=r)[0]),
+    Op("sum_where", lambda x, a: x.sum(a, where=x > 0), lambda r: r.sum(0, where=r > 0), kinds="iuf", dense=jnp.sum),
+    Op("nanmax", lambda x, a: jrg.nanmax(_holed(x), a), _of_positives(np.max), kinds="f"),
+    Op("nanstd", lambda x, a: jrg.nanstd(_holed(x), a), _of_positives(np.std), kinds="f"),
+    Op("nanmedian", lambda x, a: jrg.nanmedian(_holed(x), a), _of_positives(np.median), kinds="f"),
+    Op("sum_outer", lambda x, a: jrg.chunk(x, 2, a).sum(a), lambda r: [r[i::2].sum(0) for i in range(min(len(r), 2))],
+       dense=jnp.sum),
+    Op("pick", lambda x, a: jrg.pick(x, x.argmax(a), fill_value=1), _or(1, _max), kinds="biuf"),
+    _move("getitem_nested_index", lambda x, a: jrg.take_along_axis(x, jrg.chunk(-1 - jrg.positions(x, a), 2, a), a),
+          lambda r: [r[::-1][i : i + 2] for i in range(0, len(r), 2)]),
+    _move("getitem_bound_a_row", lambda x, a: x[_at(a, slice((jrg.positions(x, a) % 2).sum(a), None))],
+          lambda r: r[len(r) // 2 :]),
+    Op("top_k_a_row", lambda x, a: jrg.top_k(x, (jrg.positions(x, a) % 2).sum(a), a)[0],
+       lambda r: np.sort(r, axis=0)[::-1][: len(r) // 2], kinds="biuf"),
+    Op("argcombinations", lambda x, a: jrg.argcombinations(x, 2, a, capacity=ROOM)[1],
+       lambda r: np.triu_indices(len(r), 1)[1], dense=_fixed(np.int32), **DISCRETE),
+    Op("at_multiply", lambda x, a: x.at[_at(a, slice(1, None))].multiply(x[_at(a, slice(None, -1))]),
+       lambda r: _updated(r, slice(1, None), lambda part: part * r[:-1])),
+    _across("where_records", lambda x: jrg.where(jrg.positions(x) > 0, jrg.zip({"a": x, "b": 1}), 1)["a"],
+            lambda rows: [_updated(r, slice(1), np.ones_like) for r in rows]),
+]  # fmt: skip
+
 BUILDERS = [
     _move_rows("from_lengths", lambda x: jrg.from_lengths(x.values, x.lengths), list),
     _move_rows("from_offsets", lambda x: jrg.from_offsets(x.values, x.offsets), list),
@@ -331,7 +411,7 @@ BUILDERS = [
             lambda rows: [np.arange(MAX_LENGTH) < len(r) for r in rows], dense=_fixed(bool), **DISCRETE),
 ]  # fmt: skip
 
-OPS = [*ELEMENTWISE, *REDUCTIONS, *INSIDE_ROWS, *SELECTIONS, *RESHAPES, *BUILDERS]
+OPS = [*ELEMENTWISE, *REDUCTIONS, *INSIDE_ROWS, *SELECTIONS, *RESHAPES, *VERBS, *BUILDERS]
 BY_NAME = {op.name: op for op in OPS}
 
 

@@ -1,6 +1,7 @@
 """The programs in examples/ run, and compute what they claim."""
 
 import importlib.util
+import itertools
 import re
 import sys
 from pathlib import Path
@@ -172,3 +173,61 @@ def test_top_p_draws_from_the_likeliest_tokens():
     logits = np.log(np.tile(np.float32([0.1, 0.5, 0.15, 0.25]), (3000, 1)))
     drawn = jax.jit(lm.sample, static_argnums=2)(jax.random.split(jax.random.key(0), 3000), logits, 0.7)
     np.testing.assert_allclose(np.bincount(drawn, minlength=4) / 3000, [0, 2 / 3, 0, 1 / 3], atol=0.03)
+
+
+def adl_in_a_loop(event):
+    """Queries 5, 7 and 8 for one event, or None where it is not selected."""
+
+    def particles(kind):
+        names = [name for name in event if name.startswith(kind)]
+        return [
+            dict(zip([n.split("_")[1] for n in names], x, strict=True), kind=kind)
+            for x in zip(*map(event.get, names), strict=True)
+        ]
+
+    def mass(*pair):
+        along = [x["pt"] * np.array([np.cos(x["phi"]), np.sin(x["phi"]), np.sinh(x["eta"])]) for x in pair]
+        energy = sum(np.sqrt(p @ p + x["mass"] ** 2) for p, x in zip(along, pair, strict=True))
+        return np.sqrt(max(energy**2 - sum(along) @ sum(along), 0))
+
+    def is_near(a, b):
+        return b["pt"] > 10 and np.hypot(a["eta"] - b["eta"], np.angle(np.exp(1j * (a["phi"] - b["phi"])))) < 0.4
+
+    light = particles("Electron") + particles("Muon")
+    pairs = [
+        (a, b) for a, b in itertools.combinations(light, 2) if a["kind"] == b["kind"] and a["charge"] != b["charge"]
+    ]
+    fifth = event["MET_pt"] if any(a["kind"] == "Muon" and 60 < mass(a, b) < 120 for a, b in pairs) else None
+    seventh = sum(jet["pt"] for jet in particles("Jet") if jet["pt"] > 30 and not any(is_near(jet, x) for x in light))
+    if len(light) < 3 or not pairs:
+        return fifth, seventh, None
+    z = min(pairs, key=lambda pair: abs(mass(*pair) - 91.2))
+    third = max((x for x in light if x not in z), key=lambda x: x["pt"])
+    return fifth, seventh, np.sqrt(2 * third["pt"] * event["MET_pt"] * (1 - np.cos(third["phi"] - event["MET_phi"])))
+
+
+def test_adl_queries_agree_with_a_loop():
+    adl = example("adl_queries", "pyarrow")
+    events = adl.generate(200)
+    expected = zip(*map(adl_in_a_loop, jrg.to_arrow(events).to_pylist()), strict=True)
+    for query, numbers in zip((adl.query_5, adl.query_7, adl.query_8), expected, strict=True):
+        np.testing.assert_allclose(query(events), [x for x in numbers if x is not None], rtol=1e-3, atol=1e-2)
+
+
+def test_adl_queries_on_real_events(data):
+    adl = example("adl_queries", "pyarrow")
+    events = jrg.from_arrow(pytest.importorskip("pyarrow.parquet").read_table(data / "cms_ttbar_2015.parquet"))
+    found = [adl.query_3(events), adl.query_4(events), adl.query_6(events)[0]]
+    assert [len(x) for x in found] == [132, 24, 88]
+    np.testing.assert_allclose([x.sum() for x in found], [4630.984, 1431.535, 4142.990], rtol=1e-5)
+
+
+def test_storms_agree_with_polars():
+    storms, pl = example("storms", "pyarrow", "polars"), sys.modules["polars"]
+    wind, leg = pl.col("wind").rolling_mean(3, min_samples=1), (pl.col("hour").diff() > 6).fill_null(False).cum_sum()
+    lines = pl.from_arrow(storms.generate()).sort("name", "hour").with_columns(wind.over("name"), leg=leg.over("name"))
+    grid = lines.group_by("name", "leg").agg(hour=pl.int_range(pl.min("hour"), pl.max("hour") + 1, 3)).explode("hour")
+    expected = grid.join(lines, ["name", "leg", "hour"], "left").sort("name", "hour").interpolate()
+    found = pl.from_arrow(storms.analyse(storms.generate()))
+    assert found.drop("wind").rows() == expected.drop("wind").rows()
+    np.testing.assert_allclose(found["wind"], expected["wind"], rtol=1e-5)

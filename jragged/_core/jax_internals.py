@@ -20,6 +20,7 @@ import jax
 from jax._src import config, core, dtypes
 from jax._src.export import shape_poly
 from jax._src.numpy import array_methods, einsum, indexing
+from jax._src.random import core as random
 from jax.extend.core import ClosedJaxpr, JaxprEqn, primitives
 from jax.interpreters import partial_eval
 
@@ -115,6 +116,10 @@ def admit_dimension_type(kind: type[Dimension]) -> None:
     indexing.eliminate_deprecated_list_indexing = with_arrays  # type: ignore[assignment]
 
 
+get_item = indexing.rewriting_take
+"""`array[key]` calls this by its name in its module. Nothing public sees a mask before JAX refuses it."""
+
+
 # ---------------------------------------------------------------------------------------------------------------------
 # JAX's source, as it shows in Python's stack
 # ---------------------------------------------------------------------------------------------------------------------
@@ -198,6 +203,28 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     constants, carry, _ = params["ft_in"].unpack()
     return len(constants), len(carry)
+
+
+def solver(params: Mapping[str, Any]) -> Callable[..., Any]:
+    """What a `custom_linear_solve` computes. It takes the constants of four functions, and then the right-hand side."""
+    counts, solve = params["const_lengths"], params["jaxprs"].solve
+    first = counts.matvec + counts.vecmat
+    return lambda *xs: jax.core.eval_jaxpr(
+        solve.jaxpr, solve.consts, *xs[first : first + counts.solve], *xs[sum(counts) :]
+    )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def gamma_by_keys(keys: Any, a: Any, log_space: bool) -> Any:
+    """What `random_gamma` draws once it has split its key. Given a key for each element, it would split those again."""
+    one = functools.partial(random._gamma_one, log_space=log_space)
+    return jax.vmap(one)(keys.ravel(), a.ravel()).reshape(a.shape)
+
+
+@gamma_by_keys.defjvp
+def _gamma_jvp(log_space: bool, primals: Any, tangents: Any) -> Any:
+    drawn = gamma_by_keys(*primals, log_space)
+    return drawn, tangents[1] * random._gamma_grad(drawn, primals[1], log_space=log_space)
 
 
 def platforms_of_branches(params: Mapping[str, Any]) -> list[tuple[str, ...]] | None:
@@ -368,6 +395,16 @@ def _routed(name: str, place: int) -> Any:
     return process
 
 
+def is_valid_in(value: Any, trace: Any) -> bool:
+    """Whether `value` is concrete, or belongs to `trace` or to one around it."""
+    return not isinstance(value, core.Tracer) or value._trace in core.unsafe_get_trace_stack(trace)
+
+
+def share_a_trace(a: Any, b: Any) -> bool:
+    """Whether both are tracers of one trace."""
+    return isinstance(a, core.Tracer) and isinstance(b, core.Tracer) and a._trace is b._trace
+
+
 class Interposer(core.Trace):
     """A trace that hands every operation to `route`.
 
@@ -389,7 +426,7 @@ class Interposer(core.Trace):
 
     def is_callers(self, value: Any) -> bool:
         """Whether `value` is valid in the caller's trace."""
-        return not isinstance(value, core.Tracer) or value._trace in core.unsafe_get_trace_stack(self.caller)
+        return is_valid_in(value, self.caller)
 
     def process_primitive(self, primitive: Any, operands: Sequence[Any], params: Any, /) -> Any:
         return self.route(functools.partial(primitive.bind, **params), operands, can_repeat=True)

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, Literal
 
+import jax
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -20,7 +21,7 @@ def is_arrow(obj: Any) -> bool:
     return hasattr(type(obj), "__arrow_c_array__") or hasattr(type(obj), "__arrow_c_stream__")
 
 
-def _as_pyarrow(op: str, pa: Any, obj: Any) -> Any:
+def as_pyarrow(op: str, pa: Any, obj: Any) -> Any:
     if isinstance(obj, (pa.Array, pa.ChunkedArray, pa.Table)):
         return obj
     if optional.is_instance(obj, "pandas", "DataFrame"):
@@ -51,7 +52,7 @@ class _Reader:
     pa: Any
     null_rows: str
     fill_value: Any
-    dtype: np.dtype | None
+    dtype: Any
 
     def read(self, array: Any, path: tuple[str, ...] = (), *, as_rows: bool = False) -> Any:
         """`array` as a host tree. `as_rows` makes a fixed-size list ragged, though it could be dense."""
@@ -84,7 +85,9 @@ class _Reader:
         ):
             return wrap(self.read(array.flatten(), path), self._offsets(array, path))
         if types.is_null(kind):
-            return self._filled(array, np.zeros(0, self.dtype or dtypes.canonical(float)), path)
+            return self._filled(
+                array, np.zeros(0, transfer.for_column(self.dtype, path) or dtypes.canonical(float)), path
+            )
         if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
             present = array.drop_null() if array.null_count else array
             return self._filled(array, present.to_numpy(zero_copy_only=False), path)
@@ -141,18 +144,18 @@ class _Reader:
         """The items of `array`, from those that are not null."""
         if not array.null_count:
             return present
-        name = transfer.name_of(path)
-        if self.fill_value is None:
+        name, fill_value = transfer.name_of(path), transfer.for_column(self.fill_value, path)
+        if fill_value is None:
             raise ValueError(
                 f"jragged.{self.op}: {name} has {array.null_count} null items. "
-                "Pass fill_value= to jragged.from_arrow to replace them."
+                f"Pass fill_value= to jragged.{'group_by' if self.op == 'group_by' else 'from_arrow'} to replace them."
             )
-        dtype = self.dtype or present.dtype
+        dtype = transfer.for_column(self.dtype, path) or present.dtype
         with np.errstate(invalid="ignore"):
-            fill = np.asarray(self.fill_value).astype(dtype)
-        if dtype.kind in "biu" and fill.item() != self.fill_value:
+            fill = np.asarray(fill_value).astype(dtype)
+        if dtype.kind in "biu" and fill.item() != fill_value:
             raise ValueError(
-                f"jragged.{self.op}: {name} is {dtype}, which cannot hold the fill value {self.fill_value}. "
+                f"jragged.{self.op}: {name} is {dtype}, which cannot hold the fill value {fill_value}. "
                 "Choose another, or pass dtype=."
             )
         dtypes.require_fit(self.op, present, dtype)
@@ -170,14 +173,30 @@ def read(
     dtype: Any = None,
     *,
     as_rows: bool = True,
+    path: tuple[str, ...] = (),
 ) -> Any:
-    """Arrow data as a host tree. `as_rows` makes an outermost fixed-size list ragged."""
+    """Arrow data as a host tree. `as_rows` makes an outermost fixed-size list ragged, and `path` names a column."""
     pa = optional.require(op, "pyarrow")
-    data = _as_pyarrow(op, pa, obj)
-    tree = _Reader(op, pa, null_rows, fill_value, dtype).read(data, as_rows=as_rows)
+    data = as_pyarrow(op, pa, obj)
+    tree = _Reader(op, pa, null_rows, fill_value, dtype).read(data, path, as_rows=as_rows)
     if copy is False:
         transfer.require_views(op, tree, list(_buffers(pa, data)))
     return tree
+
+
+def as_options(op: str, fill_value: Any, dtype: Any) -> tuple[Any, Any]:
+    """The arguments of those names, each of which may be a dict by column."""
+
+    def one_fill(given: Any) -> Any:
+        fill = dtypes.as_operand(op, given)
+        if fill is not None and (np.ndim(fill) or np.asarray(fill).dtype.kind in "OSU"):
+            raise TypeError(f"jragged.{op}: fill_value must be one number, or a dict of them, but has {given!r}.")
+        return fill
+
+    def each(function: Any, option: Any) -> Any:
+        return jax.tree.map(function, option, is_leaf=lambda node: not isinstance(node, dict))
+
+    return each(one_fill, fill_value), each(dtypes.optional, dtype)
 
 
 def from_arrow(
@@ -186,7 +205,7 @@ def from_arrow(
     *,
     null_rows: Literal["raise", "empty"] = "raise",
     fill_value: Any = None,
-    dtype: DTypeLike | None = None,
+    dtype: DTypeLike | dict[str, Any] | None = None,
     copy: bool | None = None,
     device: Device | None = None,
 ) -> Any:
@@ -199,8 +218,9 @@ def from_arrow(
         obj: A pyarrow array, chunked array or table; any object with the Arrow PyCapsule interface, such as a Polars
             or pandas column or frame; or a Hugging Face `Dataset` or one of its columns.
         null_rows: Whether a null list raises or becomes an empty row, at any depth.
-        fill_value: The number that replaces a null item. Without it, one raises.
-        dtype: The dtype of all elements, by default each column's own.
+        fill_value: The number that replaces a null item. Without it, one raises. A dict has one for each column
+            that it names.
+        dtype: The dtype of all elements, by default each column's own; or likewise a dict.
         copy: False shares the values, or raises and says why it cannot.
         device: Where to put the result, by default on JAX's default device.
 
@@ -214,34 +234,35 @@ def from_arrow(
     op = "from_arrow"
     if null_rows not in ("raise", "empty"):
         raise ValueError(f"jragged.{op}: null_rows must be 'raise' or 'empty', but is {null_rows!r}.")
-    fill_value = dtypes.as_operand(op, fill_value)
-    if fill_value is not None and (np.ndim(fill_value) or np.asarray(fill_value).dtype.kind in "OSU"):
-        raise TypeError(f"jragged.{op}: fill_value must be one number, but is {fill_value!r}.")
+    fill_value, dtype = as_options(op, fill_value, dtype)
     if device is not None:
         placement.require_device(op, device)
         placement.require_whole_rows(op, device, 0)
-    dtype = dtypes.optional(dtype)
-    return transfer.place(op, read(op, obj, copy, null_rows, fill_value, dtype), dtype, copy, device)
+    tree = read(op, obj, copy, null_rows, fill_value, dtype)
+    transfer.require_columns(op, tree, fill_value=fill_value, dtype=dtype)
+    return transfer.place(op, tree, dtype, copy, device)
 
 
-def _write(op: str, pa: Any, part: Any) -> Any:
+def write(op: str, pa: Any, part: Any, nan_is_null: bool) -> Any:
+    """A host tree as an array of pyarrow's."""
     if isinstance(part, dict):
-        return pa.StructArray.from_arrays([_write(op, pa, field) for field in part.values()], list(part))
+        return pa.StructArray.from_arrays([write(op, pa, field, nan_is_null) for field in part.values()], list(part))
     if is_ragged(part):
-        return pa.ListArray.from_arrays(part.offsets, _write(op, pa, part.values))
+        return pa.ListArray.from_arrays(part.offsets, write(op, pa, part.values, nan_is_null))
     if part.dtype.kind not in "biuf" or part.dtype.name.startswith("float8"):
         fix = "Write jragged.real(x) and jragged.imag(x)" if part.dtype.kind == "c" else "Use x.astype(float)"
         raise TypeError(f"jragged.{op}: Arrow has no {part.dtype}. {fix}.")
     if part.ndim == 1:
-        return pa.array(part)
-    items = _write(op, pa, part.reshape(part.shape[0] * part.shape[1], *part.shape[2:]))
+        return pa.array(part, mask=np.isnan(part) if nan_is_null else None)
+    items = write(op, pa, part.reshape(part.shape[0] * part.shape[1], *part.shape[2:]), nan_is_null)
     return pa.Array.from_buffers(pa.list_(items.type, part.shape[1]), len(part), [None], children=[items])
 
 
-def to_arrow(x: Any, /) -> Any:
+def to_arrow(x: Any, /, *, nan_is_null: bool = False) -> Any:
     """A `Ragged` as a `pyarrow.ListArray`, or a dict of columns as a `pyarrow.Table`.
 
-    Records become structs, and item axes fixed-size lists. On a CPU the numbers are shared, not copied.
+    Records become structs, and item axes fixed-size lists. On a CPU the numbers are shared, not copied. With
+    `nan_is_null`, each NaN becomes a null.
 
     Examples:
         >>> jrg.to_arrow(jrg.asarray([[1, 2], [], [3]])).to_pylist()
@@ -251,5 +272,5 @@ def to_arrow(x: Any, /) -> Any:
     pa = optional.require(op, "pyarrow")
     tree = transfer.columns(op, x)
     if isinstance(x, dict):
-        return pa.table({name: _write(op, pa, tree[name]) for name in x})
-    return _write(op, pa, tree)
+        return pa.table({name: write(op, pa, tree[name], nan_is_null) for name in x})
+    return write(op, pa, tree, nan_is_null)

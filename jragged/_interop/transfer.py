@@ -18,6 +18,24 @@ def name_of(path: Sequence[str]) -> str:
     return f"column {'.'.join(path)!r}" if path else "the array"
 
 
+def for_column(option: Any, path: Sequence[str]) -> Any:
+    """An option's value for the column at `path`, if it is a dict by column. A column left out gets None."""
+    for name in path:
+        option = option.get(name) if isinstance(option, dict) else option
+    return None if isinstance(option, dict) else option
+
+
+def require_columns(op: str, tree: Any, **options: Any) -> None:
+    """Refuse an option that is a dict, and names a column that `tree` lacks."""
+    fields = tree.flat_values if is_ragged(tree) else tree
+    known = list(fields) if isinstance(fields, dict) else []
+    for name, option in options.items():
+        for column in option if isinstance(option, dict) else ():
+            if column not in known:
+                raise ValueError(f"jragged.{op}: {name} names the column {column!r}, but the columns are {known}.")
+            require_columns(op, fields[column], **{name: option[column]})
+
+
 def require_views(op: str, tree: Any, originals: Sequence[np.ndarray]) -> None:
     """For `copy=False`: refuse values that reading has copied out of the `originals` already."""
 
@@ -43,8 +61,8 @@ def place(op: str, tree: Any, dtype: Any, copy: bool | None, device: Device | No
         return wrap(values, buffers.import_array(op, offsets, np.int32, True, device))
     try:
         # Another library's memory may be written to, even where it looks like a JAX array or like bytes.
-        return buffers.import_array(op, tree, dtype, True if copy is None else copy, device)
-    except (OverflowError, ValueError) as error:
+        return buffers.import_array(op, tree, for_column(dtype, path), True if copy is None else copy, device)
+    except (OverflowError, TypeError, ValueError) as error:
         raise type(error)(f"{error} (In {name_of(path)}.)" if path else str(error)) from None
 
 

@@ -54,7 +54,7 @@ from jragged._kernels.segments import (
 )
 from jragged._kernels.slots import column as column, iota as iota, keep as keep, keep_live as keep_live, put as put
 from jragged._kernels.softmax import centered_sum as centered_sum, softmax as softmax
-from jragged._kernels.sort import argsort as argsort, sort as sort, top as top
+from jragged._kernels.sort import argsort as argsort, search as search, sort as sort, top as top
 from jragged._kernels.threefry import threefry as threefry
 from jragged._kernels.ties import scan_sharing_ties as scan_sharing_ties
 from jragged._kernels.xla.scans import head_flags as head_flags, scan_from_heads as scan_from_heads

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jragged._core import dtypes
 from jragged._core.kernel_sets import Spec
 from jragged._kernels import slots
 from jragged._kernels.copy import copy_ranges
@@ -26,6 +27,7 @@ def read_rows(values: Array, positions: Array, offsets: Array, kept: Array) -> A
 _sort = Kernel("sort", lambda values, offsets, descending: values)
 _argsort = Kernel("argsort", lambda values, offsets, descending: Spec(values.shape, np.int32))
 _top = Kernel("top", lambda values, offsets, kept: (values, Spec(values.shape, jnp.int32)))
+_search = Kernel("search", lambda values, offsets, queries, query_offsets, side: Spec(queries.shape, np.int32))
 
 
 def sort(values: Array, offsets: Array, *, descending: bool = False) -> Array:
@@ -42,6 +44,13 @@ def top(values: Array, offsets: Array, kept: Array) -> tuple[Array, Array]:
     """The largest elements of each row and their positions, as many as the rows `kept` hold, largest first."""
     largest, positions = _top.bind(values, offsets, kept)
     return largest, positions
+
+
+def search(values: Array, offsets: Array, queries: Array, query_offsets: Array, side: str) -> Array:
+    """For each query, how many of the scalars in its sorted row go before it, on the `"left"` or the `"right"`."""
+    dtype = jnp.result_type(values, queries)
+    values, queries = (x.astype(dtype).astype(dtypes.accumulator(dtype)) for x in (values, queries))
+    return _search(values, offsets, queries, query_offsets, side=side)
 
 
 @_sort.defjvp

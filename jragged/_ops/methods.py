@@ -12,7 +12,7 @@ from jragged._core import placement
 from jragged._ops.building import from_values, records
 from jragged._ops.elements import elementwise, matmul
 from jragged._ops.reducing import reduce
-from jragged._ops.reshaping import dense
+from jragged._ops.reshaping import dense, reshape
 from jragged._ops.selecting import at, indexing
 from jragged._ragged import capacity, pickling, structure
 from jragged._ragged.array import Axis, Ragged, implement
@@ -76,6 +76,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "at": at.At,
     "tolist": dense.tolist,
     "astype": elementwise.astype,
+    "reshape": reshape.reshape,
     "to_device": from_values.to_device,
     "with_values": from_values.with_values,
     "with_field": records.with_field,

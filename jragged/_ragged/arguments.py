@@ -37,6 +37,11 @@ def as_values(op: str, values: Any, depth: int = 0) -> Values:
     return values
 
 
+def as_operand(op: str, value: Any) -> Any:
+    """`value` as a valid `Ragged`, an array or a number."""
+    return require_ragged(op, value) if is_ragged(value) else dtypes.as_operand(op, value)
+
+
 def placed(op: str, device: Device | None, *operands: Any) -> Any:
     """The operands of a builder, on `device` or beside one another."""
     require_valid(op, *operands)
@@ -63,14 +68,17 @@ def as_vector(op: str, name: str, value: Any) -> Any:
         ) from None
 
 
-def checked_offsets(op: str, lengths: Array) -> Array:
+def require_not_negative(op: str, name: str, counts: Array) -> Array:
+    """The vector `counts` as int32, which raises when used if one is negative."""
+    counts = dtypes.to_int32(counts)
+    message = f"jragged.{op}: {name} must not be negative, but {name}[{{0}}] is {{1}}."
+    zero = checks.require(jnp.any(counts < 0), ValueError, message, counts, explain=lambda n: checks.at_first(n < 0, n))
+    return jnp.maximum(counts, 0) + zero
+
+
+def checked_offsets(op: str, lengths: Array, name: str = "lengths") -> Array:
     """The offsets of `lengths`, which raise when used if one is negative."""
-    lengths = dtypes.to_int32(lengths)
-    message = f"jragged.{op}: lengths must not be negative, but lengths[{{0}}] is {{1}}."
-    zero = checks.require(
-        jnp.any(lengths < 0), ValueError, message, lengths, explain=lambda n: checks.at_first(n < 0, n)
-    )
-    return K.prefix(jnp.maximum(lengths, 0) + zero)
+    return K.prefix(require_not_negative(op, name, lengths))
 
 
 def _outside(index: Array, size: Any) -> Array:

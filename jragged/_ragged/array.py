@@ -49,6 +49,8 @@ class Updates(Protocol):
 
     def set(self, value: Any, /) -> Ragged: ...
     def add(self, value: Any, /) -> Ragged: ...
+    def multiply(self, value: Any, /) -> Ragged: ...
+    def get(self, *, fill_value: Fill | None = None) -> Any: ...
     def min(self, value: Any, /) -> Ragged: ...
     def max(self, value: Any, /) -> Ragged: ...
 
@@ -241,7 +243,7 @@ class Ragged:
 
     @property
     def at(self) -> Indexer:
-        """Updates that return a new array: `x.at[index].set(value)`, and likewise `add`, `min` and `max`.
+        """Updates that return a new array: `x.at[index].set(value)`, and likewise `add`, `multiply`, `min` and `max`.
 
         Examples:
             >>> x = jrg.asarray([[1, 2], [3]])
@@ -265,6 +267,15 @@ class Ragged:
             [[1.0, 2.0], [3.0]]
         """
 
+    def reshape(self, *shape: Any) -> Ragged:
+        """The same rows with items of another shape. Give that, or the whole shape with None for the ragged axes.
+
+        Examples:
+            >>> x = jrg.asarray([jnp.ones((2, 6)), jnp.ones((3, 6))])
+            >>> x.reshape(3, -1).shape, x.reshape(2, None, 3, 2).shape
+            ((2, None, 3, 2), (2, None, 3, 2))
+        """
+
     def to_device(self, device: Device) -> Ragged:
         """The same rows with every leaf committed to `device`.
 
@@ -282,8 +293,8 @@ class Ragged:
             [0.0, 1.0, 1.0]
         """
 
-    def with_field(self, name: str, value: Ragged) -> Ragged:
-        """A record with one field added or replaced.
+    def with_field(self, name: str, value: Ragged | ArrayLike) -> Ragged:
+        """A record with one field added or replaced. A scalar, or a value for each row, is given to all its items.
 
         Examples:
             >>> x = jrg.asarray([[{"a": 1}], []])

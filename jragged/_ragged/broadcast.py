@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -14,7 +15,11 @@ from jragged._core import checks
 from jragged._ragged.array import Known, Ragged, Values, is_ragged, levels, stack_ndim, wrap
 from jragged._ragged.capacity import resize
 from jragged._ragged.dispatch import compiled
-from jragged._ragged.structure import map_fields, through
+from jragged._ragged.structure import has_ragged, map_fields, through
+
+
+class ShapeError(ValueError, IndexError):
+    """An argument, which may be part of an index, does not have one entry for each row."""
 
 
 def _first_difference(a: Array, b: Array) -> list[Array]:
@@ -162,3 +167,41 @@ def align(op: str, operands: Sequence[Any], *, lazy: bool = False) -> tuple[list
         return spread(x, 0)
 
     return shared, [buffer(x) for x in operands]
+
+
+def spread_like(op: str, x: Ragged, value: Any, rank: int, name: str) -> Ragged:
+    """`value` with at least `rank` ragged axes, of which it takes those that it lacks from the member `x`.
+
+    So these align from the left: a scalar, an array `[nrows]` or `[nrows, 1, *item]`, and a `Ragged` with fewer.
+    """
+    chain, own = levels(x)[:rank], len(levels(value)) if is_ragged(value) else 0
+    if own >= rank:
+        return value
+    if own:
+        outer, (_, items) = share_rows(op, [x, value], own)
+    else:
+        outer, items = [], jnp.asarray(value)
+        if items.shape[:1] not in ((), (1,), (x.nrows,)) or any(size != 1 for size in items.shape[1 : 1 + rank]):
+            raise ValueError(
+                f"jragged.{op}: {name} has shape {items.shape}, but for shape {x.shape} must be a Ragged, a scalar, or "
+                f"have an entry for each row: ({x.nrows},), or ({x.nrows}, {'1, ' * rank}...) with item axes."
+            )
+        items = jnp.squeeze(items, tuple(range(1, min(items.ndim, 1 + rank))))
+        items = jnp.broadcast_to(items, (x.nrows, *items.shape[1:]))
+    if has_ragged(items):
+        raise ValueError(f"jragged.{op}: {name} has ragged fields, which cannot be repeated. Choose the other fields.")
+    values = jax.tree.map(lambda array: K.expand(array, through(chain[own:]), chain[-1].capacity), items)
+    return nest([*outer, *(level.offsets for level in chain[own:])], values)
+
+
+def for_each_row(op: str, x: Ragged, value: Any, axis: int, name: str) -> Array:
+    """A vector with an entry of `value` for each of the rows that lie along the ragged `axis` of the member `x`."""
+    if axis == 1 and not is_ragged(value) and jnp.shape(value) in ((), (x.nrows,), (x.nrows, 1)):
+        return jnp.broadcast_to(jnp.ravel(value), (x.nrows,))
+    if axis > 1:
+        offsets, (_, found) = share_rows(op, [x, spread_like(op, x, value, axis - 1, name)], axis - 1)
+        if not is_ragged(found) and found.ndim == 1:
+            return K.keep_live(found, offsets[-1][-1])
+    raise ShapeError(
+        f"jragged.{op}: {name} must be a scalar or one a row, but has shape {value.shape} for axis {axis} of {x.shape}."
+    )

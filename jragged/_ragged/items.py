@@ -1,12 +1,13 @@
 """Moves whole items, be they arrays, records or inner rows. Selection and reshaping are built on these.
 
-`axis` is the ragged axis of the result that the items lie along. `within` promises that none is copied twice.
+`axis` is the ragged axis of the result that the items lie along. `within` promises that none is copied more than
+`growth` times, which is then by how much the default capacities of inner rows grow.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,27 +15,39 @@ import jax.numpy as jnp
 from jax import Array
 
 from jragged import _kernels as K
-from jragged._ragged.array import Ragged, Values, is_ragged, wrap
+from jragged._ragged.array import Ragged, Values, is_ragged, slot_count, wrap
 from jragged._ragged.sizing import Room
-from jragged._ragged.structure import map_fields
+from jragged._ragged.structure import has_ragged, map_fields
 
 
-def take_rows(x: Ragged, index: Array, room: Room, axis: int = 1, *, within: bool = False) -> Ragged:
+def take_rows(x: Ragged, index: Array, room: Room, axis: int = 1, *, within: bool = False, growth: int = 1) -> Ragged:
     """The rows at `index`, whose items lie along `axis`. Where it is out of range the row is empty."""
     starts, offsets = K.choose_rows(x.offsets, index)
-    offsets, capacity = room.fit(offsets, axis, "the chosen rows hold", x.capacity, within=within)
-    return wrap(copy_items([x.values], starts, offsets, capacity, room, axis, within=within), offsets)
+    offsets, capacity = room.fit(offsets, axis, "the chosen rows hold", growth * x.capacity, within=within)
+    return wrap(copy_items([x.values], starts, offsets, capacity, room, axis, within=within, growth=growth), offsets)
 
 
-def gather_items(values: Values, index: Array, room: Room, axis: int, *, within: bool = False) -> Values:
+def gather_items(
+    values: Values, index: Array, room: Room, axis: int, *, within: bool = False, growth: int = 1
+) -> Values:
     """The items at `index`. Where it is out of range they are zeros or empty rows."""
 
     def one(field: Any) -> Any:
         if is_ragged(field):
-            return take_rows(field, index, room, axis + 1, within=within)
-        return K.gather(field, index, unique=within)
+            return take_rows(field, index, room, axis + 1, within=within, growth=growth)
+        return K.gather(field, index, unique=within and growth == 1)
 
     return map_fields(one, values)
+
+
+def move_items(
+    values: Values, move: Callable[[Array], list[Array]], room: Room, axis: int, **bounds: Any
+) -> list[Values]:
+    """Each of the results of `move`, a rearrangement of arrays that fills with zeros, for values of any kind."""
+    if has_ragged(values):
+        return [gather_items(values, index - 1, room, axis, **bounds) for index in move(K.iota(slot_count(values)) + 1)]
+    leaves, tree = jax.tree.flatten(values)
+    return [jax.tree.unflatten(tree, member) for member in zip(*map(move, leaves), strict=True)]
 
 
 def true_positions(mask: Array) -> Array:
@@ -63,6 +76,7 @@ def copy_items(
     *,
     step: int = 1,
     within: bool = False,
+    growth: int = 1,
 ) -> Values:
     """The `copy_ranges` kernel on any values."""
 
@@ -72,7 +86,7 @@ def copy_items(
             return K.copy_ranges([field.astype(dtype) for field in fields], starts, offsets, capacity, step=step)
         pool = fields[0] if len(fields) == 1 else join_rows(fields, Room(room.op))
         index = K.copy_ranges([K.iota(pool.nrows) + 1], starts, offsets, capacity, step=step) - 1
-        return take_rows(pool, index, room, axis + 1, within=within)
+        return take_rows(pool, index, room, axis + 1, within=within, growth=growth)
 
     return map_fields(one, *sources)
 

@@ -130,7 +130,7 @@ class Batch:
         if size is None:
             return Slots(self.nrows, None, self.active)
         if not self.offsets:
-            raise NoRuleError("the body of a scan along the row cannot work on a whole row")
+            raise NoRuleError("it needs a length axis where there is only one item")
         capacity = sizes.total_bound(size, dict(self.capacities), self.nrows)
         if capacity >= dtypes.MAX_SLOTS:
             raise OverflowError(f"jragged.vmap: an axis of size {size} needs {capacity} slots. Work in batches.")

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-WAY_OUT = "To run it on padded rows instead, use jax.vmap on jragged.to_padded(x) and jragged.padding_mask(x)."
+MOST_LENGTHS = 513
+WAY_OUT = (
+    f"Pass max_length=, at most {MOST_LENGTHS - 1}, to have f traced once for each length. Or use jax.vmap on "
+    "jragged.to_padded(x) and jragged.padding_mask(x)."
+)
 
 # Functions that cannot run on a row of symbolic length, and what does their job.
 _SUBSTITUTES = {
-    "unique": "jragged.unique, on the whole array",
-    "associative_scan": "jragged.associative_scan, on the whole array",
-    "permutation": "jragged.random.permutation, on the whole array",
     "dot_product_attention": "jragged.nn.attention, on the whole arrays",
-    "convolve": "lax.conv_general_dilated",
-    "correlate": "lax.conv_general_dilated",
-    "polyfit": "jnp.linalg.solve(a.T @ a, a.T @ y), with a = jnp.vander(x, degree + 1)",
-    "lstsq": "jnp.linalg.solve(a.T @ a, a.T @ b)",
-    "searchsorted": "(a < v[..., None]).sum(-1)",
     "choice": "jax.random.categorical or jax.random.randint, and index the row with that",
     "psum": "a sum over the axis itself. Equinox's BatchNorm does that if it is given x.T[None] in place of x",
     "squeeze": "squeeze with axis=",
@@ -25,6 +21,10 @@ def instead_of(function: str | None) -> str | None:
     """A sentence that says what to use in place of the function or primitive of this name, if something is known."""
     other = _SUBSTITUTES.get((function or "").lstrip("_"))
     return None if other is None else f"In its place use {other}."
+
+
+class NeedsIntError(TypeError):
+    """A row function fails only because the length is a symbol."""
 
 
 class NoRuleError(NotImplementedError):
@@ -40,3 +40,10 @@ class NoRuleError(NotImplementedError):
         place = f" at {self.line}" if self.line else ""
         advice = instead_of(self.primitive) or WAY_OUT
         return f"jragged.vmap: cannot map {subject}{place} over ragged rows: {self.args[0]}. {advice}"
+
+
+class NeedsBoundError(NoRuleError, TypeError):
+    """A rule needs a static bound on a length, which concrete rows can supply."""
+
+    def __str__(self) -> str:
+        return f"jragged.vmap: {self.args[0]}, at {self.line}. Under jit that needs max_length=, a Python int."

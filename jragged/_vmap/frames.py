@@ -6,6 +6,7 @@ import functools
 import linecache
 import os
 import sysconfig
+import traceback
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Literal, NamedTuple
@@ -71,3 +72,8 @@ def users_line(stack: Iterable[tuple[CodeType, int]]) -> str | None:
             if origin(code.co_filename) == wanted:
                 return line_of(code, number)
     return None
+
+
+def current_line() -> str | None:
+    """That line, for the stack of the caller."""
+    return users_line((frame.f_code, number) for frame, number in traceback.walk_stack(None))

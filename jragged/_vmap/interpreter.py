@@ -21,7 +21,7 @@ from jragged._vmap.values import Constant, Counted, Value, local
 Rule = TypeVar("Rule", bound=Callable[..., Value | Sequence[Value]])
 
 RULES: dict[str, Callable[..., Value | Sequence[Value]]] = {}
-"""An allow-list: on a length axis of size 1, most primitives would run and be wrong."""
+OTHERS = "any other primitive"
 
 _ALWAYS: set[str] = set()
 
@@ -30,7 +30,7 @@ def rule(*names: str, always: bool = False) -> Callable[[Rule], Rule]:
     """Register `function(batch, step, *operands)`, which gives a `Value` or a list of them, for these primitives.
 
     A step that involves no length is mapped by `jax.vmap`, and reaches its rule only if that is marked `always`
-    and an operand differs among the rows or is empty.
+    and an operand differs among the rows or is empty, or it has no result.
     """
 
     def register(function: Rule) -> Rule:
@@ -42,12 +42,10 @@ def rule(*names: str, always: bool = False) -> Callable[[Rule], Rule]:
 
 
 def _by_rule(batch: Batch, step: Step, operands: Sequence[Value]) -> list[Value]:
-    is_wanted = step.name in _ALWAYS and any(x.mapped or 0 in unit(x.shape) for x in operands)
+    is_wanted = step.name in _ALWAYS and (not step.results or any(x.mapped or 0 in unit(x.shape) for x in operands))
     if not is_wanted and not uses_length(step.equation):
         return local(batch, step.bind, operands, step.results)
-    if step.name not in RULES:
-        raise NoRuleError
-    found = RULES[step.name](batch, step, *operands)
+    found = RULES.get(step.name, RULES[OTHERS])(batch, step, *operands)
     return [found] if isinstance(found, Value) else list(found)
 
 

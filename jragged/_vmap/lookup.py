@@ -172,3 +172,10 @@ class Grid:
             table = getattr(table.at[entries], how)(K.keep(valid.ravel(), items), mode="drop")
         data = table.reshape([x.data.shape[axis] for axis in order]).transpose([*map(order.index, range(len(order)))])
         return Value(data, x.shape, True, x.axes)
+
+
+def grid_over(batch: Batch, x: Value, shape: Shape, axes: Sequence[int]) -> tuple[Grid, dict[int, Array]]:
+    """A grid of `shape` that indexes `x` on `axes` and on its length axes, and its own positions there."""
+    indexed = {*axes, *length_axes(x.shape), *length_axes(shape)}
+    grid = Grid(batch, shape, [axis for axis in range(len(shape)) if axis not in indexed])
+    return grid, {axis: grid.position(axis) for axis in indexed}

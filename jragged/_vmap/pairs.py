@@ -13,8 +13,8 @@ from jax import Array, lax
 from jragged import _kernels as K
 from jragged._core import dtypes
 from jragged._vmap.batch import Batch, Slots, moved
-from jragged._vmap.sizes import Size, unit, without
-from jragged._vmap.values import Constant, Value, map_slots
+from jragged._vmap.sizes import Size, replaced, unit, without
+from jragged._vmap.values import Constant, Value, map_slots, varying
 
 LEFT, RIGHT, SHARED = range(3)
 
@@ -159,20 +159,43 @@ class Reducer:
         shape, axis = without(self._x.shape, [self._axis]), self._other - (self._other > self._axis)
         return Value(jnp.squeeze(data, 1 + self._axis).astype(dtype), shape, True, (axis,))
 
-    def _first(self, op: str) -> Array:
+    def _first(self, op: str, *taken: Array, nan_wins: bool = True) -> Array:
+        """The position of the first extreme, apart from any that are `taken`."""
         wide = dtypes.accumulator(self._x.dtype)
+
+        def unless_taken(terms: Array, at: Array, taken: Sequence[Array], op: str) -> Array:
+            is_taken = (at == taken[0]).any(2 + self._axis, keepdims=True) if taken else False
+            return jnp.where(is_taken, dtypes.identity(op, terms.dtype), terms)
+
         if not dtypes.is_inexact(wide):
-            best = self._sweep(lambda items, _: items.astype(wide), op)
-            return self._sweep(lambda items, at, best: jnp.where(items == best, at, dtypes.MAX_SLOTS), "min", best)
+
+            def of_best(items: Array, at: Array, best: Array, *taken: Array) -> Array:
+                return unless_taken(jnp.where(items == best, at, dtypes.MAX_SLOTS), at, taken, "min")
+
+            best = self._sweep(lambda items, at, *taken: unless_taken(items.astype(wide), at, taken, op), op, *taken)
+            return self._sweep(of_best, "min", best, *taken)
 
         # Floats computed in two sweeps may differ in the last bit, so one sweep must find both value and position.
         # Complex numbers order by their real part first.
-        def ranked(items: Array, at: Array) -> Array:
+        def ranked(items: Array, at: Array, *taken: Array) -> Array:
             key, is_nan = (items if op == "max" else -items).astype(wide), items != items
-            rank = jnp.where(is_nan, 2 * _NAN_RANK, _NAN_RANK) - at
-            return lax.complex(jnp.where(is_nan, jnp.inf, key), rank.astype(wide))
+            rank = jnp.where(is_nan == nan_wins, 2 * _NAN_RANK, _NAN_RANK) - at
+            pair = lax.complex(jnp.where(is_nan, jnp.inf if nan_wins else -jnp.inf, key), rank.astype(wide))
+            return unless_taken(pair, at, taken, "max")
 
-        return -self._sweep(ranked, "max").imag.astype(jnp.int32) % _NAN_RANK
+        return -self._sweep(ranked, "max", *taken).imag.astype(jnp.int32) % _NAN_RANK
+
+    def leaders(self, op: str, count: int) -> Value:
+        """The positions of the `count` first items from the `"max"` down or the `"min"` up, by a sweep for each."""
+        shape = replaced(self._x.shape, self._axis, count)
+        slots = self._batch.slots(shape[self._other])
+
+        def step(taken: Array, place: Array) -> tuple[Array, None]:
+            found = self._first(op, taken, nan_wins=op == "max")
+            return lax.dynamic_update_slice_in_dim(taken, found, place, 1 + self._axis), None
+
+        none = varying(jnp.full((slots.capacity, *unit(shape)), -1, jnp.int32), slots.offsets)
+        return Value(lax.scan(step, none, K.iota(count))[0] if count else none, shape, True, (self._other,))
 
     def position(self, op: str, dtype: Any) -> Value:
         """Where the first `"max"` or `"min"` is, or -1 if the axis is empty."""

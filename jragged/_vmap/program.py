@@ -39,7 +39,10 @@ class Plan(NamedTuple):
 
     Attributes:
         sources: For each mapped array, the source of its offsets, or None if it is dense.
-        skips: Whether rows shorter than `min_length` are skipped rather than refused.
+        given: How many of the sources `min_length` holds for.
+        skips: Whether rows shorter than that are skipped rather than refused.
+        is_masked: Whether there are flags for the only rows that count.
+        mapped: For each case, which of its constants have an entry for each row, if any may.
         fuses: Whether to look for stretches to fuse.
         pair_counts: For each case and each of its results with two length axes, the number of items, if the offsets
             are concrete.
@@ -47,14 +50,19 @@ class Plan(NamedTuple):
 
     row: RowFunction
     sources: tuple[int | None, ...]
+    given: int
     min_length: int
     max_length: int | None
     skips: bool
+    is_masked: bool
+    mapped: tuple[tuple[bool, ...], ...] | None
     fuses: bool
     pair_counts: tuple[tuple[int | None, ...], ...] = ()
 
     def leaves_out_items(self, case: Case, source: int) -> bool:
         """Whether a row that `case` skips can have items in this source, so that the others must be moved together."""
+        if self.is_masked:
+            return True
         if self.skips and self.min_length:
             # With one case and one length, which the checks hold all sources to, the skipped rows are the empty ones.
             lengths = {length for other in self.row.cases for length in other.region.lengths}
@@ -77,10 +85,10 @@ def _require_length(lengths: Array, bad: Array, problem: str) -> Array | int:
     return checks.require(bad.any(), ValueError, message, bad, lengths, explain=checks.at_first)
 
 
-def _require_none(batch: Batch, rows: Refused) -> Array | int:
+def _require_none(batch: Batch, rows: Refused, only: Array | None) -> Array | int:
     """A check that no row is among those that `f` fails on."""
     if rows.unequal:
-        bad = _rows_in(dataclasses.replace(batch, kept=None), rows.region)
+        bad = _rows_in(dataclasses.replace(batch, kept=only), rows.region)
         lengths = [batch.lengths[name] for name in sorted(rows.unequal)]
         message = (
             "jragged.vmap: f needs two arguments to have the same row lengths, but row {0} has {1} items in one and "
@@ -96,31 +104,33 @@ def _require_none(batch: Batch, rows: Refused) -> Array | int:
     return checks.require(bad.any(), ValueError, message, bad, *lengths, explain=checks.at_first)
 
 
-def _whole_batch(plan: Plan, ragged: Sequence[Ragged]) -> tuple[Batch, Array | None]:
+def _whole_batch(plan: Plan, ragged: Sequence[Ragged], only: Array | None) -> tuple[Batch, Array | None]:
     """All rows, with lengths and offsets that raise when used if there is one that `f` must not get.
 
     It comes with the zero of those checks, if there are any.
     """
     offsets = {symbol(source): x.offsets for source, x in enumerate(ragged)}
     lengths = {name: jnp.diff(own) for name, own in offsets.items()}
-    long_enough = functools.reduce(jnp.logical_and, [own >= plan.min_length for own in lengths.values()])
+    given = list(lengths.values())[: plan.given]
+    counts = True if only is None else only
+    long_enough = functools.reduce(jnp.logical_and, [own >= plan.min_length for own in given])
     batch = Batch(
         lengths,
         offsets,
-        long_enough if plan.skips else None,
+        long_enough & counts if plan.skips else only,
         nrows=ragged[0].nrows,
         capacities=tuple((symbol(source), x.capacity) for source, x in enumerate(ragged)),
         max_length=plan.max_length,
         fuses=plan.fuses,
     )
-    zeros = [_require_none(batch, rows) for rows in plan.row.refused]
-    for own in lengths.values():
-        if plan.min_length and not plan.skips:
+    zeros = [_require_none(batch, rows, only) for rows in plan.row.refused]
+    for source, own in enumerate(lengths.values()):
+        if plan.min_length and not plan.skips and source < plan.given:
             problem = f"min_length is {plan.min_length}. Pass fill_value= to skip such rows."
-            zeros.append(_require_length(own, own < plan.min_length, problem))
+            zeros.append(_require_length(own, (own < plan.min_length) & counts, problem))
         if plan.max_length is not None:
             problem = f"max_length is {plan.max_length}. Pass max_length={{1}} or more."
-            zeros.append(_require_length(own, own > plan.max_length, problem))
+            zeros.append(_require_length(own, (own > plan.max_length) & counts, problem))
     zero = sum(zeros)
     if isinstance(zero, int):
         return batch, None
@@ -160,11 +170,15 @@ def _rows(batch: Batch, array: Array, offsets: Array, shape: Shape, *, must_move
 
 
 def _run_case(
-    plan: Plan, case: Case, whole: Batch, arrays: Sequence[Array], constants: Sequence[Array]
+    plan: Plan, number: int, whole: Batch, arrays: Sequence[Array], constants: Sequence[Array]
 ) -> tuple[Batch, list[Value]]:
+    case = plan.row.cases[number]
     batch, jaxpr = _batch_of(plan, case, whole), case.trace.jaxpr
     operands = []
-    for array in constants:
+    for i, array in enumerate(constants):
+        if plan.mapped and plan.mapped[number][i]:
+            operands.append(Value(batch.slots().gated(array), array.shape[1:], True))
+            continue
         if len(plan.row.cases) > 1 and dtypes.is_inexact(array.dtype):
             # The case of the empty rows may well compute NaN. If there are none, no gradient may come from it.
             array = gated(array, jnp.any(batch.kept))  # type: ignore[arg-type]
@@ -189,14 +203,16 @@ def _member(plan: Plan, ragged: Sequence[Ragged], *others: Any) -> Any:
     return _fuse.run(function)
 
 
-def _unfused(plan: Plan, ragged: Sequence[Ragged], dense: Sequence[Array], constants: Any, fills: Any) -> Any:
+def _unfused(
+    plan: Plan, ragged: Sequence[Ragged], dense: Sequence[Array], only: Any, constants: Any, fills: Any
+) -> Any:
     supplies: Mapping[int | None, Iterator[Array]] = {
         None: iter(dense),
         **{source: iter(x.values.values()) for source, x in enumerate(ragged)},
     }
     arrays = [next(supplies[source]) for source in plan.sources]
-    whole, zero = _whole_batch(plan, ragged)
-    runs = [_run_case(plan, case, whole, arrays, own) for case, own in zip(plan.row.cases, constants, strict=True)]
+    whole, zero = _whole_batch(plan, ragged, only)
+    runs = [_run_case(plan, number, whole, arrays, own) for number, own in enumerate(constants)]
     merged = []
     for i, (form, fill) in enumerate(zip(plan.row.forms, fills, strict=True)):
         parts = [results.Part(runs[case][0], runs[case][1][i], plan.pair_counts[case][i]) for case in form.givers]
@@ -204,22 +220,31 @@ def _unfused(plan: Plan, ragged: Sequence[Ragged], dense: Sequence[Array], const
     return merged, zero
 
 
-def run(ragged: Sequence[Ragged], dense: Sequence[Array], constants: Any, fills: Any, *, op: str, plan: Plan) -> Any:
+def run(
+    ragged: Sequence[Ragged], dense: Sequence[Array], only: Any, constants: Any, fills: Any, *, op: str, plan: Plan
+) -> Any:
     """The flat list of results, and the zero of the checks on lengths, which hold even if no result uses a length.
 
     Args:
         ragged: For each source of offsets, a record whose fields are its mapped arrays in order.
         dense: The other mapped arrays.
+        only: Flags for the rows that count, or None.
         constants: For each case, what it closes over.
         fills: For each result, its fill value or None.
         op: The name for errors.
         plan: The rest.
     """
     depth = max(map(stack_ndim, ragged))
-    shared = jax.tree.map(lambda array: jnp.asarray(array)[(None,) * depth], (constants, fills))
+
+    def shared(array: Any, is_mapped: bool = False) -> Array:
+        return array if is_mapped else jnp.asarray(array)[(None,) * depth]
+
+    constants = [[*map(shared, own, *(plan.mapped or ())[i : i + 1])] for i, own in enumerate(constants)]
     # The function was traced under the user's promotion settings. What the rules do is no concern of those.
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        return map_stack(op, functools.partial(_member, plan), ragged, dense, *shared)
+        return map_stack(
+            op, functools.partial(_member, plan), ragged, dense, only, constants, jax.tree.map(shared, fills)
+        )
 
 
 run_eagerly = compiled(run)

@@ -25,7 +25,6 @@ from jax import Array, lax
 from jragged import _fuse, _kernels as K
 from jragged._vmap import sizes
 from jragged._vmap.batch import Batch, Slots, moved
-from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter import interpret
 from jragged._vmap.steps import Step, uses_length
 from jragged._vmap.values import Value, stored, varying
@@ -147,9 +146,7 @@ def _definition(step: Step, longest: int | None, scan: K.Recurrence, offsets: Ar
 def scan_along_rows(
     batch: Batch, step: Step, constants: Sequence[Value], start: Sequence[Value], xs: Sequence[Value]
 ) -> list[Value]:
-    """The results of a scan whose length is a row's."""
-    if any(x.axes for x in (*constants, *start)):
-        raise NoRuleError("the body of a scan along the row cannot use or carry a whole row. Pass it in xs")
+    """The results of a scan whose length is a row's, and whose body has no length axis."""
     slots, count = batch.slots(step.params["length"]), len(start)
     items = [Value(jnp.squeeze(stored(batch, x, 0).data, 1), x.shape[1:], True) for x in xs]
     body, longest = step.params["jaxpr"], batch.longest(step.params["length"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -86,7 +87,7 @@ def merge(form: Form, parts: Sequence[Part], fill: Any, kept: Array | None) -> A
         for part in parts[1:]:
             assert part.batch.kept is not None
             data = jnp.where(K.column(part.batch.kept, data), _dense(form, part), data)
-        if kept is None:
+        if kept is None or fill is None:
             return data
         return jnp.where(K.column(kept, data), data, jnp.broadcast_to(jnp.asarray(fill, data.dtype), data.shape))
     pieces = [_ragged(form, part) for part in parts]
@@ -97,3 +98,18 @@ def merge(form: Form, parts: Sequence[Part], fill: Any, kept: Array | None) -> A
         return joined
     # The first case was given room for that size in every row, and so there is enough for the others too.
     return wrap(resize(joined.values, pieces[0].capacity), joined.offsets)
+
+
+def fills_for(fill_value: Any, structure: Any, dense_dtypes: Sequence[Any]) -> list[Any]:
+    """For each result, what a skipped row gets, or None if that is not needed. A ragged one has None as its dtype."""
+    if fill_value is None:
+        return [None] * len(dense_dtypes)
+    try:
+        fills = jax.tree.leaves(jax.tree.broadcast(fill_value, structure.unflatten(range(len(dense_dtypes)))))
+    except ValueError:
+        raise ValueError(
+            f"jragged.vmap: fill_value must be one value, or have the structure of the result, {structure}."
+        ) from None
+    return [
+        own if own is None else dtypes.as_fill("vmap", fill, own) for fill, own in zip(fills, dense_dtypes, strict=True)
+    ]

@@ -42,6 +42,13 @@ class Counted(NamedTuple):
     expression: Expression
 
 
+class Sorted(NamedTuple):
+    """The hint of a value that is sorted along one of its two length axes. `first(k)` has its first `k` items there."""
+
+    axis: int
+    first: Callable[[int], Value]
+
+
 class Type(NamedTuple):
     """The shape and dtype of a value in one row."""
 

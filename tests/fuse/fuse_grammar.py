@@ -16,7 +16,7 @@ from jax import lax
 
 import jragged as jrg
 from jragged._fuse import machine
-from jragged._vmap import api
+from jragged._vmap import mapping
 
 # In these forms, I is an expression with a value for each item, R for each row, and B a flag for each item.
 COMMON = {
@@ -111,7 +111,7 @@ def arguments(seed):
 @contextlib.contextmanager
 def fusing(is_on):
     """Fuse arrays of any size, or none."""
-    with mock.patch.object(api, "FUSED_FROM", 0), mock.patch.object(machine, "is_installed", lambda: is_on):
+    with mock.patch.object(mapping, "FUSED_FROM", 0), mock.patch.object(machine, "is_installed", lambda: is_on):
         yield
 
 

@@ -51,6 +51,11 @@ def _tie_slopes(values, offsets, op):
     return jvp(scan, [tied], [jnp.sign(values)])[1], vjp(scan, tied)[1](jnp.sign(values))
 
 
+def _searched(values, offsets, side):
+    rows = offsets // 2
+    return K.search(K.sort(values.reshape(len(values), -1)[:, 0], rows), rows, values, offsets, side)
+
+
 def _flipped(values, offsets):
     return K.copy_ranges([values], offsets[1:] - 1, offsets, len(values), step=-1)
 
@@ -81,6 +86,7 @@ def exact(values, offsets):
         "join 2": _joined(values, offsets, 2),
         "join 3": _joined(values, offsets, 3),
         "pairs": _pairs(values, offsets),
+        **{f"search {side}": _searched(values, offsets, side) for side in ("left", "right")},
         "group": K.group(K.positions(offsets, size), 100),
     }
 

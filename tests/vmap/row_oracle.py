@@ -26,7 +26,7 @@ class Case(NamedTuple):
 
     v is a vector, m a matrix, i a vector of small integers, o a matrix with other lengths, d a dense vector and k a
     key. Rows shorter than `least` are skipped by `fill_value`. With `vanishes`, plain JAX refuses an empty row, whose
-    results are known to be empty.
+    results are known to be empty. With `is_eager`, plain JAX cannot trace `f`.
     """
 
     f: object
@@ -34,6 +34,7 @@ class Case(NamedTuple):
     least: int = 0
     vanishes: bool = False
     params: object = None
+    is_eager: bool = False
 
     def __call__(self, *args):
         with jax.numpy_rank_promotion("allow"):
@@ -143,7 +144,9 @@ def check(case, lengths=LENGTHS, *, eager=True, **options):
 
     gradients, results = quick_jit(with_gradient(traced))(params, floats, args)
     loop = functools.partial(_loop, case, args, [*map(is_ragged, results)])
-    want_gradients, table = jax.device_get(quick_jit(with_gradient(loop))(params, floats))
+    want_gradients, table = jax.device_get(
+        (with_gradient(loop) if case.is_eager else quick_jit(with_gradient(loop)))(params, floats)
+    )
     _assert_same_rows(results, table)
     assert all(np.isfinite(a).all() for a in jax.tree.leaves(want_gradients)), "the case proves nothing"
     jax.tree.map(assert_close, gradients, want_gradients)

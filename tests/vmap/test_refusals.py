@@ -14,7 +14,6 @@ from row_oracle import assert_close, quick_jit
 import jragged as jrg
 
 ROWS = [np.array(row, np.float32) for row in ([1, 2, 6], [4, 5])]
-KEY = jax.random.key(0)
 
 
 @pytest.fixture(scope="module")
@@ -37,15 +36,6 @@ def doubling(r):
     return k
 
 
-def fit(r):
-    a = jnp.vander(jnp.arange(r.shape[0]) * 1.0, 2)
-    return jnp.linalg.solve(a.T @ a, a.T @ r)
-
-
-def convolve(r):
-    return lax.conv_general_dilated(r[None, None], jnp.ones((1, 1, 2)), (1,), [(1, 1)])[0, 0]
-
-
 def in_pairs(r):
     return jnp.pad(r, (0, (r.size + 1) // 2 * 2 - r.size)).reshape(-1, 2).sum(1)
 
@@ -61,7 +51,7 @@ REFUSALS = {
     "set": Refusal(lambda r: r.size in {1, 2}, r"set or a dict.*n in \(1, 2\)", lambda r: r.size in (1, 2)),
     "ratio": Refusal(lambda r: 1 if r.size / 2 > 1 else 0, "Compare integers", lambda r: 1 if r.size > 2 else 0),
     "branch": Refusal(lambda r: 1 if r[0] > 2 else 0, "branches in Python.*where", lambda r: jnp.where(r[0] > 2, 1, 0)),
-    "mask": Refusal(lambda r: r[r > 1].sum(), "by a mask.*where=", lambda r: r.sum(where=r > 1)),
+    "mask": Refusal(lambda r: r.at[r > 1].set(0), "by a mask.*jnp.where", lambda r: jnp.where(r > 1, 0, r)),
     "while": Refusal(
         doubling,
         "too many times.*lax.while_loop",
@@ -70,14 +60,7 @@ REFUSALS = {
     "groups": Refusal(
         lambda r: jnp.pad(r, (0, r.size % 2)).reshape(-1, 2).sum(1), r"pad the row to \(n \+ k - 1\) // k", in_pairs
     ),
-    "polyfit": Refusal(lambda r: jnp.polyfit(jnp.arange(r.size) * 1.0, r, 1), "polyfit.*jnp.vander", fit),
-    "convolve": Refusal(lambda r: jnp.convolve(r, jnp.ones(2)), "convolve.*conv_general_dilated", convolve),
     "squeeze": Refusal(lambda r: r[None].squeeze(), "squeeze with axis=", lambda r: r[None].squeeze(axis=0)),
-    "searchsorted": Refusal(
-        lambda r: jnp.searchsorted(r, 4.5),
-        r"searchsorted.*\(a < v\[..., None\]\).sum\(-1\)",
-        lambda r: (r < jnp.array(4.5)[..., None]).sum(-1),
-    ),
     "product": Refusal(
         lambda r: (r[:, None] + r[None]).prod(1),
         "Sum logarithms",
@@ -95,24 +78,6 @@ def test_the_advice_works(x, name):
     assert line in {number for _, _, number in f.__code__.co_lines()}
     for got, row in zip(quick_jit(jrg.vmap(mended))(x).tolist(), ROWS, strict=True):
         assert_close(got, f(jnp.asarray(row)))
-
-
-@pytest.mark.parametrize(
-    ("f", "name", "op"),
-    [
-        (jnp.unique, "unique", lambda x: jrg.unique(x, axis=1)),
-        (lambda r: lax.associative_scan(jnp.add, r), "associative_scan", lambda x: jrg.associative_scan(jnp.add, x, 1)),
-        (
-            lambda r: jnp.sort(jax.random.permutation(KEY, r)),
-            "random.permutation",
-            lambda x: jrg.sort(jrg.random.permutation(KEY, x)),
-        ),
-    ],
-)
-def test_an_op_of_jragged_is_named_where_there_is_one(x, f, name, op):
-    with pytest.raises(TypeError, match=f"test_refusals.py.*use jragged.{name}, on the whole array"):
-        jrg.vmap(f)(x)
-    assert op(x).tolist() == [f(row).tolist() for row in ROWS]
 
 
 def test_padded_rows_are_the_way_out(x):
@@ -153,15 +118,6 @@ def test_rows_that_are_too_long_are_not_sent_to_min_length(x):
     with pytest.raises(ValueError, match=r"row 0, which has 3 items: .*cut them first, as in x\[:, :k\]"):
         mapped(x)
     assert mapped(x[:, :2]).tolist() == [3, 9]
-
-
-def test_a_nested_field_is_refused_only_if_it_is_used(x):
-    record = jrg.zip({"a": x, "b": jrg.asarray([[[1], [], [2, 3]], [[4], [5]]])})
-    assert jrg.vmap(lambda r: r["a"].sum())(record).tolist() == [9, 9]
-    mapped = jrg.vmap(lambda r: r["b"].sum())
-    with pytest.raises(TypeError, match=r"field of a record that is ragged itself at .*test_refusals.py.*with_field"):
-        mapped(record)
-    assert mapped(record.with_field("b", record["b"].sum(axis=2))).tolist() == [6, 9]
 
 
 def test_the_length_of_an_outer_row_is_not_taken_for_an_inner_one(x):

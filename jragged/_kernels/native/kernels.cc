@@ -14,6 +14,7 @@
 #include "offsets.h"
 #include "order.h"
 #include "positions.h"
+#include "search.h"
 #include "segments.h"
 #include "select.h"
 #include "softmax.h"
@@ -59,6 +60,7 @@ bool jragged::JRAGGED_ENTRY(const Call& call) {
       {"sort", Sort},
       {"argsort", ArgSort},
       {"top", Top},
+      {"search", Search},
       {"bag_sum", Bag<false>},
       {"bag_max", Bag<true>},
       {"bag_dots", BagDots},

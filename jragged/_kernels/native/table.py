@@ -173,6 +173,7 @@ TABLE = {
     "sort": _in_cpp(_fits_sort_keys),
     "argsort": _in_cpp(_fits_sort_keys),
     "top": _in_cpp(_fits_sort_keys),
+    "search": _in_cpp(lambda values, *_, side: values.dtype.name in ("float32", "int32")),
     "group": _in_cpp(),
     # Products
     "matmul": _in_cpp(_computes_in_float32),

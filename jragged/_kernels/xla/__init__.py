@@ -95,6 +95,7 @@ TABLE = {
     "sort": in_jax(sorting.sort, gpu=sorting.sort_by_radix),
     "argsort": in_jax(sorting.argsort, gpu=sorting.argsort_by_radix),
     "top": in_jax(sorting.top),
+    "search": in_jax(sorting.search, gpu=functools.partial(sorting.search, unroll=True)),
     "group": in_jax(sorting.group),
     # Products
     "pairs": in_jax(sweep.pairs, cpu=sweep.pairs_on_cpu, loops=True),

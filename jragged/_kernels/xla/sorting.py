@@ -102,3 +102,23 @@ def top(values: Array, offsets: Array, kept: Array) -> tuple[Array, Array]:
     is_kept = to < slots.pick(kept, row + 1)
     largest = read_rows(values, order, offsets, offsets)
     return tuple(slots.put(jnp.zeros_like(array), is_kept, to, array) for array in (largest, order))  # type: ignore[return-value]
+
+
+def search(
+    values: Array, offsets: Array, queries: Array, query_offsets: Array, *, side: str, unroll: bool = False
+) -> Array:
+    starts, stops = (segments.expand(bound, query_offsets, len(queries)) for bound in (offsets[:-1], offsets[1:]))
+    low, high = (jnp.broadcast_to(slots.column(bound, queries), queries.shape) for bound in (starts, stops))
+
+    def is_less(a: Array, b: Array) -> Array:
+        return (a < b) | ((b != b) & (a == a))
+
+    def step(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = low + (high - low) // 2
+        found = slots.pick(values, middle)
+        goes_right = (low < high) & (is_less(found, queries) if side == "left" else ~is_less(queries, found))
+        return jnp.where(goes_right, middle + 1, low), jnp.where(goes_right, high, middle)
+
+    found, _ = lax.fori_loop(0, len(values).bit_length(), step, step(0, (low, high)), unroll=unroll)
+    return slots.keep_live(found - low, query_offsets[-1])

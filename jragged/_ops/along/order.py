@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from typing import Any, Literal
+from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jragged import _kernels as K
-from jragged._core import dtypes
-from jragged._ragged import Ragged, is_ragged, levels, stack_ndim, wrap
-from jragged._ragged.broadcast import nest, share_rows
+from jragged._core import dtypes, placement
+from jragged._ragged import Ragged, is_ragged, levels, wrap
+from jragged._ragged.arguments import as_index, require_not_negative
+from jragged._ragged.broadcast import for_each_row
+from jragged._ragged.runs import run_offsets, run_starts
 from jragged._ragged.structure import (
     along,
-    equal_offsets,
     map_buffer,
     numbers,
     rebuild,
     require_innermost,
-    require_ragged,
     rowwise,
 )
 
@@ -59,125 +61,90 @@ def argsort(x: Ragged, /, axis: int = -1, *, descending: bool = False) -> Ragged
 
 
 @rowwise
-def _top_k(x: Ragged, *, op: str, axis: int, k: int) -> tuple[Ragged, Ragged]:
+def _top_k(x: Ragged, each: Any, *, op: str, axis: int, k: int) -> tuple[Ragged, Ragged]:
     values, chain = numbers(op, x), levels(x)
     require_innermost(op, x, axis)
     if axis > len(chain):
+        if each is not None:
+            raise TypeError(f"jragged.{op}: on an item axis, k must be a Python int.")
         axis -= len(chain)
         k = min(k, values.shape[axis])
         return tuple(map_buffer(x, lambda flat, i=i: lax.top_k(flat, k, axis=axis)[i]) for i in (0, 1))  # type: ignore
-    kept = K.prefix(jnp.minimum(jnp.diff(chain[-1].offsets), k))
+    counts = k if each is None else require_not_negative(op, "k", for_each_row(op, x, each, axis, "k"))
+    kept = K.prefix(jnp.minimum(jnp.diff(chain[-1].offsets), counts))
     largest, positions = K.top(values, chain[-1].offsets, kept)
     return rebuild(chain[:-1], wrap(largest, kept)), rebuild(chain[:-1], wrap(positions, kept))
 
 
-def top_k(x: Ragged, /, k: int, axis: int = -1) -> tuple[Ragged, Ragged]:
+def top_k(x: Ragged, /, k: int | Ragged | ArrayLike, axis: int = -1) -> tuple[Ragged, Ragged]:
     """The `min(k, length)` largest elements along `axis`, largest first, and their int32 positions.
+
+    On a ragged axis, `k` may also be an array with an entry for each row, or a `Ragged` with one for each inner row.
 
     Examples:
         >>> values, positions = jrg.top_k(jrg.asarray([[1, 9, 5], [], [4]]), 2)
         >>> values.tolist(), positions.tolist()
         ([[9, 5], [], [4]], [[1, 2], [], [0]])
     """
-    return _top_k(x, op="top_k", axis=axis, k=dtypes.static_int("top_k", "k", k))
+    op = "top_k"
+    if is_ragged(k) or placement.is_traced(k) or np.ndim(k):
+        return _top_k(x, as_index(op, k), op=op, axis=axis, k=0)
+    return _top_k(x, None, op=op, axis=axis, k=dtypes.static_int(op, "k", k))
 
 
-def _sort_items(values: Array, offsets: Array) -> Array:
-    """Each row's items in lexicographic order: a stable sort by each column in turn, last first."""
-    if values.ndim == 1:
-        return K.sort(values, offsets)
-    table = values.reshape(len(values), math.prod(values.shape[1:]))
+def _item_order(values: Array, offsets: Array) -> Array:
+    """The slots of each row's items in lexicographic order, and then -1: a stable sort by each column, last first."""
+    table = lax.stop_gradient(values).reshape(len(values), math.prod(values.shape[1:]))
     starts = K.expand(offsets[:-1], offsets, len(values))
 
     def step(order: Array, column: Array) -> tuple[Array, None]:
         return K.gather(order, starts + K.argsort(K.gather(column, order), offsets)), None
 
-    order, _ = lax.scan(step, K.iota(len(values)) + 0 * starts, lax.stop_gradient(table).T, reverse=True)
-    return K.gather(values, K.keep_live(order, offsets[-1], -1), unique=True)
+    if table.shape[1] == 1:
+        order = starts + K.argsort(table[:, 0], offsets)
+    else:
+        order, _ = lax.scan(step, K.iota(len(values)) + 0 * starts, table.T, reverse=True)
+    return K.keep_live(order, offsets[-1], -1)
 
 
 @rowwise
-def _unique(x: Ragged, *, op: str, axis: int) -> Ragged:
+def _unique(x: Ragged, *, op: str, axis: int, wanted: tuple[bool, ...]) -> list[Ragged]:
     values, chain = numbers(op, x), levels(x)
     if axis != len(chain):
         raise ValueError(f"jragged.{op}: axis must be the innermost ragged axis of shape {x.shape}, but is {axis}.")
-    offsets = chain[-1].offsets
-    ordered = _sort_items(values, offsets)
-    before = jnp.roll(ordered, 1, axis=0)
-    differs = ((ordered != before) & ((ordered == ordered) | (before == before))).any(tuple(range(1, values.ndim)))
-    is_new = K.keep_live(differs | (K.positions(offsets, len(values)) == 0), offsets[-1])
-    return rebuild(chain[:-1], wrap(K.compress(ordered, is_new), K.ranks(is_new, offsets)))
+    offsets, size = chain[-1].offsets, len(values)
+    order = _item_order(values, offsets)
+    ordered = K.sort(values, offsets) if values.ndim == 1 else K.gather(values, order, unique=True)
+    is_new = run_starts([ordered], offsets)
+    kept = K.ranks(is_new, offsets)
+    index = K.compress(order - K.expand(offsets[:-1], offsets, size), is_new)
+    inverse = K.scatter_add(K.scan(is_new.astype(jnp.int32), offsets, "sum") - 1, order, size, unique=True)
+    counts = jnp.diff(run_offsets(is_new, kept[-1], offsets[-1], size))
+    extras = itertools.compress([(index, kept), (inverse, offsets), (counts, kept)], wanted)
+    found = [wrap(K.compress(ordered, is_new), kept), *(wrap(array.astype(int), rows) for array, rows in extras)]
+    return [rebuild(chain[:-1], level) for level in found]
 
 
-def unique(x: Ragged, /, axis: int) -> Ragged:
+def unique(
+    x: Ragged, /, axis: int, *, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False
+) -> Any:
     """The distinct items of each row, sorted: `[jnp.unique(row, axis=0) for row in x]`. All NaNs count as one.
 
-    Examples:
-        >>> jrg.unique(jrg.asarray([[3, 1, 3], [], [2, 2]]), axis=1).tolist()
-        [[1, 3], [], [2]]
-    """
-    return _unique(x, op="unique", axis=axis)
-
-
-def search_rows(values: Array, offsets: Array, queries: Array, query_offsets: Array, side: str) -> Array:
-    """For each query, how many elements of its sorted row come before it."""
-    dtype = jnp.result_type(values, queries)
-    values, queries = lax.stop_gradient((values.astype(dtype), queries.astype(dtype)))
-    starts, stops = (K.expand(bound, query_offsets, len(queries)) for bound in (offsets[:-1], offsets[1:]))
-    low, high = (jnp.broadcast_to(K.column(bound, queries), queries.shape) for bound in (starts, stops))
-
-    def is_less(a: Array, b: Array) -> Array:
-        return (a < b) | ((b != b) & (a == a))
-
-    def step(_: Any, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = bounds
-        middle = low + (high - low) // 2
-        found = K.gather(values, middle)
-        goes_right = (low < high) & (is_less(found, queries) if side == "left" else ~is_less(queries, found))
-        return jnp.where(goes_right, middle + 1, low), jnp.where(goes_right, high, middle)
-
-    return lax.fori_loop(0, len(values).bit_length(), step, step(0, (low, high)))[0] - low
-
-
-@rowwise
-def _searchsorted(x: Ragged, v: Any, *, op: str, side: str) -> Any:
-    values, chain = numbers(op, x), levels(x)
-    if values.ndim > 1:
-        raise ValueError(f"jragged.{op}: x must have no item axes, but has shape {x.shape}.")
-    if is_ragged(v):
-        numbers(op, v)
-        if len(levels(v)) != len(chain) or v.nrows != x.nrows:
-            raise ValueError(
-                f"jragged.{op}: x has shape {x.shape} and v has {v.shape}, but they must have the same rows."
-            )
-        outer, (queries, rows) = share_rows(op, [v, x], len(chain) - 1)
-        found = search_rows(rows.values, rows.offsets, queries.values, queries.offsets, side)
-        return nest([*outer, queries.offsets], found)
-    v, rows = jnp.asarray(v), chain[-1]
-    if v.ndim > 2 or (v.ndim == 2 and len(v) != 1 and (len(v) != x.nrows or len(chain) > 1)):
-        raise ValueError(f"jragged.{op}: a dense v must be a scalar, [k] or [nrows, k], but has shape {v.shape}.")
-    width = v.shape[-1] if v.ndim else 1
-    queries = jnp.broadcast_to(v, (rows.nrows, width)).ravel()
-    found = search_rows(values, rows.offsets, queries, equal_offsets(rows.nrows, width), side)
-    return rebuild(chain[:-1], found.reshape(rows.nrows, *v.shape[-1:]))
-
-
-def searchsorted(x: Ragged, v: Ragged | ArrayLike, /, *, side: Literal["left", "right"] = "left") -> Any:
-    """Where `v` would go in each sorted row: `[jnp.searchsorted(row, w) for row, w in zip(x, v)]`.
-
     Args:
-        x: Sorted rows of scalars.
-        v: A `Ragged` with as many rows, a dense `[nrows, k]`, or a scalar or `[k]` that is sought in every row.
-        side: Whether an equal value goes to the left or the right.
+        x: The rows.
+        axis: The innermost ragged axis.
+        return_index: Give a tuple, with the position in its row at which each distinct item first occurs.
+        return_inverse: Likewise, with the position of each item of `x` among the distinct ones.
+        return_counts: Likewise, with how often each distinct item occurs.
 
     Examples:
-        >>> jrg.searchsorted(jrg.asarray([[1, 3, 5], [], [2]]), 3).tolist()
-        [1, 0, 1]
+        >>> x = jrg.asarray([[4, 9, 4], [], [2, 1, 1, 2, 3]])
+        >>> jrg.unique(x, axis=1).tolist()
+        [[4, 9], [], [1, 2, 3]]
+        >>> values, counts = jrg.unique(x, axis=1, return_counts=True)
+        >>> values[counts == counts.max(axis=1, keepdims=True)].tolist()
+        [[4], [], [1, 2]]
     """
-    op = "searchsorted"
-    if side not in ("left", "right"):
-        raise ValueError(f"jragged.{op}: side must be 'left' or 'right', but is {side!r}.")
-    queries = dtypes.as_operand(op, v)
-    if not is_ragged(queries) and 0 < jnp.ndim(queries) < 3 and stack_ndim(require_ragged(op, x)):
-        queries = queries[(None,) * stack_ndim(x)]
-    return _searchsorted(x, queries, op=op, side=side)
+    wanted = bool(return_index), bool(return_inverse), bool(return_counts)
+    found = _unique(x, op="unique", axis=axis, wanted=wanted)
+    return tuple(found) if any(wanted) else found[0]

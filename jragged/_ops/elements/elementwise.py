@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jragged._core import dtypes
-from jragged._ops.building.records import get_field, with_field
+from jragged._ops.building.records import choose_records, get_field, with_field
 from jragged._ragged import Ragged
 from jragged._ragged.elementwise import apply
 from jragged._ragged.structure import require_ragged
@@ -129,14 +129,35 @@ def round(x: Operand, /, *, decimals: int = 0) -> Ragged:
     return apply("round", jnp.round, x, static=(decimals,))
 
 
-def where(condition: Operand, x: Operand, y: Operand, /) -> Ragged:
+def _replaced(x: Operand, nan: Any, posinf: Any, neginf: Any) -> Any:
+    return jnp.nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)  # type: ignore[arg-type]
+
+
+def nan_to_num(
+    x: Operand, /, *, nan: Operand = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Ragged:
+    """Replace NaN by `nan`, which broadcasts, and the infinities by default by the dtype's largest and least numbers.
+
+    Examples:
+        >>> jrg.nan_to_num(jrg.asarray([[jnp.nan, 2.0], [jnp.inf]]), nan=-1, posinf=9).tolist()
+        [[-1.0, 2.0], [9.0]]
+    """
+    limits = tuple(None if limit is None else float(limit) for limit in (posinf, neginf))
+    return apply("nan_to_num", _replaced, x, nan, static=limits)
+
+
+def where(condition: Operand, x: Operand | dict[str, Any], y: Operand | dict[str, Any], /) -> Ragged:
     """`x` where `condition` is true, and `y` elsewhere.
+
+    Records are chosen whole. The other side is then records too, a number, or a dict with a value for each field.
 
     Examples:
         >>> x = jrg.asarray([[1, -2], [-3]])
         >>> jrg.where(x > 0, x, 0).tolist()
         [[1, 0], [0]]
     """
+    if any(isinstance(side, Ragged) and side.fields for side in (x, y)):
+        return choose_records(condition, x, y)
     return apply("where", jnp.where, condition, x, y)
 
 

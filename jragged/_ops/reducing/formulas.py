@@ -56,8 +56,20 @@ def _monoid(op: str, combine: Any) -> Formula:
 
 SUM = _monoid("sum", jnp.add)
 PROD = _monoid("prod", jnp.multiply)
-MIN = _monoid("min", jnp.minimum)
-MAX = _monoid("max", jnp.maximum)
+
+
+def _or_nan(extreme: Formula) -> Formula:
+    def rows(values: Array, offsets: Array, initial: Any) -> Array:
+        found = extreme.rows(values, offsets, initial)
+        if initial is not None or not dtypes.is_inexact(found.dtype):
+            return found
+        return _or_fill(_lengths(offsets, found) > 0, found, None)
+
+    return Formula(rows)
+
+
+EXTREMES = {"min": _monoid("min", jnp.minimum), "max": _monoid("max", jnp.maximum)}
+EXTREMES |= {f"nan{op}": _or_nan(formula) for op, formula in EXTREMES.items()}
 
 ANY = Formula(
     lambda values, offsets: K.reduce(values, offsets, "count") > 0,
@@ -105,8 +117,8 @@ def _dense_mean(array: Array, axes: Axes, keepdims: bool, where: Any, fill: Any,
 MEAN = Formula(_mean, _dense_mean)
 
 
-def _root(variance: Array) -> Array:
-    # The square root's slope at 0 is infinite, and a constant row should have gradient 0.
+def root(variance: Array) -> Array:
+    """The square root. Its slope at 0 would be infinite, but a constant row should have gradient 0."""
     return jnp.where(variance == 0, variance * 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
 
 
@@ -116,18 +128,20 @@ def _squared_deviations(values: Array, offsets: Array) -> Array:
     return K.centered_sum(values, _wide_mean(values, offsets, values.dtype), offsets, "square")
 
 
-def _spread(values: Array, offsets: Array, fill: Any, *, ddof: float, root: bool) -> Array:
+def _spread(values: Array, offsets: Array, fill: Any, *, ddof: float, is_root: bool) -> Array:
     total = _squared_deviations(values, offsets)
     lengths = _lengths(offsets, total)
     freedom = lengths.astype(total.dtype) - ddof
     variance = total / jnp.where(freedom > 0, freedom, 1)
-    result = _or_fill((freedom > 0) & (lengths > 0), _root(variance) if root else variance, fill)
+    result = _or_fill((freedom > 0) & (lengths > 0), root(variance) if is_root else variance, fill)
     return result.astype(namesake_dtype(jnp.var, values))
 
 
-def _dense_spread(array: Array, axes: Axes, keepdims: bool, where: Any, fill: Any, *, ddof: Any, root: bool) -> Array:
+def _dense_spread(
+    array: Array, axes: Axes, keepdims: bool, where: Any, fill: Any, *, ddof: Any, is_root: bool
+) -> Array:
     variance = jnp.var(array, axes, ddof=ddof, keepdims=keepdims, where=where)
-    return _or_fill(_count(array, axes, keepdims, where) > ddof, _root(variance) if root else variance, fill)
+    return _or_fill(_count(array, axes, keepdims, where) > ddof, root(variance) if is_root else variance, fill)
 
 
 SPREAD = Formula(_spread, _dense_spread)

@@ -1,7 +1,7 @@
 """Reductions.
 
-`axis=1` reduces each row and None everything. `axis=0` combines left-aligned columns, and under `jit` needs
-`max_length`, the number of columns. `keepdims` leaves a dense axis of size 1, which broadcasts against `x`.
+`axis=1` reduces each row and None everything. An outer axis combines left-aligned rows. For `axis=0` under `jit` that
+needs `max_length`, the number of columns. `keepdims` leaves a dense axis of size 1, which broadcasts against `x`.
 """
 
 from __future__ import annotations
@@ -14,20 +14,12 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jragged._core import checks, dtypes
-from jragged._ops.reducing import formulas
+from jragged._ops.reducing import calls, formulas
+from jragged._ops.reducing.calls import Mask
 from jragged._ragged import Axis, Ragged
 from jragged._ragged.dispatch import compiled
 from jragged._ragged.grouping import columns, reduce
 from jragged._ragged.structure import require_ragged
-
-
-def _fill(op: str, fill_value: Any) -> Any:
-    # Leaving the default out spares an eager call the transfer of a scalar.
-    return None if fill_value is jnp.nan else dtypes.as_operand(op, fill_value)
-
-
-def _initial(op: str, x: Ragged, initial: Any) -> Any:
-    return None if initial is None else dtypes.as_fill(op, initial, require_ragged(op, x).dtype)
 
 
 def _one_axis(op: str, axis: Any) -> Any:
@@ -45,6 +37,7 @@ def sum(
     initial: ArrayLike | None = None,
     keepdims: bool = False,
     max_length: int | None = None,
+    where: Mask = None,
 ) -> Any:
     """Add up along `axis`; `axis=1` gives `[row.sum(0) for row in x]`. An empty row gives 0.
 
@@ -55,21 +48,13 @@ def sum(
         initial: A value that takes part in every row, and the result for an empty one.
         keepdims: Leave a dense axis of size 1, which broadcasts against `x`.
         max_length: For `axis=0`, the number of columns. It is required under `jit`.
+        where: Booleans that broadcast against `x`. Only the elements where they are true take part.
 
     Examples:
         >>> jrg.sum(jrg.asarray([[1, 2], [], [6]]), axis=1).tolist()
         [3, 0, 6]
     """
-    return reduce(
-        "sum",
-        formulas.SUM,
-        x,
-        axis,
-        keepdims,
-        max_length,
-        dtypes.as_operand("sum", initial),
-        dtype=dtypes.optional(dtype),
-    )
+    return calls.total("sum", x, axis, dtype, initial, keepdims, max_length, where)
 
 
 def prod(
@@ -81,6 +66,7 @@ def prod(
     initial: ArrayLike | None = None,
     keepdims: bool = False,
     max_length: int | None = None,
+    where: Mask = None,
 ) -> Any:
     """Multiply along `axis`. An empty row gives 1.
 
@@ -91,21 +77,13 @@ def prod(
         initial: A value that takes part in every row, and the result for an empty one.
         keepdims: Leave a dense axis of size 1, which broadcasts against `x`.
         max_length: For `axis=0`, the number of columns. It is required under `jit`.
+        where: Booleans that broadcast against `x`. Only the elements where they are true take part.
 
     Examples:
         >>> jrg.prod(jrg.asarray([[1, 2], [], [6]]), axis=1).tolist()
         [2, 1, 6]
     """
-    return reduce(
-        "prod",
-        formulas.PROD,
-        x,
-        axis,
-        keepdims,
-        max_length,
-        dtypes.as_operand("prod", initial),
-        dtype=dtypes.optional(dtype),
-    )
+    return calls.total("prod", x, axis, dtype, initial, keepdims, max_length, where)
 
 
 def min(
@@ -116,6 +94,7 @@ def min(
     initial: ArrayLike | None = None,
     keepdims: bool = False,
     max_length: int | None = None,
+    where: Mask = None,
 ) -> Any:
     """The least element along `axis`, or NaN if there is one. An empty row gives the dtype's largest value.
 
@@ -125,12 +104,13 @@ def min(
         initial: A value that takes part in every row, and the result for an empty one.
         keepdims: Leave a dense axis of size 1, which broadcasts against `x`.
         max_length: For `axis=0`, the number of columns. It is required under `jit`.
+        where: Booleans that broadcast against `x`. Only the elements where they are true take part.
 
     Examples:
         >>> jrg.min(jrg.asarray([[1.0, 2.0], [], [6.0]]), axis=1).tolist()
         [1.0, inf, 6.0]
     """
-    return reduce("min", formulas.MIN, x, axis, keepdims, max_length, _initial("min", x, initial))
+    return calls.extreme("min", x, axis, initial, keepdims, max_length, where)
 
 
 def max(
@@ -141,6 +121,7 @@ def max(
     initial: ArrayLike | None = None,
     keepdims: bool = False,
     max_length: int | None = None,
+    where: Mask = None,
 ) -> Any:
     """The greatest element along `axis`, or NaN if there is one. An empty row gives the dtype's least value.
 
@@ -150,12 +131,13 @@ def max(
         initial: A value that takes part in every row, and the result for an empty one.
         keepdims: Leave a dense axis of size 1, which broadcasts against `x`.
         max_length: For `axis=0`, the number of columns. It is required under `jit`.
+        where: Booleans that broadcast against `x`. Only the elements where they are true take part.
 
     Examples:
         >>> jrg.max(jrg.asarray([[1.0, 2.0], [], [6.0]]), axis=1).tolist()
         [2.0, -inf, 6.0]
     """
-    return reduce("max", formulas.MAX, x, axis, keepdims, max_length, _initial("max", x, initial))
+    return calls.extreme("max", x, axis, initial, keepdims, max_length, where)
 
 
 def mean(
@@ -167,6 +149,7 @@ def mean(
     fill_value: ArrayLike = jnp.nan,
     keepdims: bool = False,
     max_length: int | None = None,
+    where: Mask = None,
 ) -> Any:
     """Average along `axis`; `axis=1` gives `[row.mean(0) for row in x]`.
 
@@ -177,14 +160,13 @@ def mean(
         fill_value: The result for an empty row.
         keepdims: Leave a dense axis of size 1, which broadcasts against `x`.
         max_length: For `axis=0`, the number of columns. It is required under `jit`.
+        where: Booleans that broadcast against `x`. Only the elements where they are true take part.
 
     Examples:
         >>> jrg.mean(jrg.asarray([[1, 2], [], [6]]), axis=1).tolist()
         [1.5, nan, 6.0]
     """
-    return reduce(
-        "mean", formulas.MEAN, x, axis, keepdims, max_length, _fill("mean", fill_value), dtype=dtypes.optional(dtype)
-    )
+    return calls.mean("mean", x, axis, dtype, fill_value, keepdims, max_length, where)
 
 
 def var(
@@ -196,6 +178,7 @@ def var(
     fill_value: ArrayLike = jnp.nan,
     keepdims: bool = False,
     max_length: int | None = None,
+    where: Mask = None,
 ) -> Any:
     """The variance along `axis`, computed in two passes.
 
@@ -206,14 +189,13 @@ def var(
         fill_value: The result for an empty row.
         keepdims: Leave a dense axis of size 1, which broadcasts against `x`.
         max_length: For `axis=0`, the number of columns. It is required under `jit`.
+        where: Booleans that broadcast against `x`. Only the elements where they are true take part.
 
     Examples:
         >>> jrg.var(jrg.asarray([[1, 2], [], [6]]), axis=1).tolist()
         [0.25, nan, 0.0]
     """
-    return reduce(
-        "var", formulas.SPREAD, x, axis, keepdims, max_length, _fill("var", fill_value), ddof=ddof, root=False
-    )
+    return calls.spread("var", x, axis, ddof, fill_value, keepdims, max_length, where)
 
 
 def std(
@@ -225,6 +207,7 @@ def std(
     fill_value: ArrayLike = jnp.nan,
     keepdims: bool = False,
     max_length: int | None = None,
+    where: Mask = None,
 ) -> Any:
     """The standard deviation along `axis`. Its gradient on a constant row is 0.
 
@@ -235,42 +218,67 @@ def std(
         fill_value: The result for an empty row.
         keepdims: Leave a dense axis of size 1, which broadcasts against `x`.
         max_length: For `axis=0`, the number of columns. It is required under `jit`.
+        where: Booleans that broadcast against `x`. Only the elements where they are true take part.
 
     Examples:
         >>> jrg.std(jrg.asarray([[1, 2], [], [6]]), axis=1).tolist()
         [0.5, nan, 0.0]
     """
-    return reduce("std", formulas.SPREAD, x, axis, keepdims, max_length, _fill("std", fill_value), ddof=ddof, root=True)
+    return calls.spread("std", x, axis, ddof, fill_value, keepdims, max_length, where)
 
 
-def any(x: Ragged, /, axis: Axis = None, *, keepdims: bool = False, max_length: int | None = None) -> Any:
+def any(
+    x: Ragged,
+    /,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    max_length: int | None = None,
+    where: Mask = None,
+) -> Any:
     """Whether some element along `axis` is non-zero. An empty row gives False.
 
     Examples:
         >>> jrg.any(jrg.asarray([[0, 2], [], [0]]), axis=1).tolist()
         [True, False, False]
     """
-    return reduce("any", formulas.ANY, x, axis, keepdims, max_length)
+    return reduce("any", formulas.ANY, x, axis, keepdims, max_length, second=where)
 
 
-def all(x: Ragged, /, axis: Axis = None, *, keepdims: bool = False, max_length: int | None = None) -> Any:
+def all(
+    x: Ragged,
+    /,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    max_length: int | None = None,
+    where: Mask = None,
+) -> Any:
     """Whether every element along `axis` is non-zero. An empty row gives True.
 
     Examples:
         >>> jrg.all(jrg.asarray([[0, 2], [], [6]]), axis=1).tolist()
         [False, True, True]
     """
-    return reduce("all", formulas.ALL, x, axis, keepdims, max_length)
+    return reduce("all", formulas.ALL, x, axis, keepdims, max_length, second=where)
 
 
-def count_nonzero(x: Ragged, /, axis: Axis = None, *, keepdims: bool = False, max_length: int | None = None) -> Any:
+def count_nonzero(
+    x: Ragged,
+    /,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    max_length: int | None = None,
+    where: Mask = None,
+) -> Any:
     """How many elements along `axis` are non-zero.
 
     Examples:
         >>> jrg.count_nonzero(jrg.asarray([[0, 2], [], [6]]), axis=1).tolist()
         [1, 0, 1]
     """
-    return reduce("count_nonzero", formulas.COUNT_NONZERO, x, axis, keepdims, max_length)
+    return reduce("count_nonzero", formulas.COUNT_NONZERO, x, axis, keepdims, max_length, second=where)
 
 
 def argmin(x: Ragged, /, axis: int | None = None, *, keepdims: bool = False, max_length: int | None = None) -> Any:
@@ -293,14 +301,22 @@ def argmax(x: Ragged, /, axis: int | None = None, *, keepdims: bool = False, max
     return reduce("argmax", formulas.ARGMAX, x, _one_axis("argmax", axis), keepdims, max_length)
 
 
-def logsumexp(x: Ragged, /, axis: Axis = None, *, keepdims: bool = False, max_length: int | None = None) -> Any:
+def logsumexp(
+    x: Ragged,
+    /,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    max_length: int | None = None,
+    where: Mask = None,
+) -> Any:
     """`log(sum(exp(x)))` along `axis`, without overflow. An empty row gives -inf.
 
     Examples:
         >>> jrg.logsumexp(jrg.asarray([[0.0, 1000.0], []]), axis=1).tolist()
         [1000.0, -inf]
     """
-    return reduce("logsumexp", formulas.LOGSUMEXP, x, axis, keepdims, max_length)
+    return reduce("logsumexp", formulas.LOGSUMEXP, x, axis, keepdims, max_length, second=where)
 
 
 def median(
@@ -311,6 +327,7 @@ def median(
     fill_value: ArrayLike = jnp.nan,
     keepdims: bool = False,
     max_length: int | None = None,
+    where: Mask = None,
 ) -> Any:
     """The median along `axis`, or NaN if the row has one.
 
@@ -320,14 +337,13 @@ def median(
         fill_value: The result for an empty row.
         keepdims: Leave a dense axis of size 1, which broadcasts against `x`.
         max_length: For `axis=0`, the number of columns. It is required under `jit`.
+        where: Booleans that broadcast against `x`. Only the elements where they are true take part.
 
     Examples:
         >>> jrg.median(jrg.asarray([[3, 1, 2], [], [4, 6]]), axis=1).tolist()
         [2.0, nan, 5.0]
     """
-    return reduce(
-        "median", formulas.QUANTILE, x, axis, keepdims, max_length, 0.5, _fill("median", fill_value), method="midpoint"
-    )
+    return calls.median("median", x, axis, fill_value, keepdims, max_length, where)
 
 
 @compiled
@@ -338,9 +354,9 @@ def _checked_fraction(q: Any) -> Any:
 
 
 @compiled
-def _quantiles(x: Ragged, q: Any, fill: Any, *, op: str, method: str, common: tuple[Any, ...]) -> Any:
+def _quantiles(x: Ragged, q: Any, fill: Any, where: Any, *, op: str, method: str, common: tuple[Any, ...]) -> Any:
     def one(q: Any) -> Any:
-        return reduce(op, formulas.QUANTILE, x, *common, q, fill, method=method)
+        return reduce(op, formulas.QUANTILE, x, *common, q, fill, second=where, method=method)
 
     q = _checked_fraction(q)
     return jax.vmap(one)(q) if q.ndim else one(q)
@@ -356,6 +372,7 @@ def quantile(
     fill_value: ArrayLike = jnp.nan,
     keepdims: bool = False,
     max_length: int | None = None,
+    where: Mask = None,
 ) -> Any:
     """The `q`-th quantile along `axis`, or NaN if the row has one.
 
@@ -367,6 +384,7 @@ def quantile(
         fill_value: The result for an empty row.
         keepdims: Leave a dense axis of size 1, which broadcasts against `x`.
         max_length: For `axis=0`, the number of columns. It is required under `jit`.
+        where: Booleans that broadcast against `x`. Only the elements where they are true take part.
 
     Examples:
         >>> jrg.quantile(jrg.asarray([[0, 4, 8], [], [6]]), 0.25, axis=1).tolist()
@@ -377,4 +395,12 @@ def quantile(
     if method not in formulas.METHODS or np.ndim(q) > 1:
         raise ValueError(f"jragged.{op}: method must be one of {formulas.METHODS}, and q a scalar or a vector.")
     axis, max_length = columns(op, require_ragged(op, x), axis, max_length)
-    return _quantiles(x, q, _fill(op, fill_value), op=op, method=method, common=(axis, keepdims, max_length))
+    return _quantiles(
+        x,
+        q,
+        calls.fill(op, fill_value),
+        dtypes.as_operand(op, where),
+        op=op,
+        method=method,
+        common=(axis, keepdims, max_length),
+    )

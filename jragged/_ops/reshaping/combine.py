@@ -7,7 +7,6 @@ import itertools
 import math
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,11 +14,13 @@ from jax import Array
 from jragged import _kernels as K
 from jragged._core import dtypes
 from jragged._core.dtypes import MAX_SLOTS
-from jragged._ragged import Capacity, Ragged, Values, levels, slot_count, wrap
+from jragged._ops.along.cumulative import positions
+from jragged._ragged import Capacity, Ragged, levels, stack_ndim, wrap
 from jragged._ragged.broadcast import nest, share_rows
-from jragged._ragged.items import gather_items
+from jragged._ragged.guarding import one_op
+from jragged._ragged.items import move_items
 from jragged._ragged.sizing import Room, sized
-from jragged._ragged.structure import has_ragged, ragged_member_axis, rebuild, require_ragged
+from jragged._ragged.structure import ragged_member_axis, rebuild, require_ragged
 
 
 def _choose(lengths: Array, k: int, longest: int) -> Array:
@@ -33,14 +34,6 @@ def _choose(lengths: Array, k: int, longest: int) -> Array:
     return K.gather(jnp.asarray(table), jnp.minimum(lengths, len(table) - 1))
 
 
-def _moved(values: Values, move: Callable[[Array], list[Array]], room: Room, axis: int) -> list[Values]:
-    """Each of the results of `move`, a rearrangement of arrays, for values of any kind."""
-    if has_ragged(values):
-        return [gather_items(values, index - 1, room, axis) for index in move(K.iota(slot_count(values)) + 1)]
-    leaves, tree = jax.tree.flatten(values)
-    return [jax.tree.unflatten(tree, member) for member in zip(*map(move, leaves), strict=True)]
-
-
 @sized
 def _combinations(x: Ragged, *, room: Room, axis: int, k: int) -> tuple[Ragged, ...]:
     chain = levels(x)
@@ -48,7 +41,7 @@ def _combinations(x: Ragged, *, room: Room, axis: int, k: int) -> tuple[Ragged, 
     offsets = K.prefix(_choose(jnp.diff(level.offsets), k, level.capacity))
     offsets, capacity = room.fit(offsets, axis, "the combinations are")
     move = functools.partial(K.pair_members, offsets=level.offsets, paired=offsets, capacity=capacity)
-    members = _moved(level.values, move if k == 2 else _tuples(level, offsets, capacity, k), room, axis)
+    members = move_items(level.values, move if k == 2 else _tuples(level, offsets, capacity, k), room, axis)
     return tuple(rebuild(chain[: axis - 1], wrap(values, offsets)) for values in members)
 
 
@@ -99,8 +92,8 @@ def _cartesian(data: tuple[Ragged, Ragged], *, room: Room, axis: int, nested: bo
     runs = K.prefix(K.expand(jnp.diff(b.offsets), a.offsets, a.capacity))
     runs, capacity = room.fit(runs, axis + nested, "the pairs are")
     starts = K.expand(b.offsets[:-1], a.offsets, a.capacity)
-    [left] = _moved(a.values, lambda array: [K.expand(array, runs, capacity)], room, axis + nested)
-    [right] = _moved(b.values, lambda array: [K.copy_ranges([array], starts, runs, capacity)], room, axis + nested)
+    [left] = move_items(a.values, lambda array: [K.expand(array, runs, capacity)], room, axis + nested)
+    [right] = move_items(b.values, lambda array: [K.copy_ranges([array], starts, runs, capacity)], room, axis + nested)
     offsets = [*outer, a.offsets, runs] if nested else [*outer, K.gather(runs, a.offsets)]
     return nest(offsets, left), nest(offsets, right)
 
@@ -127,3 +120,33 @@ def cartesian(
     if len(levels(require_ragged(op, b, "b"))) < axis:
         raise ValueError(f"jragged.{op}: b has shape {b.shape}, which lacks ragged axis {axis}.")
     return _cartesian((a, b), op=op, capacity=capacity, level=axis + nested, axis=axis, nested=bool(nested))
+
+
+@one_op
+def argcombinations(x: Ragged, /, k: int, axis: int | None = None, *, capacity: Capacity = None) -> tuple[Ragged, ...]:
+    """The int32 positions, in their rows, of the members that `combinations` gives.
+
+    Examples:
+        >>> i, j = jrg.argcombinations(jrg.asarray([[7, 8, 9], [5]]), 2)
+        >>> i.tolist(), j.tolist()
+        ([[0, 0, 1], []], [[1, 2, 2], []])
+    """
+    axis = stack_ndim(require_ragged("argcombinations", x)) + ragged_member_axis("argcombinations", x, axis)
+    return combinations(positions(x, axis), k, axis, capacity=capacity)
+
+
+@one_op
+def argcartesian(
+    a: Ragged, b: Ragged, /, axis: int | None = None, *, nested: bool = False, capacity: Capacity = None
+) -> tuple[Ragged, Ragged]:
+    """The int32 positions, in their rows, of the members that `cartesian` gives.
+
+    Examples:
+        >>> i, j = jrg.argcartesian(jrg.asarray([[7, 8]]), jrg.asarray([[5, 6]]))
+        >>> i.tolist(), j.tolist()
+        ([[0, 0, 1, 1]], [[0, 1, 0, 1]])
+    """
+    op = "argcartesian"
+    depth = ragged_member_axis(op, a, axis)
+    a, b = (positions(x, stack_ndim(require_ragged(op, x)) + depth) for x in (a, b))
+    return cartesian(a, b, stack_ndim(a) + depth, nested=nested, capacity=capacity)

@@ -7,16 +7,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jragged import _kernels as K
 from jragged._core import checks, dtypes
+from jragged._ops.reshaping.pieces import unflatten_rows
 from jragged._ragged import Ragged, Values, is_ragged, levels, slot_count, stack_ndim, wrap
 from jragged._ragged.arguments import as_values, as_vector, checked_offsets
 from jragged._ragged.capacity import resize
 from jragged._ragged.dispatch import compiled
-from jragged._ragged.items import gather_items, require_alike
+from jragged._ragged.items import as_one, gather_items, require_alike
 from jragged._ragged.sizing import Room, sized
 from jragged._ragged.structure import (
     at_axis,
@@ -24,10 +26,12 @@ from jragged._ragged.structure import (
     has_ragged,
     map_fields,
     map_stack,
+    numbers,
     ragged_member_axis,
     require_ragged,
     rowwise,
     through,
+    with_flat,
 )
 
 
@@ -69,6 +73,48 @@ def flatten(x: Ragged, /, axis: int | None) -> Any:
 
 
 @compiled
+def _as_one(x: Ragged) -> Ragged:
+    return as_one(x)
+
+
+def ravel(x: Ragged, /) -> Any:
+    """All elements end to end, as a vector whose size must be concrete. Records give a dict with one for each field.
+
+    Examples:
+        >>> jrg.ravel(jrg.asarray([[[1], [2, 3]], [[4]]])).tolist()
+        [1, 2, 3, 4]
+    """
+    x = _as_one(x) if stack_ndim(require_ragged("ravel", x)) else x
+    return map_fields(lambda field: ravel(field) if is_ragged(field) else field.ravel(), flatten(x, None))
+
+
+@rowwise
+def _reshape(x: Ragged, *, op: str, item: tuple[int, ...]) -> Ragged:
+    values = numbers(op, x)
+    try:
+        item = np.broadcast_to(False, values.shape[1:]).reshape(item).shape
+    except ValueError:
+        raise ValueError(
+            f"jragged.{op}: cannot give the items of shape {x.shape} the shape {item}. Only the item axes can change; "
+            "for the others use jragged.flatten, unflatten, chunk or ravel."
+        ) from None
+    return with_flat(x, values.reshape(len(values), *item))
+
+
+def reshape(x: Ragged, *shape: Any) -> Ragged:
+    """`x.reshape`."""
+    op, lead = "reshape", stack_ndim(require_ragged("reshape", x)) + 1 + len(levels(x))
+    sizes = tuple(shape[0]) if len(shape) == 1 and isinstance(shape[0], (tuple, list)) else shape
+    if None in sizes:
+        if len(sizes) < lead or any(new not in (old, -1) for new, old in zip(sizes, x.shape[:lead], strict=False)):
+            raise ValueError(
+                f"jragged.{op}: only the item axes can change, so {sizes} must begin with {x.shape[:lead]}."
+            )
+        sizes = sizes[lead:]
+    return _reshape(x, op=op, item=tuple(dtypes.static_int(op, "a size", size, -1) for size in sizes))
+
+
+@compiled
 def _unflatten(values: Values, lengths: Array, *, op: str) -> Ragged:
     def member(values: Values, lengths: Array) -> Ragged:
         offsets, size = checked_offsets(op, lengths), slot_count(values)
@@ -81,14 +127,20 @@ def _unflatten(values: Values, lengths: Array, *, op: str) -> Ragged:
     return map_stack(op, member, values, lengths)
 
 
-def unflatten(x: Values, lengths: ArrayLike, /) -> Ragged:
+def unflatten(x: Values, lengths: Ragged | ArrayLike, /) -> Ragged:
     """Group consecutive rows, which adds an outer ragged axis. `lengths` must add up to `len(x)`.
+
+    Ragged `lengths` cut each row of `x` into pieces instead, and must add up to its length.
 
     Examples:
         >>> jrg.unflatten(jrg.asarray([[1], [2, 3], [4]]), [2, 1]).tolist()
         [[[1], [2, 3]], [[4]]]
+        >>> jrg.unflatten(jrg.asarray([[1, 2, 3], [4, 5]]), jrg.asarray([[1, 2], [2]])).tolist()
+        [[[1], [2, 3]], [[4, 5]]]
     """
     op = "unflatten"
+    if is_ragged(lengths):
+        return unflatten_rows(x, lengths, op=op)
     depth = stack_ndim(x) if is_ragged(x) else 0
     counts = dtypes.as_integers(op, "lengths", lengths) if depth else as_vector(op, "lengths", lengths)
     if counts.ndim != depth + 1:
@@ -112,21 +164,10 @@ def _windows(x: Ragged, *, room: Room, axis: int, size: int) -> Ragged:
             return wrap(jax.tree.map(one, level.values), offsets)
         first = K.copy_ranges([K.iota(capacity)], level.offsets[:-1], offsets, capacity)
         index = K.keep_live(first[:, None] + K.iota(size)[None], offsets[-1], -1).ravel()
-        items = gather_items(_widened(level.values, size), index, room, axis + 1)
+        items = gather_items(level.values, index, room, axis + 1, within=True, growth=size)
         return wrap(wrap(items, equal_offsets(capacity, size, offsets[-1])), offsets)
 
     return at_axis(x, axis, inside)
-
-
-def _widened(values: Values, factor: int) -> Values:
-    """`values` with inner capacities that hold every item `factor` times."""
-
-    def one(field: Any) -> Any:
-        if not is_ragged(field):
-            return field
-        return wrap(resize(_widened(field.values, factor), field.capacity * factor), field.offsets)
-
-    return map_fields(one, values)
 
 
 def windows(x: Ragged, /, size: int, axis: int | None = None) -> Ragged:

@@ -15,6 +15,8 @@ from jragged import _kernels as K
 from jragged._core import dtypes, placement
 from jragged._ops.building.records import get_field, with_field
 from jragged._ops.selecting.indexing import getitem
+from jragged._ops.selecting.take import take
+from jragged._ops.selecting.take_along import take_along_axis
 from jragged._ragged import Ragged, is_ragged, levels, stack_ndim, wrap
 from jragged._ragged.broadcast import align, broadcasts_to, pad_axes
 from jragged._ragged.dispatch import compiled
@@ -76,6 +78,9 @@ def _write(how: str, x: Ragged, addresses: Array, updates: Array) -> Ragged:
     index, updates, flat = addresses.ravel() - 1, updates.ravel().astype(values.dtype), values.ravel()
     if how == "add" and values.dtype != np.bool_:
         flat = flat + K.scatter_add(updates, index, flat.size)
+    elif how == "multiply":  # JAX cannot differentiate a scatter that multiplies an element twice.
+        order, groups = K.group(index, flat.size)
+        flat = flat * K.reduce(K.gather(updates, order, unique=True), groups, "prod")
     elif flat.size:
         flat = getattr(flat.at[index], "max" if how == "add" else how)(
             updates, mode="drop", wrap_negative_indices=False
@@ -152,6 +157,23 @@ class Selection:
     def add(self, value: Any, /) -> Ragged:
         """Add to them, once for each time that they are named."""
         return _update(self.x, self.key, value, "add")
+
+    def multiply(self, value: Any, /) -> Ragged:
+        """Multiply them, once for each time that they are named."""
+        return _update(self.x, self.key, value, "multiply")
+
+    def get(self, *, fill_value: Any = None) -> Any:
+        """`x[key]`. A ragged index, or one along a single axis, can give a `fill_value` where it is out of range."""
+        x, key = self.x, self.key
+        if fill_value is None:
+            return getitem(x, key)
+        if is_ragged(key):
+            axis = stack_ndim(x) + min(len(levels(key)), len(levels(x)))
+            return take_along_axis(x, key, axis, fill_value=fill_value)
+        *whole, index = key if isinstance(key, tuple) else (key,)
+        if not all(isinstance(part, slice) and part == slice(None) for part in whole) or isinstance(index, slice):
+            raise IndexError("jragged.at.get: fill_value needs an index on one axis, as in x.at[:, 2]. Index in steps.")
+        return take(x, index, len(whole), fill_value=fill_value)
 
     def min(self, value: Any, /) -> Ragged:
         """Lower them to `value`."""

@@ -185,5 +185,5 @@ def getitem(x: Ragged, key: Any) -> Any:
         require_ragged(_OP, key)
         if _is_mask(key):
             return filter(x, key)
-        return take_along_axis(x, key, stack_ndim(x) + len(levels(key)))
+        return take_along_axis(x, key, stack_ndim(x) + min(len(levels(key)), len(levels(x))))
     return _by_stack(x, _spelled_out(x, key))

@@ -12,6 +12,8 @@ from jax.typing import ArrayLike
 from jragged import _kernels as K
 from jragged._core import checks, dtypes, placement
 from jragged._ragged import Ragged, levels, wrap
+from jragged._ragged.arguments import as_index
+from jragged._ragged.broadcast import for_each_row
 from jragged._ragged.items import copy_items, take_rows
 from jragged._ragged.sizing import Room, sized
 from jragged._ragged.structure import (
@@ -66,10 +68,6 @@ def _sliced(x: Ragged, start: Any, stop: Any, step: int, op: str, axis: int) -> 
         if bound is None:
             return jnp.broadcast_to(jnp.asarray(default, jnp.int32), lengths.shape)
         bound = dtypes.to_int32(jnp.asarray(bound))
-        if bound.shape not in ((), lengths.shape) or (bound.ndim and axis > 1):
-            raise IndexError(
-                f"jragged.{op}: a slice's bound must be a scalar or one a row, but has shape {bound.shape}."
-            )
         return jnp.clip(jnp.where(bound < 0, bound + lengths, bound), low, high)
 
     first, end = (resolve(start, low), resolve(stop, high)) if step > 0 else (resolve(start, high), resolve(stop, low))
@@ -91,18 +89,17 @@ def _sliced(x: Ragged, start: Any, stop: Any, step: int, op: str, axis: int) -> 
 
 @rowwise
 def _slice_inside(x: Ragged, start: Any, stop: Any, *, op: str, axis: int, step: int) -> Ragged:
+    start, stop = (
+        bound if bound is None or isinstance(bound, int) else for_each_row(op, x, bound, axis, "a slice's bound")
+        for bound in (start, stop)
+    )
     return at_axis(x, axis, lambda level, _: _sliced(level, start, stop, step, op, axis))
 
 
 def slice_inside(x: Ragged, key: slice, axis: int) -> Ragged:
     """`key` applied to every row along the ragged `axis`."""
-
-    def bound(given: Any) -> Any:
-        """An int stays one, so that it is still known inside a trace."""
-        found = None if given is None else dtypes.as_indices("getitem", given)
-        return int(found) if found is not None and isinstance(given, int) else found
-
-    return _slice_inside(x, bound(key.start), bound(key.stop), op="getitem", axis=axis, step=_step(key))
+    start, stop = (None if bound is None else as_index("getitem", bound) for bound in (key.start, key.stop))
+    return _slice_inside(x, start, stop, op="getitem", axis=axis, step=_step(key))
 
 
 @rowwise

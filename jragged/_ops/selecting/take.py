@@ -43,7 +43,7 @@ def filled(values: Values, index: Array, fill: Any) -> Values:
     return values if fill is None else map_filling(one, values, fill)
 
 
-def pick(x: Ragged, index: Ragged, fill: Any, room: Room, axis: int) -> Values:
+def read_at(x: Ragged, index: Ragged, fill: Any, room: Room, axis: int) -> Values:
     """For each slot of `index`, the item at that position in the same row of `x`."""
     positions, count = index.values, index.offsets[-1]
     starts, lengths = (K.expand(a, index.offsets, index.capacity) for a in (x.offsets[:-1], jnp.diff(x.offsets)))
@@ -63,11 +63,11 @@ def pick(x: Ragged, index: Ragged, fill: Any, room: Room, axis: int) -> Values:
     return filled(K.gather_columns(values, slot), slot, fill)
 
 
-def pick_dense(x: Ragged, index: Array, live: Any, fill: Any, room: Room, axis: int) -> Values:
-    """`pick` for an index `[nrows, k, ...]`. The axis of size `k` is dense unless ragged ones follow it."""
+def read_dense(x: Ragged, index: Array, live: Any, fill: Any, room: Room, axis: int) -> Values:
+    """`read_at` for an index `[nrows, k, ...]`. The axis of size `k` is dense unless ragged ones follow it."""
     nrows, width = index.shape[:2]
     offsets = equal_offsets(nrows, width, live)
-    values = pick(x, wrap(lax.collapse(index, 0, 2), offsets), fill, room, axis)
+    values = read_at(x, wrap(lax.collapse(index, 0, 2), offsets), fill, room, axis)
     if has_ragged(values):
         return wrap(values, offsets)
     return jax.tree.map(lambda array: array.reshape(nrows, width, *array.shape[1:]), values)
@@ -88,9 +88,9 @@ def _take_inside(x: Ragged, index: Array, fill: Any, *, room: Room, axis: int) -
 
     def inside(level: Ragged, live: Any) -> Values:
         if index.ndim:
-            return pick_dense(level, jnp.broadcast_to(index, (level.nrows, len(index))), live, fill, room, axis)
+            return read_dense(level, jnp.broadcast_to(index, (level.nrows, len(index))), live, fill, room, axis)
         one_each = wrap(jnp.broadcast_to(index, (level.nrows,)), equal_offsets(level.nrows, 1, live))
-        return pick(level, one_each, fill, room, axis - 1)
+        return read_at(level, one_each, fill, room, axis - 1)
 
     rank = len(levels(x))
     if axis <= rank:

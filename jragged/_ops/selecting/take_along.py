@@ -7,14 +7,24 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jragged._ops.selecting.take import filled, pick, pick_dense
-from jragged._ragged import Capacity, Fill, Ragged, is_ragged, levels
+from jragged._ops.selecting.take import filled, read_at, read_dense
+from jragged._ragged import Capacity, Fill, Ragged, is_ragged, levels, wrap
 from jragged._ragged.arguments import as_index, in_range
 from jragged._ragged.broadcast import align, nest, pad_axes, share_rows
 from jragged._ragged.capacity import with_capacity
 from jragged._ragged.dispatch import compiled
 from jragged._ragged.sizing import Room, sized
-from jragged._ragged.structure import as_fills, map_stack, member_axis, numbers, rebuild, require_ragged
+from jragged._ragged.structure import (
+    as_fills,
+    equal_offsets,
+    map_stack,
+    member_axis,
+    numbers,
+    rebuild,
+    require_ragged,
+    through,
+    with_flat,
+)
 
 
 @sized
@@ -25,14 +35,15 @@ def _take_along_rows(data: tuple[Ragged, Any], index: Any, *, room: Room, axis: 
             raise ValueError(
                 f"jragged.{room.op}: for shape {x.shape} a dense index must be [nrows, k], not {index.shape}."
             )
-        return pick_dense(x, jnp.broadcast_to(index, (x.nrows, *index.shape[1:])), None, fill, room, axis)
+        return read_dense(x, jnp.broadcast_to(index, (x.nrows, *index.shape[1:])), None, fill, room, axis)
     rank = len(levels(index))
-    if index.nrows != x.nrows or rank not in (axis - 1, axis) or (rank < axis and index.flat_values.ndim < 2):
+    if index.nrows != x.nrows or rank < axis - 1 or (rank < axis and index.flat_values.ndim < 2):
         raise ValueError(f"jragged.{room.op}: an index of shape {index.shape} does not fit axis {axis} of {x.shape}.")
     outer, (positions, rows) = share_rows(room.op, [index, x], axis - 1)
     if rank < axis:
-        return nest(outer, pick_dense(rows, positions, outer[-1][-1], fill, room, axis))
-    return nest([*outer, positions.offsets], pick(rows, positions, fill, room, axis))
+        return nest(outer, read_dense(rows, positions, outer[-1][-1], fill, room, axis))
+    merged = wrap(positions.flat_values, through(levels(positions)))
+    return nest(outer, with_flat(positions, read_at(rows, merged, fill, room, rank)))
 
 
 @compiled
@@ -63,7 +74,8 @@ def take_along_axis(
     Args:
         x: The rows. Records and inner rows are taken whole.
         idx: Positions relative to each row: a `Ragged` with as many rows as `x`, or a dense `[nrows, k]`. If it has
-            the item axes of `x`, each column has its own positions. The result has its rows and capacity.
+            the item axes of `x`, each column has its own positions. The result has its rows and capacity, and
+            any further ragged axes that it has.
         axis: A ragged axis or an item axis.
         capacity: The result's capacities, outermost first. Inner rows that are taken get an exact one by default, or
             that of `x` when `x` or `idx` is traced.
@@ -82,3 +94,38 @@ def take_along_axis(
     if axis > len(levels(x)):
         return with_capacity(_take_along_items(x, index, fill, op=op, axis=axis), capacity, op)
     return take_inside_rows(op, x, index, axis, capacity, fill)
+
+
+@sized
+def _pick(data: tuple[Ragged, Any], index: Any, *, room: Room, axis: int) -> Any:
+    x, fill = data
+    if axis > len(levels(x)):
+        raise ValueError(f"jragged.{room.op}: i has shape {index.shape}, but needs fewer ragged axes than {x.shape}.")
+    if axis > 1:
+        outer, (positions, rows) = share_rows(room.op, [index, x], axis - 1)
+    elif jnp.shape(index)[:1] in ((), (x.nrows,)):
+        outer, positions, rows = [], jnp.broadcast_to(index, (x.nrows, *jnp.shape(index)[1:])), x
+    else:
+        raise ValueError(
+            f"jragged.{room.op}: i has shape {index.shape}, but needs an entry for each of {x.nrows} rows."
+        )
+    one_each = wrap(positions, equal_offsets(rows.nrows, 1, outer[-1][-1] if outer else None))
+    return nest(outer, read_at(rows, one_each, fill, room, axis - 1))
+
+
+def pick(x: Ragged, i: Ragged | ArrayLike, /, *, fill_value: Fill | None = None) -> Any:
+    """One item of each row, which removes a ragged axis: `[row[j] for row, j in zip(x, i)]`.
+
+    Args:
+        x: The rows. Records give a dict of arrays.
+        i: A position for each row, as `argmax` gives it. A `Ragged` has one for each inner row.
+        fill_value: What a position out of range gives, instead of an error. So does the -1 of an empty row.
+
+    Examples:
+        >>> jets = jrg.asarray([[{"pt": 20.0, "eta": 1.0}, {"pt": 45.0, "eta": -2.0}], []])
+        >>> jrg.pick(jets, jets["pt"].argmax(axis=1), fill_value=jnp.nan)["eta"].tolist()
+        [-2.0, nan]
+    """
+    op = "pick"
+    fill, index = as_fills(op, fill_value, require_ragged(op, x).dtype), as_index(op, i)
+    return _pick((x, fill), index, op=op, axis=1 + len(levels(index)) if is_ragged(index) else 1)

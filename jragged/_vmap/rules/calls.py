@@ -12,7 +12,7 @@ from jax import Array
 from jax.extend.core import InconclusiveDimensionOperation, jaxprs_in_params
 
 from jragged import _kernels as K
-from jragged._core import dtypes, jax_internals
+from jragged._core import dtypes, jax_internals, replaying
 from jragged._vmap.batch import Batch
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter import interpret, rule
@@ -101,7 +101,7 @@ class _Custom:
 
     def _of_moving(self, primals: Sequence[Array]) -> Callable[..., Any]:
         def function(*moving: Array) -> tuple[list[Array], list[Array]]:
-            results = self._step.bind(*_merged(primals, self._moving, moving))
+            results = replaying.as_it_is(self._step.equation, _merged(primals, self._moving, moving))
             return [results[i] for i in self._smooth], results
 
         return function
@@ -154,7 +154,7 @@ def _call_custom(batch: Batch, step: Step, operands: Sequence[Value], settle: Ca
         return custom.primal(batch, operands)
 
     function: Any
-    if step.name == "custom_jvp_call":
+    if step.name != "custom_vjp_call":
         function = jax.custom_jvp(primal)
         function.defjvp(custom.jvp)
     else:
@@ -180,3 +180,10 @@ def _custom(batch: Batch, step: Step, *operands: Value) -> list[Value]:
 
         return local(batch, on_one_pair, operands, step.results)
     return _call_custom(batch, step, operands, fully_stored)
+
+
+@rule("custom_linear_solve")
+def _solve(batch: Batch, step: Step, *operands: Value) -> list[Value]:
+    """It is a function with a derivative of its own, too."""
+    body = _traced(jax_internals.solver(step.params), [x.aval for x in step.inputs])
+    return _call_custom(batch, step.with_params(num_consts=0, jaxpr=body), operands, fully_stored)

@@ -10,12 +10,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jragged import _kernels as K
 from jragged._core import dtypes, jax_internals, lowering
 from jragged._vmap.batch import Batch
-from jragged._vmap.errors import NoRuleError
+from jragged._vmap.bounded import narrowed
+from jragged._vmap.errors import NeedsBoundError, NoRuleError
 from jragged._vmap.interpreter import interpret, rule
 from jragged._vmap.recurrence import scan_along_rows
-from jragged._vmap.sizes import is_length
+from jragged._vmap.rules.shapes import reshaped
+from jragged._vmap.rules.slicing import window
+from jragged._vmap.sizes import axis_sizes, is_length
 from jragged._vmap.steps import Step
 from jragged._vmap.values import Constant, Value, compute, fully_stored, slots_of, varying
 
@@ -105,11 +109,36 @@ def _while(batch: Batch, step: Step, *operands: Value) -> list[Value]:
     return lax.while_loop(any_goes_on, lambda carry: _like(batch, advance(carry), carry), start)
 
 
+def _scan_in_step(batch: Batch, step: Step, constants: Sequence[Value], start: list[Value], xs: Sequence[Value]) -> Any:
+    """A scan along the row whose body works on whole rows. All rows take each step together, until they have ended."""
+    size, reverse = step.params["length"], step.params["reverse"]
+    if (steps := batch.longest(size)) is None:
+        raise NeedsBoundError("f has a scan along the row whose body works on a whole row")
+    counts = batch.counts(size)
+
+    @jax.checkpoint  # Otherwise all that the body computes would be saved for each step.
+    def advance(carry: list[Value], position: Array) -> tuple[list[Value], list[Value]]:
+        own = batch.only(position < counts)
+        items = [reshaped(own, window(own, x, 0, jnp.full_like(counts, position), 1), x.shape[1:]) for x in xs]
+        found = interpret(own, step.params["jaxpr"], [_entering(own, x) for x in (*constants, *carry, *items)])
+        after = [_select(batch, Value(own.active, (), True), pair) for pair in zip(carry, found, strict=False)]
+        return _like(batch, after, carry), [fully_stored(batch, y) for y in found[len(carry) :]]
+
+    carry = _start(batch, [fully_stored(batch, x).hinted(None) for x in start], [*constants, *xs])
+    carry, ys = lax.scan(advance, carry, K.iota(max(steps, 1)), reverse=reverse)
+    stacked = [
+        Value(jnp.moveaxis(y.data, 0, 1), (len(y.data), *y.shape), True, tuple(i + 1 for i in y.axes)) for y in ys
+    ]
+    return carry + [narrowed(batch, y, 0, size) for y in stacked]
+
+
 @rule("scan", always=True)
 def _scan(batch: Batch, step: Step, *operands: Value) -> list[Value]:
     params, (a, count) = step.params, jax_internals.scan_counts(step.params)
     constants, carry, xs = operands[:a], list(operands[a : a + count]), operands[a + count :]
     if is_length(params["length"]):
+        if any(map(is_length, axis_sizes(jax_internals.open_jaxpr(params["jaxpr"])))):
+            return _scan_in_step(batch, step, constants, carry, xs)
         return scan_along_rows(batch, step, constants, carry, xs)
     if any(x.is_pairwise for x in xs):
         raise NoRuleError("it cannot loop over a value with two length axes")

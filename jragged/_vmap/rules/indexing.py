@@ -15,14 +15,15 @@ from jax.lax import GatherScatterMode as Mode
 
 from jragged._core import dtypes, jax_internals
 from jragged._vmap.batch import Batch
+from jragged._vmap.bounded import bound_of, narrowed, widened
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter import rule
-from jragged._vmap.lookup import Grid, filled
+from jragged._vmap.lookup import Grid, filled, grid_over
 from jragged._vmap.rules.shapes import reshaped
-from jragged._vmap.rules.slicing import changed_axes, corner, grid_over, is_corner, run_from, window
-from jragged._vmap.sizes import Shape, is_length, length_axes, replaced, unit
+from jragged._vmap.rules.slicing import changed_axes, corner, is_corner, run_from, window
+from jragged._vmap.sizes import Shape, is_length, length_axes, replaced, unit, without
 from jragged._vmap.steps import Step
-from jragged._vmap.values import Counted, Value, local, stored
+from jragged._vmap.values import Counted, Sorted, Value, compute, local, positions, stored
 
 _SCATTERS = {
     "scatter": "set",
@@ -87,19 +88,48 @@ def _gather(batch: Batch, step: Step, x: Value, indices: Value) -> Value | list[
             if isinstance(indices.hint, Counted):
                 return run_from(batch, x, axis, indices.hint.expression, sizes[axis])
             return window(batch, x, axis, _per_row(batch, indices), sizes[axis])
+    if isinstance(x.hint, Sorted) and isinstance(indices.hint, Counted) and spec.collapsed_slice_dims == (x.hint.axis,):
+        if isinstance(at := indices.hint.expression, int) and at >= 0 and spec.start_index_map == (x.hint.axis,):
+            zero = batch.require_long_enough(batch.counts(x.shape[x.hint.axis]) <= at, "an index")
+            x, indices = x.hint.first(at + 1), Value(indices.data + zero, indices.shape, indices.mapped)
     numbers = spec.offset_dims, spec.collapsed_slice_dims, spec.start_index_map, x_heads, index_heads
-    grid, index, where = _address(batch, x, indices, step.shape, numbers, mode)
-    if mode != Mode.FILL_OR_DROP:
-        return grid.read_checked(x, index)
-    return filled(batch, *grid.read(x, index, where), fill)
+
+    def read(indices: Value, shape: Shape) -> Value:
+        grid, index, where = _address(batch, x, indices, shape, numbers, mode)
+        return (
+            filled(batch, *grid.read(x, index, where), fill)
+            if mode == Mode.FILL_OR_DROP
+            else grid.read_checked(x, index)
+        )
+
+    for axis in indices.axes if indices.is_pairwise else ():
+        if most := bound_of(size := indices.shape[axis]):  # As that of each item's nearest neighbours is.
+            found = read(widened(batch, indices, axis, most), replaced(step.shape, listed[axis], most))
+            return narrowed(batch, found, listed[axis], size)
+    return read(indices, step.shape)
+
+
+def _with_slice_replaced(batch: Batch, x: Value, axis: int, index: Value, items: Value) -> Value:
+    """`x.at[index].set(items)` on one `axis`, item by item, which suits a value with two length axes."""
+    operands = [
+        positions(batch, x.shape, axis),
+        reshaped(batch, index, ()),
+        reshaped(batch, items, replaced(x.shape, axis, 1)),
+        x,
+    ]
+    return compute(batch, lambda at, index, new, old: jnp.where(at == index, new, old), operands, x.shape, x.dtype)
 
 
 @rule(*_SCATTERS)
 def _scatter(batch: Batch, step: Step, x: Value, indices: Value, updates: Value) -> Value:
     if step.name == "scatter" and jax_internals.applies_a_function(step.params):
         raise NoRuleError("x.at[...].apply is not supported")
-    mode = step.params["mode"]
-    grid, index, where = _address(batch, x, indices, updates.shape, step.params["dimension_numbers"], mode)
+    mode, spec = step.params["mode"], step.params["dimension_numbers"]
+    is_one_slice = indices.shape == (1,) and spec.inserted_window_dims == spec.scatter_dims_to_operand_dims
+    if step.name == "scatter" and is_one_slice and mode == Mode.FILL_OR_DROP and len(length_axes(x.shape)) == 2:
+        if updates.shape == without(x.shape, spec.inserted_window_dims):
+            return _with_slice_replaced(batch, x, spec.inserted_window_dims[0], indices, updates)
+    grid, index, where = _address(batch, x, indices, updates.shape, spec, mode)
     index = index if mode == Mode.FILL_OR_DROP else dict(grid.checked(x, index))
     return grid.write(x, index, updates, _SCATTERS[step.name], where)
 

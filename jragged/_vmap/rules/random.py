@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jragged import _kernels as K
+from jragged._core import jax_internals
 from jragged._vmap.batch import Batch
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter import rule
@@ -29,22 +30,23 @@ def _counters(batch: Batch, step: Step, first: int) -> Value:
     return counter
 
 
-@rule("random_bits", "random_split")
-def _draw(batch: Batch, step: Step, key: Value) -> list[Value]:
-    if not length_axes(step.params["shape"]):
-        return local(batch, step.bind, [key], step.results)
+@rule("random_bits", "random_split", "random_gamma")
+def _draw(batch: Batch, step: Step, key: Value, *parameters: Value) -> list[Value]:
+    if not length_axes(step.shape[len(key.shape) :]):
+        return local(batch, step.bind, [key, *parameters], step.results)
     if key.dtype != jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32")).dtype:
         raise NoRuleError("a draw of a row's shape needs a threefry key")
     if not jax.config.jax_threefry_partitionable:  # type: ignore[attr-defined]
         raise NoRuleError("a draw of a row's shape needs jax_threefry_partitionable, which is on by default")
 
-    def draw(key: Array, counter: Array) -> list[Array]:
+    def draw(key: Array, counter: Array, *parameters: Array) -> list[Array]:
         first, second = (K.column(jax.random.key_data(key)[..., i], counter) for i in (0, 1))
         high, low = K.threefry(first, second, jnp.zeros_like(counter), counter)
-        if step.name == "random_split":
-            return [jax.random.wrap_key_data(jnp.stack([high, low], axis=-1), impl="threefry2x32")]
+        if step.name != "random_bits":
+            keys = jax.random.wrap_key_data(jnp.stack([high, low], axis=-1), impl="threefry2x32")
+            return [jax_internals.gamma_by_keys(keys, *parameters, step.params["log_space"]) if parameters else keys]
         if step.params["bit_width"] == 64:
             return [high.astype(jnp.uint64) << 32 | low.astype(jnp.uint64)]
         return [(high ^ low).astype(step.dtype)]
 
-    return local(batch, draw, [key, _counters(batch, step, len(key.shape))], step.results)
+    return local(batch, draw, [key, _counters(batch, step, len(key.shape)), *parameters], step.results)

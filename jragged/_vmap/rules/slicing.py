@@ -14,23 +14,17 @@ from jragged import _kernels as K
 from jragged._core.jax_internals import Expression, expression_of
 from jragged._vmap import expressions
 from jragged._vmap.batch import Batch, moved
+from jragged._vmap.bounded import bound_of, narrowed
 from jragged._vmap.interpreter import rule
-from jragged._vmap.lookup import Grid
+from jragged._vmap.lookup import grid_over
 from jragged._vmap.sizes import Shape, Size, is_length, length_axes, replaced, unit
 from jragged._vmap.steps import Step
-from jragged._vmap.values import Type, Value, compute, local, positions, stored
+from jragged._vmap.values import Sorted, Type, Value, compute, local, positions, stored
 
 
 def changed_axes(old: Shape, new: Shape) -> list[int]:
     """The axes that are length axes before or after a step, and whose size it changes."""
     return [i for i, (a, b) in enumerate(zip(old, new, strict=True)) if a != b and (is_length(a) or is_length(b))]
-
-
-def grid_over(batch: Batch, x: Value, shape: Shape, axes: Sequence[int]) -> tuple[Grid, dict[int, Array]]:
-    """A grid of `shape` that indexes `x` on `axes` and on its length axes, and its own positions there."""
-    indexed = {*axes, *length_axes(x.shape), *length_axes(shape)}
-    grid = Grid(batch, shape, [axis for axis in range(len(shape)) if axis not in indexed])
-    return grid, {axis: grid.position(axis) for axis in indexed}
 
 
 def window(batch: Batch, x: Value, axis: int, starts: Array, size: Any, stride: int = 1) -> Value:
@@ -79,6 +73,15 @@ def run_from(batch: Batch, x: Value, axis: int, start: Expression, size: Size, s
     """`window`, for a slice that JAX has made to fit."""
     by = _fixed_start(start, x.shape[axis])
     if (
+        isinstance(x.hint, Sorted)
+        and x.hint.axis == axis
+        and by is not None
+        and stride > 0
+        and (most := bound_of(size))
+    ):
+        first = x.hint.first(by + stride * (most - 1) + 1)
+        return narrowed(batch, window(batch, first, axis, batch.value(by), most, stride), axis, size)
+    if (
         by is None
         or stride != 1
         or x.axes != (axis,)
@@ -124,7 +127,8 @@ def _sliced(batch: Batch, x: Value, starts: Sequence[Any], shape: Shape, strides
         for axis, (start, size, stride) in enumerate(zip(starts, shape, strides, strict=True))
     )
     rest = tuple(x.shape[axis] if axis in moving else size for axis, size in enumerate(shape))
-    [x] = local(batch, lambda array: [array[cut]], [x], [Type(rest, x.dtype)])
+    if any(part != slice(None) for part in cut):
+        [x] = local(batch, lambda array: [array[cut]], [x], [Type(rest, x.dtype)])
     for axis in moving:
         x = run_from(batch, x, axis, expression_of(starts[axis]), shape[axis], strides[axis])
     return x

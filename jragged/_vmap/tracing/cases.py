@@ -153,12 +153,17 @@ def _refusal(search: Search, failure: Failure, *, is_alone: bool) -> Exception |
 
 
 def trace(
-    function: Callable[..., Any], leaves: Sequence[Leaf], least: int, most: int | None
+    function: Callable[..., Any], leaves: Sequence[Leaf], given: int, least: int, most: int | None
 ) -> tuple[RowFunction, list[list[Any]]]:
-    """`function` of the arrays `leaves`, for rows of `least` to `most` items, and what each case closes over."""
+    """`function` of the arrays `leaves`, for rows of `least` to `most` items, and what each case closes over.
+
+    `least` holds for the first `given` sources of offsets.
+    """
     count = 1 + max(leaf.source for leaf in leaves if leaf.source is not None)
     search = Search(function, leaves, most)
-    outcomes = search.outcomes(Region(tuple(map(symbol, range(count))), least, depth=depth()))
+    outcomes = search.outcomes(
+        Region(tuple(map(symbol, range(count))), (least,) * given + (0,) * (count - given), depth=depth())
+    )
     successes = [outcome for outcome in outcomes if isinstance(outcome, Success)]
     is_alone = not any(any(found.region.lengths) for found in successes)
     refused = []

@@ -15,7 +15,7 @@ from jax.extend.core import InconclusiveDimensionOperation
 
 from jragged._core import jax_internals
 from jragged._vmap import frames
-from jragged._vmap.errors import WAY_OUT, instead_of
+from jragged._vmap.errors import WAY_OUT, NeedsIntError, instead_of
 from jragged._vmap.frames import Spot
 
 _AS_ARRAY = "compare jnp.asarray(row.shape[0]) instead, and choose with jnp.where or lax.cond"
@@ -29,21 +29,6 @@ _FOR_NUMBERS = {
     r"(float|int)\(": "jnp.asarray(n, float) instead of float(n), and n itself instead of int(n)",
     r"\[|\w+\[": "an array instead of a list that the length indexes or repeats",
 }
-
-
-class RaggedField:
-    """Stands for a field of a record that is ragged itself. `f` may ignore it, and any use fails with its name."""
-
-    def __repr__(self) -> str:
-        return "RaggedField"
-
-    def __bool__(self) -> bool:
-        raise TypeError("RaggedField has no truth value")
-
-    def __eq__(self, other: object) -> bool:
-        raise TypeError("RaggedField cannot be compared")
-
-    __hash__ = object.__hash__
 
 
 def spots_of(error: BaseException | None) -> Iterator[Spot]:
@@ -102,7 +87,7 @@ def summary(error: BaseException) -> str:
 
 def hashed(line: str) -> TypeError:
     """For a length that is looked up in a set or a dict."""
-    return TypeError(
+    return NeedsIntError(
         f"jragged.vmap: f looks a row's length up in a set or a dict at {line}, which needs it as a Python int. "
         "Compare it with == instead, or write a tuple, as in `n in (1, 2)`."
     )
@@ -122,7 +107,7 @@ def foreign_size(line: str | None) -> ForeignSizeError:
 
 def too_many_questions(last: BaseException) -> TypeError:
     """For a function whose comparisons of lengths split the rows into too many regions."""
-    return TypeError(
+    return NeedsIntError(
         f"jragged.vmap: f compares a row's length too many times, the last of them {place(last)}. It is traced again "
         f"for each answer. To loop, use lax.scan, lax.fori_loop or lax.while_loop. To branch, {_AS_ARRAY}."
     )
@@ -138,32 +123,32 @@ def needs_an_int(error: Exception, *, is_about_shapes: bool) -> TypeError:
     """For a function that fails only because the length is a symbol."""
     callee, where = _callee(error), place(error)
     if callee == _ITERATION:
-        return TypeError(
+        return NeedsIntError(
             f"jragged.vmap: f loops over a row in Python {where}, but the number of items differs from row to row. "
             "Use lax.scan, jax.vmap or a reduction such as jnp.sum, and take single items by index."
         )
     if jax_internals.is_uneven_reshape(error):
-        return TypeError(
+        return NeedsIntError(
             f"jragged.vmap: f reshapes a row {where} into groups that do not divide every length. For groups of k, "
             "write row[: n // k * k].reshape(-1, k), or pad the row to (n + k - 1) // k * k items first."
         )
     if is_about_shapes and not isinstance(error, InconclusiveDimensionOperation):
-        return TypeError(
+        return NeedsIntError(
             f"jragged.vmap: f needs sizes to agree that cannot be shown to, for a row of n items: {summary(error)}. "
             f"Cut both arrays by the same expression in the length. {WAY_OUT}"
         )
     if callee is not None and not _is_in_numpy(error):
-        return TypeError(
+        return NeedsIntError(
             f"jragged.vmap: {callee}, which f calls {where}, works only on arrays whose length is a Python int, "
             f"but a row's differs from row to row. {instead_of(callee) or WAY_OUT}"
         )
     advice = [text for pattern, text in _FOR_NUMBERS.items() if re.match(pattern, _expression(error))]
     if not advice and isinstance(error, jax.errors.TracerBoolConversionError):
-        return TypeError(
+        return NeedsIntError(
             f"jragged.vmap: f branches in Python {where} on an array that it has made from a row's length, as `/` "
             "does. Compare integers, as in 2 * n > m, or choose with jnp.where or lax.cond."
         )
-    return TypeError(
+    return NeedsIntError(
         f"jragged.vmap: f needs a row's length as a Python number {where}, but it differs from row to row. "
         f"Write {'; '.join(advice or _FOR_NUMBERS.values())}."
     )
@@ -178,15 +163,15 @@ def explained(error: Exception) -> Exception:
     """The error for a function that fails on plain arrays too. One that the user's own code raises is left as it is."""
     if jax_internals.mixes_scopes(error):
         return foreign_size(place(error).removeprefix("at "))
-    if "RaggedField" in str(error):
+    if "InnerRows" in str(error):
         return TypeError(
-            f"jragged.vmap: f uses a field of a record that is ragged itself {place(error)}, but a row must be an "
-            "array. Reduce that field first, as in x.with_field(name, x[name].sum(axis=2))."
+            f"jragged.vmap: f uses a row of rows {place(error)}, in a way that needs an array. It has arithmetic, "
+            "reductions inside its rows, lengths, fields and slices such as [:, 1:]. For all else, call jragged.vmap on it."
         )
     if isinstance(error, jax.errors.NonConcreteBooleanIndexError):
         return TypeError(
-            f"jragged.vmap: f indexes by a mask {place(error)}, so a size would depend on the values. Filter before "
-            "the call, as in x[x > 0], or keep the size with jnp.where or where=."
+            f"jragged.vmap: f updates by a mask {place(error)}, or indexes by one that a jit, a loop or another "
+            "transformation inside f has made. Move it out of that, or keep the size with jnp.where or where=."
         )
     if isinstance(error, jax.errors.TracerBoolConversionError):
         return TypeError(

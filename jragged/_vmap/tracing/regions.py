@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -60,7 +61,7 @@ def at_least(name: str, least: int) -> Question:
 
 @dataclasses.dataclass(frozen=True)
 class Region:
-    """The rows that have `least` items or more, and of whose lengths the `facts` are true.
+    """The rows that have `least` items or more in each source, and of whose lengths the `facts` are true.
 
     Attributes:
         lengths: The length that `f` is given for each source of offsets. It starts as the source's own symbol, and
@@ -71,7 +72,7 @@ class Region:
     """
 
     lengths: tuple[Expression, ...]
-    least: int = 0
+    least: tuple[int, ...]
     facts: tuple[Fact, ...] = ()
     hollow: bool = False
     depth: int = 0
@@ -98,13 +99,13 @@ class Region:
     def examples(self) -> Iterator[list[int]]:
         """Some of the lengths in this region, with those that are least special first."""
         numbers = {abs(x) for fact in self.facts for x in expressions.leaves(fact.question.expression, int)}
-        nearby = sorted({x + step for x in {self.least, *numbers} for step in (0, 1, 2)} - {*range(13)})
+        nearby = sorted({x + step for x in {*self.least, *numbers} for step in (0, 1, 2)} - {*range(13)})
         choices = itertools.product([*range(12, -1, -1), *nearby], repeat=len(self.symbols))
         for choice in itertools.islice(choices, 10_000):
             values = dict(zip(self.symbols, choice, strict=True))
             lengths = [expressions.on_ints(length, values) for length in self.lengths]
             values = {symbol(source): length for source, length in enumerate(lengths)}
-            if min(lengths) >= self.least and all(
+            if all(map(operator.ge, lengths, self.least)) and all(
                 question.answer(expressions.on_ints(question.expression, values)) == holds
                 for question, holds in self.facts
             ):
@@ -122,7 +123,7 @@ class Scope(jax.export.SymbolicScope):
 
     def __init__(self, region: Region) -> None:
         names = [symbol(source) for source in range(len(region.lengths))]
-        facts = [*(Fact(at_least(name, region.least), True) for name in names), *region.facts]
+        facts = [*(Fact(at_least(*own), True) for own in zip(names, region.least, strict=True)), *region.facts]
         # A scope takes its constraints as text, and to print one takes a scope. So a first one is made without any.
         self._lengths = dict(zip(names, region.lengths, strict=True))
         self.has_items: dict[str, Dimension] = {}

@@ -34,6 +34,12 @@ class Leaf(NamedTuple):
     shape: tuple[int, ...]
     dtype: Any
 
+    def of_row(self, lengths: Sequence[Any]) -> jax.ShapeDtypeStruct:
+        """Its type in a row with these lengths in the sources."""
+        return jax.ShapeDtypeStruct(
+            self.shape if self.source is None else (lengths[self.source], *self.shape), self.dtype
+        )
+
 
 class Success(NamedTuple):
     """The closed jaxpr of `f` in a region, and the structure of its result."""
@@ -122,8 +128,7 @@ class Search:
         self._traces = 0
 
     def _trace(self, lengths: Sequence[Any]) -> tuple[Any, Any]:
-        shapes = [leaf.shape if leaf.source is None else (lengths[leaf.source], *leaf.shape) for leaf in self._leaves]
-        types = [jax.ShapeDtypeStruct(shape, leaf.dtype) for shape, leaf in zip(shapes, self._leaves, strict=True)]
+        types = [leaf.of_row(lengths) for leaf in self._leaves]
         with jax_internals.whole_tracebacks():
             # The lambda is new, or JAX would reuse its trace of a function that it has seen, with a stale closure.
             return jax.make_jaxpr(lambda *xs: self._function(*xs), return_shape=True)(*types)

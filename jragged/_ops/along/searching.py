@@ -1,0 +1,206 @@
+"""Ops that look values up in sorted rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jragged import _kernels as K
+from jragged._core import dtypes
+from jragged._ragged import Ragged, is_ragged, levels, stack_ndim, wrap
+from jragged._ragged.arguments import as_operand
+from jragged._ragged.broadcast import nest, share_rows
+from jragged._ragged.dispatch import compiled
+from jragged._ragged.structure import (
+    equal_offsets,
+    live_count,
+    map_stack,
+    numbers,
+    rebuild,
+    require_ragged,
+    through,
+    with_flat,
+)
+
+Lookup = Callable[[Any, Array, Array, Array], Array]
+"""Takes a table's values and offsets, and the queries and theirs. It gives a result for each query."""
+
+
+def _in_rows(op: str, lookup: Lookup, table: Ragged, queries: Any) -> Any:
+    """For one member, whose `queries` are ragged, or a scalar, `[k]` or `[nrows, k]`."""
+    chain = levels(table)
+    if is_ragged(queries):
+        numbers(op, queries)
+        if len(levels(queries)) < len(chain) or queries.nrows != table.nrows:
+            raise ValueError(
+                f"jragged.{op}: operands of shapes {table.shape} and {queries.shape} must have the same rows."
+            )
+        outer, (asked, rows) = share_rows(op, [queries, table], len(chain) - 1)
+        found = lookup(rows.values, rows.offsets, asked.flat_values, through(levels(asked)))
+        return nest(outer, with_flat(asked, found))
+    queries, rows = jnp.asarray(queries), chain[-1]
+    if queries.ndim > 2 or (queries.ndim == 2 and len(queries) != 1 and (len(queries) != table.nrows or chain[1:])):
+        raise ValueError(f"jragged.{op}: a dense operand must be a scalar, [k] or [nrows, k], not {queries.shape}.")
+    width = queries.shape[-1] if queries.ndim else 1
+    flat = jnp.broadcast_to(queries, (rows.nrows, width)).ravel()
+    found = lookup(rows.values, rows.offsets, flat, equal_offsets(rows.nrows, width))
+    return rebuild(chain[:-1], found.reshape(rows.nrows, *queries.shape[-1:]))
+
+
+def _look_up(op: str, lookup: Lookup, table: Any, queries: Any) -> Any:
+    """`lookup` for each query, in its own row of a ragged `table`, or in vectors that all rows share."""
+    if is_ragged(table):
+        if not is_ragged(queries) and 0 < jnp.ndim(queries) < 3:
+            queries = queries[(None,) * stack_ndim(table)]
+        return map_stack(op, lambda table, queries: _in_rows(op, lookup, table, queries), table, queries)
+
+    def member(x: Ragged) -> Ragged:
+        offsets = equal_offsets(1, wrap(table, jnp.zeros(1)).capacity)
+        return with_flat(x, lookup(table, offsets, numbers(op, x), K.iota(2) * live_count(x)))
+
+    return map_stack(op, member, require_ragged(op, queries))
+
+
+def _require_scalars(op: str, name: str, table: Any) -> None:
+    is_plain = numbers(op, table).ndim == 1 + stack_ndim(table) if is_ragged(table) else jnp.ndim(table) == 1
+    if not is_plain:
+        raise ValueError(f"jragged.{op}: {name} must be a vector, or rows of scalars, but has shape {table.shape}.")
+
+
+@compiled
+def _searchsorted(x: Any, v: Any, *, op: str, side: str) -> Any:
+    _require_scalars(op, "x", x)
+    return _look_up(op, lambda *arrays: K.search(*arrays, side), x, v)
+
+
+def searchsorted(x: Ragged | ArrayLike, v: Ragged | ArrayLike, /, *, side: Literal["left", "right"] = "left") -> Any:
+    """Where `v` would go in each sorted row: `[jnp.searchsorted(row, w) for row, w in zip(x, v)]`.
+
+    Args:
+        x: Sorted rows of scalars, or one sorted vector for all rows of a ragged `v`.
+        v: A `Ragged` with as many rows, a dense `[nrows, k]`, or a scalar or `[k]` that is sought in every row.
+        side: Whether an equal value goes to the left or the right.
+
+    Examples:
+        >>> jrg.searchsorted(jrg.asarray([[1, 3, 5], [], [2]]), 3).tolist()
+        [1, 0, 1]
+    """
+    op = "searchsorted"
+    if side not in ("left", "right"):
+        raise ValueError(f"jragged.{op}: side must be 'left' or 'right', but is {side!r}.")
+    return _searchsorted(*_operands(op, x, v), op=op, side=side)
+
+
+def _operands(op: str, *operands: Any) -> list[Any]:
+    require_ragged(op, next(filter(is_ragged, operands), operands[0]))
+    return [as_operand(op, x) for x in operands]
+
+
+def _around(offsets: Array, queries: Array, query_offsets: Array) -> list[Array]:
+    """For each query, the first slot of its row in the table, and that row's length."""
+    if len(offsets) == 2:
+        return [offsets[0], offsets[1] - offsets[0]]
+    return [K.column(K.expand(x, query_offsets, len(queries)), queries) for x in (offsets[:-1], jnp.diff(offsets))]
+
+
+def _contains(values: Array, offsets: Array, queries: Array, query_offsets: Array) -> Array:
+    size = int(np.prod(values.shape[1:]))
+    dtype = jnp.result_type(values, queries)
+    values, offsets = lax.stop_gradient(values).astype(dtype).ravel(), offsets * size
+    ordered, (start, length) = K.sort(values, offsets), _around(offsets, queries, query_offsets)
+    place = K.search(ordered, offsets, queries, query_offsets, "left")
+    return (place < length) & (K.gather(ordered, start + place) == queries.astype(dtype))
+
+
+@compiled
+def _isin(x: Any, test: Any, *, op: str, invert: bool) -> Any:
+    if is_ragged(test):
+        numbers(op, test)
+    return _look_up(op, lambda *arrays: _contains(*arrays) != invert, test if is_ragged(test) else jnp.ravel(test), x)
+
+
+def isin(x: Ragged | ArrayLike, test: Ragged | ArrayLike, /, *, invert: bool = False) -> Any:
+    """Whether each element of `x` is among `test`. NaN never is.
+
+    Args:
+        x: A `Ragged`. With a ragged `test` it may be dense, as the `v` of `searchsorted` may.
+        test: An array or a set for all rows, or a `Ragged` with the values for each.
+        invert: Give whether it is not.
+
+    Examples:
+        >>> x = jrg.asarray([[1, 2, 3], [2]])
+        >>> jrg.isin(x, [2, 9]).tolist()
+        [[False, True, False], [True]]
+        >>> jrg.isin(x, jrg.asarray([[3, 1], []])).tolist()
+        [[True, False, True], [False]]
+    """
+    op = "isin"
+    return _isin(*_operands(op, x, [*test] if isinstance(test, (set, frozenset)) else test), op=op, invert=bool(invert))
+
+
+def _interpolated(table: Any, offsets: Array, points: Array, point_offsets: Array, left: Any, right: Any) -> Array:
+    dtype = dtypes.inexact(jnp.result_type(points, table["x"]))
+    xp, points = table["x"].astype(dtype), K.keep_live(points.astype(dtype), point_offsets[-1])
+    fp = table["f"].astype(jnp.promote_types(dtypes.inexact(table["f"].dtype), dtype))
+    start, length = _around(offsets, points, point_offsets)
+    upper = jnp.minimum(jnp.maximum(K.search(xp, offsets, points, point_offsets, "right"), 1), length - 1)
+    slots = [
+        K.keep_live(jnp.where(length > 0, start + at, -1), point_offsets[-1], -1)
+        for at in (jnp.maximum(upper - 1, 0), upper)
+    ]
+    (x0, x1), (f0, f1) = ([K.gather(array, slot) for slot in slots] for array in (xp, fp))
+    is_step = abs(x1 - x0) <= np.spacing(jnp.finfo(dtype).eps)
+    share = (points - x0) / jnp.where(is_step, 1, x1 - x0)
+    found = jnp.where(is_step, f0, f0 + share.astype(fp.dtype) * (f1 - f0))
+    found = jnp.where(points < x0, f0 if left is None else left, found)
+    return jnp.where(length > 0, jnp.where(points > x1, f1 if right is None else right, found), jnp.nan)
+
+
+@compiled
+def _interp(points: Any, xp: Any, fp: Any, left: Any, right: Any, *, op: str) -> Any:
+    _require_scalars(op, "xp", xp)
+    _require_scalars(op, "fp", fp)
+    dtypes.require_real(op, *(x.flat_values if is_ragged(x) else jnp.asarray(x) for x in (points, xp)))
+    if xp.shape != fp.shape:
+        raise ValueError(f"jragged.{op}: xp and fp must have one shape, but have {xp.shape} and {fp.shape}.")
+
+    def joined(xp: Ragged, fp: Ragged) -> Ragged:
+        offsets, (x, f) = share_rows(op, [xp, fp], len(levels(xp)))
+        return nest(offsets, {"x": x, "f": f})
+
+    table = map_stack(op, joined, xp, fp) if is_ragged(xp) else {"x": xp, "f": fp}
+    return _look_up(op, lambda *arrays: _interpolated(*arrays, left, right), table, points)
+
+
+def interp(
+    points: Ragged | ArrayLike,
+    xp: Ragged | ArrayLike,
+    fp: Ragged | ArrayLike,
+    /,
+    *,
+    left: ArrayLike | None = None,
+    right: ArrayLike | None = None,
+) -> Any:
+    """Interpolate linearly: `[jnp.interp(p, x, f) for p, x, f in zip(points, xp, fp)]`. An empty row gives NaN.
+
+    Args:
+        points: A `Ragged`, a dense `[nrows, k]`, or a scalar or `[k]` for all rows. The result has its form.
+        xp: Rows in rising order, or one such vector for all rows of ragged `points`.
+        fp: The value at each of `xp`.
+        left: The result before a row's first point, by default its first value.
+        right: The result after its last point, by default its last value.
+
+    Examples:
+        >>> hours, wind = jrg.asarray([[0, 6, 12], [0, 4]]), jrg.asarray([[30.0, 60.0, 40.0], [10.0, 50.0]])
+        >>> jrg.interp([3, 9], hours, wind).tolist()
+        [[45.0, 50.0], [40.0, 50.0]]
+    """
+    op = "interp"
+    if np.ndim(left) or np.ndim(right):
+        raise ValueError(f"jragged.{op}: left and right must be scalars. For a value a row, use jragged.where.")
+    return _interp(*_operands(op, points, xp, fp), left, right, op=op)

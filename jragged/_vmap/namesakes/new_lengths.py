@@ -1,0 +1,129 @@
+"""Stand-ins whose result has a length that depends on the data. Each finds positions at a site, and reads them."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jragged._core import jax_internals, placement
+from jragged._ops.along.cumulative import positions
+from jragged._ops.reshaping.pieces import repeat
+from jragged._ragged import Ragged
+from jragged._vmap import frames, staging
+from jragged._vmap.namesakes.registry import has_length, max_length, stands_in
+
+
+def _true_positions(mask: Array) -> Array:
+    """The flat positions of the non-zero elements."""
+    site = staging.Site("mask", lambda flags: positions(flags)[flags])
+    return staging.staged(site, lambda: [mask.ravel().astype(bool)], same_for=mask)
+
+
+def _unravelled(flat: Array, shape: tuple[Any, ...]) -> list[Array]:
+    index = []
+    for size in shape[:0:-1]:
+        flat, rest = jnp.divmod(flat, jnp.maximum(size, 1))
+        index.append(rest)
+    return [flat, *index[::-1]]
+
+
+@stands_in(jnp.nonzero, lambda x: staging.is_own(x) or has_length(x))
+def _nonzero(a: Array, *, size: Any = None, fill_value: Any = None) -> Any:
+    if size is None and staging.is_own(a) and a.ndim:
+        return tuple(_unravelled(_true_positions(a).astype(int), a.shape))
+    if size is None or not has_length(a):
+        return NotImplemented
+    counts = jnp.cumsum(a.ravel().astype(bool), dtype=int)
+    found, fills = jnp.searchsorted(counts, jnp.arange(size) + 1), 0 if fill_value is None else fill_value
+    index = zip(
+        _unravelled(found.astype(int), a.shape), fills if isinstance(fills, tuple) else (fills,) * a.ndim, strict=True
+    )
+    return tuple(jnp.where(found < a.size, at, jnp.where(jnp.asarray(a.size) > 0, fill, 0)) for at, fill in index)
+
+
+def _is_mask(part: Any) -> bool:
+    return staging.is_own(part) and part.dtype == np.bool_ and part.ndim > 0
+
+
+@stands_in(jax_internals.get_item, _is_mask)
+def _get_item(array: Array, key: Any, **options: Any) -> Any:
+    parts = key if isinstance(key, tuple) else (key,)
+    widths = [0 if x is None or x is ... else np.ndim(x) if getattr(x, "dtype", None) == np.bool_ else 1 for x in parts]
+    widths = [array.ndim - sum(widths) if x is ... else width for x, width in zip(parts, widths, strict=True)]
+    if not any(map(_is_mask, parts)):
+        return NotImplemented
+    index = []
+    for part, end, width in zip(parts, np.cumsum(widths), widths, strict=True):
+        if _is_mask(part):
+            lax.select(part, part, jnp.zeros(array.shape[end - width : end], bool))  # Their shapes must agree.
+        index += _unravelled(_true_positions(part), part.shape) if _is_mask(part) else [part]
+    is_empty = any(isinstance(size, int) and size == 0 for size in array.shape)
+    if is_empty and len(parts) == 1:  # JAX refuses to read from it, though there is nothing to read.
+        return jnp.zeros((*index[0].shape, *array.shape[len(index) :]), array.dtype)
+    return jax_internals.get_item(array, tuple(index), **options)
+
+
+@stands_in(jnp.unique, staging.is_own)
+def _unique(
+    ar: Array,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: int | None = None,
+    *,
+    equal_nan: bool = True,
+    size: int | None = None,
+    fill_value: Any = None,
+    sorted: bool = True,
+) -> Any:
+    if size is not None and not has_length(ar):
+        return NotImplemented
+    items = ar.ravel() if axis is None else jnp.moveaxis(ar, axis, 0)
+    count, table = items.shape[0], items.reshape(items.shape[0], int(np.prod(items.shape[1:])))
+    *columns, order = lax.sort([*table.T, jnp.arange(count)], num_keys=table.shape[1])
+    ordered, place = jnp.stack(columns, axis=1), jnp.arange(count)
+    before = jnp.pad(ordered, ((1, 0), (0, 0)))[:-1]
+    is_new = ((ordered != before) & ~(equal_nan & (ordered != ordered) & (before != before))).any(1) | (place == 0)
+    [starts] = jnp.nonzero(is_new, size=size, fill_value=count)
+    values = jnp.pad(ordered, ((0, 1), (0, 0)))[starts if fill_value is not None else starts % jnp.maximum(count, 1)]
+    values = values.reshape(starts.shape[0], *items.shape[1:])
+    if fill_value is not None:
+        values = jnp.where((starts < count).reshape(-1, *[1] * (items.ndim - 1)), values, fill_value)
+    inverse = jnp.zeros_like(order).at[order].set(jnp.cumsum(is_new) - 1)
+    found = [
+        values if axis is None else jnp.moveaxis(values, 0, axis),
+        jnp.append(order, 0)[starts % jnp.maximum(count, 1)],
+        inverse.reshape(ar.shape if axis is None else count),
+        jnp.append(starts, count)[1:] - starts,
+    ]
+    wanted = [x for x, flag in zip(found, (True, return_index, return_inverse, return_counts), strict=True) if flag]
+    return tuple(wanted) if len(wanted) > 1 else wanted[0]
+
+
+def _repeated_positions(counts: Ragged, *, most: int | None, line: str | None) -> Ragged:
+    if most is None and placement.is_traced(counts):
+        raise TypeError(
+            f"jragged.vmap: f repeats items at {line}, by counts that are being traced. Pass max_length=, a Python "
+            "int that no row exceeds before or after that."
+        )
+    capacity = counts.nrows * most if most is not None and placement.is_traced(counts) else None
+    return repeat(positions(counts), counts, -1, capacity=capacity)
+
+
+@stands_in(jnp.repeat, staging.is_own)
+def _repeat(a: Any, repeats: Any, axis: int | None = None, *, total_repeat_length: Any = None, **_: Any) -> Any:
+    if not staging.is_own(repeats) or (total_repeat_length is not None and not (has_length(a) or has_length(repeats))):
+        return NotImplemented
+    a, axis = (jnp.ravel(a), 0) if axis is None else (jnp.asarray(a), axis)
+    size = a.shape[axis]
+    if total_repeat_length is None:
+        resolve = functools.partial(_repeated_positions, most=max_length.get(), line=frames.current_line())
+        index = staging.staged(staging.Site("counts", resolve), lambda: [jnp.broadcast_to(repeats, (size,))])
+    else:
+        ends = jnp.cumsum(jnp.broadcast_to(repeats, (size,)))
+        index = jnp.minimum(jnp.searchsorted(ends, jnp.arange(total_repeat_length), side="right"), size - 1)
+    return jnp.take(a, index, axis, mode="clip")
