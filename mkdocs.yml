@@ -12,6 +12,7 @@ nav:
   - Overview: index.md
   - Tutorial: tutorial.md
   - Concepts: concepts.md
+  - Everyday verbs: verbs.md
   - Functions of a row: vmap.md
   - Fusion: fusion.md
   - Run-time checks: checks.md

@@ -39,7 +39,7 @@ def _verbs(w: Workload) -> dict[str, Calls]:
     whole, holed = np.int32(np.floor(2 * w.values)), np.where(w.values > 1, np.nan, w.values)
     columns = {"x": w.values, "n": whole, "h": holed, "c": whole % 3, "t": np.float32(2 * w.positions)}
     x, n, h, c, t = (jrg.from_lengths(column, w.lengths) for column in columns.values())
-    ax, an, ah, ac, _ = (ak.unflatten(column, w.lengths) for column in columns.values())
+    ax, an, ah, ac, at = (ak.unflatten(column, w.lengths) for column in columns.values())
     offsets = pa.array(w.offsets)
     lists = pl.DataFrame(
         {name: pa.LargeListArray.from_arrays(offsets, pa.array(own, from_pandas=True)) for name, own in columns.items()}
@@ -59,6 +59,12 @@ def _verbs(w: Workload) -> dict[str, Calls]:
     with_ids = lists.select(id=ids, x="x")
     bins = len(EDGES) - 1
     cell = ((col("x") + 3) * 2).floor().cast(pl.Int32)
+
+    points, their_points, index = t[:, :-1] + 1, ak.to_packed(at[:, :-1] + 1), pl.Series(np.asarray(best))
+
+    def end_to_end(times: ak.Array) -> np.ndarray:
+        """No peer interpolates by row, so the rows are put far apart on one axis."""
+        return ak.to_numpy(ak.ravel(times + 1e4 * ids))
 
     def rolling(name: str, **options: Any) -> Calls:
         window = getattr(col("x"), f"rolling_{name}")(WINDOW, min_samples=1, **options)
@@ -104,8 +110,8 @@ def _verbs(w: Workload) -> dict[str, Calls]:
         "rolling max": rolling("max"),
         "rolling std": rolling("std", ddof=0),
         "interp": {
-            "jragged": lambda: jrg.interp(t[:, :-1] + 1, t, x),
-            "Awkward": lambda: (ax[:, :-1] + ax[:, 1:]) / 2,
+            "jragged": lambda: jrg.interp(points, t, x),
+            "Awkward": lambda: np.interp(end_to_end(their_points), end_to_end(at), ak.to_numpy(ak.ravel(ax))),
         },
         "unique with counts": {
             "jragged": lambda: jrg.unique(n, 1, return_counts=True)[1],
@@ -138,9 +144,7 @@ def _verbs(w: Workload) -> dict[str, Calls]:
         "pick": {
             "jragged": lambda: jrg.pick(x, best, fill_value=np.nan),
             "Awkward": lambda: ak.firsts(ax[their_best]),
-            "Polars": lambda index=pl.Series(np.asarray(best)): lists.select(
-                col("x").list.get(index, null_on_oob=True)
-            ),  # type: ignore[misc]
+            "Polars": lambda: lists.select(col("x").list.get(index, null_on_oob=True)),
         },
         "group_by": {
             "jragged": lambda: jrg.group_by(lines, "id", sort_by="t")[1]["x"],

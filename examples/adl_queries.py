@@ -101,7 +101,7 @@ def query_7(events: Columns) -> Array:
 
 
 def query_8(events: Columns) -> Array:
-    """With the pair of leptons that is most like a Z set aside, the transverse mass of the hardest other and the MET."""
+    """The transverse mass of the MET and the hardest lepton outside the pair that is most like a Z."""
     x = leptons(events)
     i, j = jrg.argcombinations(x, 2)
     is_z = (x[i]["flavour"] == x[j]["flavour"]) & (x[i]["charge"] != x[j]["charge"])

@@ -28,9 +28,9 @@ from jragged._kernels.kernel import jvp_of
 LONGEST = 2**14
 """A longer row would keep one lane of one thread busy. If there is one, the stretch runs by its definition."""
 
-_LONGEST_SEQUENTIAL = 2**17  # For work that cannot share a row among threads in any case.
+_LONGEST_SEQUENTIAL = 2**24  # For work whose definition is slower than one lane. Scratch memory is 16 such rows.
 _LONGEST_ALONG = 2**18  # For a loop that gives a long row all lanes.
-_SEQUENTIAL = ("recurrence", "pair_members")
+_SEQUENTIAL = ("recurrence", "pairs")
 _MOST_AXES, _MOST_ARRAYS, _MOST_NODES = 10, 128, 5000
 
 
@@ -140,7 +140,7 @@ class Stretch:
         arrays = [pair for member in self._members if member.is_kernel for pair in member.arrays]
         buffers = {roots[x] for x, context in arrays if context not in (ROWS, SHARED) and not isinstance(x, Literal)}
         saved = len(buffers - {roots[x] for x in (*self.operands, *self.results)})
-        if saved <= 2 * len(self._filled) and not self._has("recurrence", "pairs"):
+        if saved <= 2 * len(self._filled) and not self._has(*_SEQUENTIAL):
             raise UnfusibleError("it would save no pass over memory")
 
     def _has(self, *kernels: str) -> bool:
@@ -174,6 +174,7 @@ class Stretch:
         roles = "o" * len(self._axes) + "".join(buffer.role for buffer in (*reads, *results)) + "t" * spills
         if len(roles) > _MOST_ARRAYS:
             raise UnfusibleError("it has too many arrays")
+        capacity = max(shape[0] for shape, context in arrays if context not in (ROWS, SHARED))
         return K.Loop(
             hashlib.sha256(text.encode()).hexdigest(),
             functools.partial(machine.address, text),
@@ -182,8 +183,8 @@ class Stretch:
             roles,
             spills,
             columns,
-            limit,
-            capacity=max(shape[0] for shape, context in arrays if context not in (ROWS, SHARED)),
+            limit if capacity < 2**26 else min(limit, 2**17),  # A block's elements must fit an int32.
+            capacity,
         )
 
     def _evaluate(self, operands: Sequence[Array], *, is_spare: bool) -> list[Array]:

@@ -183,7 +183,7 @@ def to_table(columns: Mapping[str, Any] | Ragged, /, *, nan_is_null: bool = Fals
     if not ragged:
         raise TypeError(f"jragged.{op}: pass records, or a dict with one or more Ragged, as in {{'wind': x}}.")
     (first, like), *_ = ragged.items()
-    rows = np.repeat(np.arange(like.nrows, dtype=np.int32), np.diff(like.offsets))
+    lengths = np.diff(like.offsets)
 
     def one(name: str, column: Any) -> Any:
         if name in ragged:
@@ -199,6 +199,8 @@ def to_table(columns: Mapping[str, Any] | Ragged, /, *, nan_is_null: bool = Fals
             raise ValueError(
                 f"jragged.{op}: column {name!r} has {len(column)} entries, but needs one for each of {like.nrows} rows."
             )
-        return column.take(rows)
+        if (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)) and not column.null_count:
+            return np.repeat(column.to_numpy(), lengths)
+        return column.take(np.repeat(np.arange(like.nrows, dtype=np.int32), lengths))
 
     return pa.table({name: one(name, column) for name, column in named.items()})

@@ -136,8 +136,15 @@ def _overlay(op: str, chain: list[Ragged], outer: list[int], max_length: Any) ->
         elif not has_rows:
             places, capacity, has_rows = positions + require_length(op, offsets, max_length), max_length, True
         else:
-            order, groups = K.group(places, capacity)
-            kept.append(K.prefix(jnp.maximum(K.reduce(K.gather(jnp.diff(offsets), order), groups, "max"), 0)))
+            if start + 1 == outer[0] and axis - outer[0] == sum(a < axis for a in outer):
+                lengths, groups = (
+                    jnp.diff(offsets),
+                    through(chain[start : axis - 1]),
+                )  # They lie in their groups already.
+            else:
+                order, groups = K.group(places, capacity)
+                lengths = K.gather(jnp.diff(offsets), order)
+            kept.append(K.prefix(jnp.maximum(K.reduce(lengths, groups, "max"), 0)))
             places, capacity = K.expand(K.gather(kept[-1], places), offsets, level.capacity) + positions, level.capacity
         sources = sources if axis in outer else K.expand(sources, offsets, level.capacity)
         places = K.keep_live(places, offsets[-1], -1)

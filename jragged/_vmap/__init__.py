@@ -4,7 +4,7 @@
 |---|---|
 | `api`, `calling`, `arguments` | The options, a call and its rows of rows, and the mapped arrays |
 | `mapping` | Traces `f` and runs it, or leaves it to `by_length`, which traces it for each length |
-| `staging`, `namesakes/` | Give `f` lengths that depend on the data, and stand in for functions of JAX that need an int |
+| `staging`, `namesakes/` | Make lengths that depend on the data, and stand in for functions that need an int |
 | `flat` | `jragged.map_flat`, which runs the same rules on all items as one row |
 | `tracing/` | Makes a jaxpr for each region of lengths in which the function does one thing |
 | `program`, `results` | Give each jaxpr its rows, and merge what they return |

@@ -24,12 +24,13 @@ from jragged._vmap.errors import NeedsBoundError, NeedsIntError, NoRuleError
 from jragged._vmap.expressions import symbol
 from jragged._vmap.program import Plan
 from jragged._vmap.results import fills_for
+from jragged._vmap.steps import equations
 from jragged._vmap.tracing import cases
 
 _OP = "vmap"
 
 FUSED_FROM = 2**12
-"""The least capacity at which rows are fused. Below it, a call would not repay the compilation."""
+"""The least capacity at which a call repays the compilation of fusing. Scans and pairs compile faster fused."""
 
 
 class Options(NamedTuple):
@@ -92,10 +93,18 @@ def _with_given_offsets(plan: Plan, ragged: Sequence[Ragged], results: list[Any]
     return results
 
 
+def _has_loops(case: cases.Case) -> bool:
+    """Whether it has a scan along the row, or two length axes."""
+    return any(
+        sizes.is_length(own.params.get("length")) or any(len(sizes.length_axes(x.aval.shape)) > 1 for x in own.outvars)
+        for own in equations(case.trace.jaxpr)
+    )
+
+
 def _is_worth_fusing(row: cases.RowFunction, ragged: Sequence[Ragged]) -> bool:
     """A user's own derivative may change between calls, and each eager gradient would then compile new loops."""
     is_large = any(isinstance(x.capacity, int) and x.capacity >= FUSED_FROM for x in ragged)
-    return is_large and not row.has_own_derivatives and _fuse.is_available()
+    return (is_large or any(map(_has_loops, row.cases))) and not row.has_own_derivatives and _fuse.is_available()
 
 
 def _run_traced(plan: Plan, ragged: Sequence[Ragged], *others: Any) -> list[Any]:

@@ -2,8 +2,8 @@
 
 `row[mask]` is such a *site*, since its length depends on the data. The first time that `f` reaches it, the trace stops.
 The part of `f` before the site is then mapped by itself, and gives the masks of all rows. From those come the positions
-of the chosen items, as a `Ragged`. Last, `f` is traced again with that as a further argument, which the site returns. So
-the new length is like that of any argument. The part before the site is in the program twice, and the compiler merges them.
+of the chosen items, as a `Ragged`. Last, `f` is traced again with that as a further argument, which the site returns.
+So the new length is like that of any argument. What comes before the site is in the program twice, for XLA to merge.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ class Site(NamedTuple):
 
     Attributes:
         key: A pytree that is equal for sites which do the same work.
-        resolve: Takes a `Ragged` for each operand, with empty rows where the site is not reached. Gives a pytree of them.
+        resolve: Takes a `Ragged` for each operand, with empty rows where the site is not reached, and gives some.
     """
 
     key: Any
@@ -45,7 +45,7 @@ class _Reached(BaseException):
 
 
 class Pending(BaseException):
-    """Asks for a site to be resolved. `number` counts the sites before it, and `items` has the types of its operands'."""
+    """Asks for a site to be resolved. `number` counts the sites before it, and `items` types its operands' items."""
 
     def __init__(self, site: Site, number: int, items: Sequence[tuple[Any, Any]], line: str | None) -> None:
         self.site, self.number, self.items, self.line = site, number, items, line
@@ -134,7 +134,7 @@ def staged(site: Site, operands: Callable[[], Sequence[Array]], *, same_for: Any
 
     Args:
         site: The work.
-        operands: Gives its operands, with a length axis first and no other. It may use only what `is_own` or `is_outside`.
+        operands: Gives its operands, with a length axis first and no other. It uses what `is_own` or `is_outside`.
         same_for: An array that decides the result, so that a second site with it need not count.
     """
     run = _run.get()

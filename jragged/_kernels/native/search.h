@@ -10,26 +10,26 @@ namespace {
 template <bool kRight, class T>
 INLINE void SearchRow(const T* row, int32_t length, const T* queries, int64_t count, int32_t* out) {
   constexpr int L = kLanes<T>;
-  auto precedes = [](Vec<T> x, Vec<T> query) LAMBDA {
-    return kRight ? (x <= query) | (query != query) : (x < query) | ((query != query) & (x == x));
-  };
+  auto precedes = [](auto x, auto query) LAMBDA { return kRight ? x <= query : x < query; };
   for (int64_t i = 0; i < count; i += L) {
     const Vec<T> query = Load(queries + i);
-    Vec<int32_t> found = {};
-    int32_t left = length;
-    for (; left > 32 || (length > 32 && left > 1); left -= left / 2) {
-      Vec<T> middle;
-      UNROLL for (int k = 0; k < L; ++k) middle[k] = row[found[k] + left / 2 - 1];
-      found += precedes(middle, query) & (left / 2);
-    }
-    if (length > 32) {
-      Vec<T> last;
-      UNROLL for (int k = 0; k < L; ++k) last[k] = row[found[k]];
-      found -= precedes(last, query);
-    } else {
+    if (length <= 32) {
+      Vec<int32_t> found = {};
       for (int32_t j = 0; j < length; ++j) found -= precedes(Splat(row[j]), query);
+      Store(out + i, found);
+    } else {
+      // The lanes' searches go side by side, so that each waits for memory while the others work.
+      int64_t found[L] = {};
+      for (int64_t left = length, half; (half = left / 2); left -= half) {
+        UNROLL for (int k = 0; k < L; ++k) found[k] +=
+            half & -int64_t{precedes(row[found[k] + half - 1], queries[i + k])};
+      }
+      UNROLL for (int k = 0; k < L; ++k) out[i + k] = int32_t(found[k] + precedes(row[found[k]], queries[i + k]));
     }
-    Store(out + i, found);
+    for (uint64_t nans = LaneBits(query != query); nans; nans &= nans - 1) {
+      const int64_t numbers = FirstToCost(1, 0, length, [=](int64_t j) { return row[j] != row[j]; });
+      out[i + __builtin_ctzll(nans)] = int32_t(kRight ? length : numbers);
+    }
   }
 }
 

@@ -10,16 +10,18 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jragged._core import dtypes
 from jragged._kernels import slots
 from jragged._kernels.pairs import LEFT, RIGHT, SHARED, Band, Job, Tile
 from jragged._kernels.segments import prefix
+from jragged._kernels.sort import search
 from jragged._kernels.xla.combining import COMBINE
 from jragged._kernels.xla.offsets import near_mean_length
 from jragged._kernels.xla.scans import scan_by
@@ -83,37 +85,81 @@ def _identities(op: str, parts: Sequence[Any], wholes: Sequence[Any]) -> tuple[l
     )
 
 
-def _sweep_in_lanes(visit: Visit, own: Side, other: Side, band: Band, op: str, *, pairs: int) -> Any:
-    """For rows of any length, with up to `pairs` pairs of items in flight."""
-    tiling, combine = cut(own), COMBINE[op]
-    count = len(tiling.rows)
-    level = _level_partner(tiling, other, band)
-    first = _first_partner(level, band)
-    stop = jnp.clip(slots.pick(jnp.diff(other.offsets), tiling.rows), 0, other.capacity)
-    if band.after is not None:
-        stop = jnp.minimum(stop - band.after, level + own.tile) + band.after
-    # The jobs of tile `i` are numbered from `jobs[i]`: one for each tile of its partners.
-    jobs = prefix(slots.keep_live(jnp.maximum(tiles_for(stop - first, other.tile), 0), tiling.offsets[-1]))
-    # Lanes also split one long row, which sums it in blocks, so either side's tiles may set their number.
-    enough = 2 * max(count, tiles_for(other.capacity, other.tile))
-    lanes = max(min(pairs // (own.tile * other.tile), enough), 1)
-    steps = tiles_for(jobs[-1], lanes)
+class _Jobs(NamedTuple):
+    """The pairs of tiles that must meet, numbered tile by tile.
+
+    Attributes:
+        offsets: Which jobs each of the own side's tiles has.
+        first: The position of each one's first partner.
+    """
+
+    tiling: Tiling
+    other: Side
+    offsets: Array
+    first: Array
+
+    @classmethod
+    def of(cls, tiling: Tiling, other: Side, band: Band) -> _Jobs:
+        level = _level_partner(tiling, other, band)
+        first = _first_partner(level, band)
+        stop = jnp.clip(slots.pick(jnp.diff(other.offsets), tiling.rows), 0, other.capacity)
+        if band.after is not None:
+            stop = jnp.minimum(stop - band.after, level + tiling.side.tile) + band.after
+        counts = slots.keep_live(jnp.maximum(tiles_for(stop - first, other.tile), 0), tiling.offsets[-1])
+        return cls(tiling, other, prefix(counts), first)
+
+    def lanes(self, pairs: int) -> int:
+        """How many to do side by side. Lanes also split one long row, so either side's tiles may set their number."""
+        enough = 2 * max(len(self.first), tiles_for(self.other.capacity, self.other.tile))
+        return max(min(pairs // (self.tiling.side.tile * self.other.tile), enough), 1)
+
+    def load(self, tile: Array) -> tuple[Tile, Array]:
+        return self.tiling.side.load(slots.pick(self.tiling.rows, tile), slots.pick(self.tiling.positions, tile))
+
+    def meet(self, visit: Visit, job: Array, tile: Array) -> tuple[list[Array], list[Array]]:
+        start = slots.pick(self.first, tile) + (job - slots.pick(self.offsets, tile)) * self.other.tile
+        parts, wholes = jax.vmap(visit)(
+            self.load(tile)[0], self.other.load(slots.pick(self.tiling.rows, tile), start)[0]
+        )
+        return parts, [slots.keep(job < self.offsets[-1], whole).sum(0) for whole in wholes]
+
+
+def _sweep_in_order(visit: Visit, own: Side, other: Side, band: Band, op: str) -> Any:
+    """For a CPU, whose scatters run in order. It leaves what it can to kernels, so that there is little to compile."""
+    jobs = _Jobs.of(cut(own, by_kernels=True), other, band)
+    lanes, count = jobs.lanes(_PAIRS_ON_CPU), len(jobs.first)
+    scatter = getattr(lax, "scatter_add" if op == "sum" else f"scatter_{op}")
+
+    def step(i: Array, state: Any) -> Any:
+        job = i * lanes + slots.iota(lanes)
+        tile = search(jobs.offsets[1:], np.int32([0, count]), job, np.int32([0, lanes]), "right")
+        (parts, wholes), (mine, slot) = jobs.meet(visit, job, tile), jobs.load(tile)
+
+        def written(buffer: Array, part: Array) -> Array:
+            part = slots.keep(mine.live & (tile < count)[:, None], part, dtypes.identity(op, part.dtype))
+            return scatter(buffer, slot[:, :1], part, lax.ScatterDimensionNumbers(tuple(range(1, part.ndim)), (), (0,)))
+
+        return [*map(written, state[0], parts)], [*map(jnp.add, state[1], wholes)]
+
+    parts, wholes = jax.eval_shape(functools.partial(jobs.meet, visit), slots.iota(lanes), slots.iota(lanes))
+    types = [jax.ShapeDtypeStruct((own.capacity + own.tile, *part.shape[2:]), part.dtype) for part in parts]
+    buffers, totals = lax.fori_loop(0, tiles_for(jobs.offsets[-1], lanes), step, _identities(op, types, wholes))
+    return [buffer[: own.capacity] for buffer in buffers], totals
+
+
+def _sweep_in_lanes(visit: Visit, own: Side, other: Side, band: Band, op: str) -> Any:
+    """For an accelerator and rows of any length. No two lanes write one slot at once."""
+    jobs, combine = _Jobs.of(cut(own), other, band), COMBINE[op]
+    lanes, count, total = jobs.lanes(_PAIRS_ON_ACCELERATOR), len(jobs.first), jobs.offsets[-1]
+    steps, meet = tiles_for(total, lanes), functools.partial(jobs.meet, visit)
     begin = slots.iota(lanes) * steps
 
     def tile_of(job: Array) -> Array:
-        method = "compare_all" if lanes * count <= pairs else "scan_unrolled"
-        return jnp.minimum(jnp.searchsorted(jobs, job, side="right", method=method) - 1, count - 1)
-
-    def load(tile: Array) -> tuple[Tile, Array]:
-        return own.load(tiling.rows[tile], tiling.positions[tile])
-
-    def meet(job: Array, tile: Array) -> tuple[list[Array], list[Array]]:
-        theirs, _ = other.load(tiling.rows[tile], first[tile] + (job - jobs[tile]) * other.tile)
-        parts, wholes = jax.vmap(visit)(load(tile)[0], theirs)
-        return parts, [slots.keep(job < jobs[-1], whole).sum(0) for whole in wholes]
+        method = "compare_all" if lanes * count <= _PAIRS_ON_ACCELERATOR else "scan_unrolled"
+        return jnp.minimum(jnp.searchsorted(jobs.offsets, job, side="right", method=method) - 1, count - 1)
 
     def written(buffers: list[Array], tile: Array, flags: Array, parts: list[Array]) -> list[Array]:
-        mine, slot = load(tile)
+        mine, slot = jobs.load(tile)
         flags, how = flags[:, None] & mine.live, "add" if op == "sum" else op
         return [slots.put(buffer, flags, slot, part, how) for buffer, part in zip(buffers, parts, strict=True)]
 
@@ -123,7 +169,7 @@ def _sweep_in_lanes(visit: Visit, own: Side, other: Side, band: Band, op: str, *
     def step(i: Array, state: Any) -> Any:
         buffers, apart, totals = state
         job = begin + i
-        tile, is_busy = tile_of(job), job < jobs[-1]
+        tile, is_busy = tile_of(job), job < total
         parts, wholes = meet(job, tile)
         on_head = is_busy & (tile == head)
         apart = [jnp.where(slots.column(on_head, a), combine(a, b), a) for a, b in zip(apart, parts, strict=True)]
@@ -134,7 +180,7 @@ def _sweep_in_lanes(visit: Visit, own: Side, other: Side, band: Band, op: str, *
     buffers, apart, totals = lax.fori_loop(0, steps, step, (buffers, apart, totals))
     if not buffers:
         return buffers, totals
-    apart = [scan_by(op, part, head != jnp.roll(head, 1), on_cpu=pairs == _PAIRS_ON_CPU) for part in apart]
+    apart = [scan_by(op, part, head != jnp.roll(head, 1)) for part in apart]
     is_last = (head != jnp.roll(head, -1)) | (slots.iota(lanes) == lanes - 1)
     return written(buffers, head, is_last, apart), totals
 
@@ -180,7 +226,7 @@ def _sweep_on_accelerator(visit: Visit, own: Side, other: Side, band: Band, op: 
 
     def sweep(own: Side, other: Side, reach: int | None) -> Any:
         if reach is None:
-            return _sweep_in_lanes(visit, own, other, band, op, pairs=_PAIRS_ON_ACCELERATOR)
+            return _sweep_in_lanes(visit, own, other, band, op)
         return _sweep_bounded(visit, own, other, band, op, reach=reach)
 
     if own.tile >= _LONG or (reach(own.tile) or other.capacity) <= _LARGE_TILE:
@@ -200,5 +246,4 @@ def pairs(left_offsets: Array, right_offsets: Array, *operands: Array, job: Job)
 
 def pairs_on_cpu(left_offsets: Array, right_offsets: Array, *operands: Array, job: Job) -> list[Array]:
     """A CPU loses nothing by a loop that follows the data, and so does only the work that the rows need."""
-    sweep = functools.partial(_sweep_in_lanes, pairs=_PAIRS_ON_CPU)
-    return _run(job, (left_offsets, right_offsets), operands, (4, 32), sweep)
+    return _run(job, (left_offsets, right_offsets), operands, (4, 32), _sweep_in_order)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jragged._core.dtypes import MAX_SLOTS
 from jragged._kernels import slots
 from jragged._kernels.pairs import Tile
-from jragged._kernels.segments import expand
+from jragged._kernels.segments import expand, prefix
 from jragged._kernels.xla.offsets import latest_row
 
 
@@ -71,13 +71,14 @@ class Tiling(NamedTuple):
         return slots.keep_live(items, side.offsets[-1], fill)
 
 
-def cut(side: Side) -> Tiling:
-    """The tiles of `side`. Each row wastes less than one."""
+def cut(side: Side, *, by_kernels: bool = False) -> Tiling:
+    """The tiles of `side`. Each row wastes less than one. Kernels compile faster on a CPU, but launch more on a GPU."""
     nrows = min(len(side.offsets) - 1, side.most_rows)
     count = max(1, min(side.capacity, (side.capacity + nrows * (side.tile - 1)) // side.tile))
     lengths = jnp.clip(jnp.diff(side.offsets), 0, side.capacity)
     if side.chosen is not None:
         lengths = slots.keep(side.chosen, lengths)
-    offsets = jnp.pad(lax.cumsum(tiles_for(lengths, side.tile)), (1, 0))
-    rows = latest_row(offsets, count)
+    counts = tiles_for(lengths, side.tile)
+    offsets = prefix(counts) if by_kernels else jnp.pad(lax.cumsum(counts), (1, 0))
+    rows = expand(slots.iota(len(counts)), offsets, count) if by_kernels else latest_row(offsets, count)
     return Tiling(side, offsets, rows, (slots.iota(count) - slots.pick(offsets, rows)) * side.tile)

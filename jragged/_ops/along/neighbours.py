@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -73,11 +72,15 @@ class _Windows:
     """Each row is cut into blocks as long as a window. A window is then the end of one and the start of the next."""
 
     def __init__(self, offsets: Array, capacity: int, size: int) -> None:
-        self._offsets, self._size = offsets, size
+        self._offsets, self._size, self._position = offsets, size, K.positions(offsets, capacity)
         count = min(capacity // size + len(offsets) - 1, capacity)
         self.blocks = piece_offsets(offsets, K.prefix(-(-jnp.diff(offsets) // size)), count, size)
-        position = K.positions(offsets, capacity)
-        self._straddles = (position >= size) & (lax.rem(position, jnp.int32(size)) != size - 1)
+        self._straddles = (self._position >= size) & (lax.rem(self._position, jnp.int32(size)) != size - 1)
+
+    def count(self, flags: Array) -> Array:
+        """How many of each window's are true. Integers lose nothing in a difference."""
+        so_far = K.scan(flags.astype(jnp.int32), self._offsets, "sum")
+        return so_far - K.keep(self._position >= self._size, jnp.roll(so_far, self._size, axis=0))
 
     def earlier(self, values: Array, fill: Any = 0) -> Array:
         """What `values` has at the start of each window that lies in two blocks."""
@@ -89,8 +92,10 @@ class _Windows:
         return K.scan(values, self.blocks, op), self.earlier(before, dtypes.identity(op, values.dtype))
 
 
-def _squared_deviations(windows: _Windows, values: Array, is_number: Array, counts: tuple[Array, Array]) -> Array:
+def _squared_deviations(windows: _Windows, values: Array, is_number: Array, count: Array) -> Array:
     """Each part is centered on a number of its own, so no difference of large sums is taken."""
+    in_last_block = K.scan(is_number.astype(jnp.int32), windows.blocks, "sum").astype(count.dtype)
+    counts = in_last_block, count - in_last_block
     slot = lax.broadcasted_iota(jnp.int32, values.shape, 0)
 
     def center(op: str) -> Array:
@@ -100,8 +105,8 @@ def _squared_deviations(windows: _Windows, values: Array, is_number: Array, coun
     first, last = center("min"), center("max")
     gaps = [jnp.where(is_number, values - own, 0) for own in (first, last)]
     sums, squares = windows.parts("sum", *gaps), windows.parts("sum", *(gap * gap for gap in gaps))
-    means = [total / jnp.maximum(count, 1) for total, count in zip(sums, counts, strict=True)]
-    weight = counts[0] * counts[1] / jnp.maximum(counts[0] + counts[1], 1)
+    means = [total / jnp.maximum(own, 1) for total, own in zip(sums, counts, strict=True)]
+    weight = counts[0] * counts[1] / jnp.maximum(count, 1)
     apart = jnp.where(weight > 0, first - windows.earlier(last) + (means[0] - means[1]), 0)
     total = squares[0] - sums[0] * means[0] + (squares[1] - sums[1] * means[1]) + weight * apart * apart
     return jnp.where(total < 0, 0, total)
@@ -114,10 +119,9 @@ def _rolling(x: Ragged, *, op: str, size: int, statistic: str, least: int, ddof:
     dtype = dtypes.inexact(given.dtype)
     values = K.keep_live(given.astype(dtypes.accumulator(dtype)), offsets[-1])
     windows, is_number = _Windows(offsets, len(values), max(min(size, len(values)), 1)), values == values
-    counts: Any = jax.tree.map(lambda n: n.astype(values.dtype), windows.parts("sum", is_number.astype(jnp.int32)))
-    count = counts[0] + counts[1]
+    count = windows.count(is_number).astype(values.dtype)
     if statistic == "std":
-        result = root(_squared_deviations(windows, values, is_number, counts) / jnp.maximum(count - ddof, 1))
+        result = root(_squared_deviations(windows, values, is_number, count) / jnp.maximum(count - ddof, 1))
     else:
         fold = "sum" if statistic == "mean" else statistic
         combine = {"sum": jnp.add, "min": jnp.minimum, "max": jnp.maximum}[fold]

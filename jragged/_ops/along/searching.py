@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -112,6 +113,9 @@ def _contains(values: Array, offsets: Array, queries: Array, query_offsets: Arra
     size = int(np.prod(values.shape[1:]))
     dtype = jnp.result_type(values, queries)
     values, offsets = lax.stop_gradient(values).astype(dtype).ravel(), offsets * size
+    if len(offsets) == 2 and 0 < len(values) <= 16:  # XLA makes one quick pass of so few comparisons.
+        matches = [(queries.astype(dtype) == values[i]) & (i < offsets[1]) for i in range(len(values))]
+        return K.zero_spares(functools.reduce(jnp.logical_or, matches), query_offsets[-1])
     ordered, (start, length) = K.sort(values, offsets), _around(offsets, queries, query_offsets)
     place = K.search(ordered, offsets, queries, query_offsets, "left")
     return (place < length) & (K.gather(ordered, start + place) == queries.astype(dtype))
@@ -119,9 +123,10 @@ def _contains(values: Array, offsets: Array, queries: Array, query_offsets: Arra
 
 @compiled
 def _isin(x: Any, test: Any, *, op: str, invert: bool) -> Any:
+    contains = (lambda *arrays: ~_contains(*arrays)) if invert else _contains
     if is_ragged(test):
         numbers(op, test)
-    return _look_up(op, lambda *arrays: _contains(*arrays) != invert, test if is_ragged(test) else jnp.ravel(test), x)
+    return _look_up(op, contains, test if is_ragged(test) else jnp.ravel(test), x)
 
 
 def isin(x: Ragged | ArrayLike, test: Ragged | ArrayLike, /, *, invert: bool = False) -> Any:

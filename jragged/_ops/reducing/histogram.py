@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -31,7 +32,8 @@ def _counts(values: Array, offsets: Array, edges: Array, weights: Array | None =
     first = (K.row_ids(offsets, len(values))[:, None] * width + K.iota(width)[None]) * bins
     cells = K.keep_live(jnp.where((place >= 0) & (place < bins), first + place, -1), offsets[-1], -1).ravel()
     if weights is None:
-        return K.scatter_add(jnp.ones_like(cells), cells, size).astype(dtype)
+        counter = np.float32 if len(values) <= 2**24 else np.int32  # It must be exact, and a cast costs a pass.
+        return K.scatter_add(jnp.ones_like(cells, counter), cells, size).astype(dtype)
     order, bounds = K.group(cells, size)  # A bin's weights are then summed in blocks.
     return K.reduce(K.gather(weights.astype(dtype).ravel(), order, unique=True), bounds, "sum")
 

@@ -29,6 +29,14 @@ from jragged._ragged.structure import (
 )
 
 
+def _item_offsets(op: str, name: str, counts: Array, live: Array) -> Array:
+    """`checked_offsets` for a count in each of the `live` slots, with fewer passes over them."""
+    counts = dtypes.to_int32(counts)
+    [least] = K.reduce(counts, K.iota(2) * live, "min")
+    zero = checks.require(least < 0, ValueError, f"jragged.{op}: {name} must not be negative, but one is {{0}}.", least)
+    return K.prefix(K.keep_live(jnp.maximum(counts, zero), live))
+
+
 @sized
 def _repeat(x: Ragged, counts: Any, *, room: Room, axis: int, times: int | None) -> Ragged:
     op, rank = room.op, len(levels(x))
@@ -47,7 +55,7 @@ def _repeat(x: Ragged, counts: Any, *, room: Room, axis: int, times: int | None)
     (*outer, offsets), (values, counts) = share_rows(op, [x, spread_like(op, x, counts, axis, "counts")], axis)
     if counts.ndim > 1:
         raise ValueError(f"jragged.{op}: counts must have one number an item, but its items are {counts.shape[1:]}.")
-    runs = checked_offsets(op, K.keep_live(counts, offsets[-1]), "counts")
+    runs = _item_offsets(op, "counts", counts, offsets[-1])
     default = None if times is None else times * len(counts)
     runs, capacity = room.fit(runs, axis, "the repeats are", default, within=True)
     [values] = move_items(values, lambda array: [K.expand(array, runs, capacity)], room, axis, growth=times or 1)
@@ -168,7 +176,7 @@ def unflatten_rows(x: Ragged, lengths: Ragged, *, op: str) -> Ragged:
     outer, (counts, rows) = share_rows(op, [lengths, x], axis - 1)
     if counts.nrows != rows.nrows:
         raise ValueError(f"jragged.{op}: x has {rows.nrows} rows and lengths has {counts.nrows}. They must agree.")
-    inner = checked_offsets(op, K.keep_live(counts.values, counts.offsets[-1]))
+    inner = _item_offsets(op, "lengths", counts.values, counts.offsets[-1])
     totals, wanted = jnp.diff(K.gather(inner, counts.offsets)), jnp.diff(rows.offsets)
     message = f"jragged.{op}: the lengths of row {{0}} add up to {{1}}, but it has {{2}} items. They must agree."
     bad = totals != wanted

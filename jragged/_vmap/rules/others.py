@@ -20,7 +20,7 @@ from jragged._vmap.values import Value, fully_stored, local, slots_of
 
 
 def _is_its_own_batch(step: Step, depth: int) -> bool:
-    """Whether the step is what `jax.vmap` makes of it over its first `depth` axes. It then treats their entries apart."""
+    """Whether it is what `jax.vmap` makes of it over its first `depth` axes, and so keeps their entries apart."""
     types = [jax.ShapeDtypeStruct((2,) * depth + x.aval.shape[depth:], x.aval.dtype) for x in step.inputs]
     try:
         jaxpr = jax.make_jaxpr(functools.reduce(lambda f, _: jax.vmap(f), range(depth), step.bind))(*types).jaxpr

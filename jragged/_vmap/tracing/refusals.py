@@ -166,7 +166,8 @@ def explained(error: Exception) -> Exception:
     if "InnerRows" in str(error):
         return TypeError(
             f"jragged.vmap: f uses a row of rows {place(error)}, in a way that needs an array. It has arithmetic, "
-            "reductions inside its rows, lengths, fields and slices such as [:, 1:]. For all else, call jragged.vmap on it."
+            "reductions inside its rows, lengths, fields and slices such as [:, 1:]. For all else, "
+            "call jragged.vmap on it."
         )
     if isinstance(error, jax.errors.NonConcreteBooleanIndexError):
         return TypeError(
