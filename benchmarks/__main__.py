@@ -24,7 +24,7 @@ from benchmarks.harness import ROUNDS, measure
 
 GROUPS = (
     *("ops", "widths", "gradients", "fusion", "verbs", "jobs", "layers", "row_functions", "sequences"),
-    *("minilm", "language_model", "files", "latency", "scaling"),
+    *("minilm", "language_model", "files", "exploration", "latency", "scaling"),
 )
 
 

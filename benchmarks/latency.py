@@ -39,7 +39,7 @@ def _warm(function: Callable[[Any], Any], x: Any) -> Callable[[], Any]:
 
 
 def _cold(function: Callable[[Any], Any], build: Callable[[Any], Any]) -> Callable[[], Any]:
-    """Each call meets a new shape, and so compiles."""
+    """Each call meets a new shape."""
     fresh = iter([build(np.ones((rows, 5), np.float32)) for rows in itertools.islice(_ROWS, 12 * ROUNDS)])
     return lambda: function(next(fresh))
 
@@ -63,7 +63,7 @@ def cells() -> Iterator[Cell]:
             Contender("jragged", lambda f=mine: _cold(f, _from_host), "ours", None),
             Contender("jnp", lambda f=namesake: _cold(f, jax.device_put), read=None),
         ]
-        yield Cell(op, "first call", cold, close_to(0), 1 / 3)
+        yield Cell(op, "a new shape", cold, close_to(0), 1 / 3)
 
 
 def notes() -> Iterator[str]:

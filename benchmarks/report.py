@@ -23,6 +23,7 @@ TITLES = {
     "minilm": "MiniLM",
     "language_model": "distilgpt2",
     "files": "Files",
+    "exploration": "A notebook's exploration",
     "latency": "Latency",
     "scaling": "Skew and size",
 }

@@ -1,9 +1,10 @@
 """Ragged arrays for JAX: rows of different lengths that work under jit, vmap and grad."""
 
 # Every name below without an underscore is public. `name as name` tells type checkers so.
+import sys as _sys
 import typing as _typing
 
-from jragged import _display, _pickles, nn as nn, random as random, testing as testing  # noqa: F401
+from jragged import _display, _pickles, _protocols, nn as nn, random as random, testing as testing  # noqa: F401
 from jragged._asarray import asarray as asarray
 from jragged._checked import CheckResult as CheckResult, checked as checked
 from jragged._core.options import kernels as kernels, options as options
@@ -51,9 +52,17 @@ from jragged._ops.building.records import zip as zip
 from jragged._ops.elements.compare import allclose as allclose, array_equal as array_equal
 from jragged._ops.elements.elementwise import (
     abs as abs,
+    absolute as absolute,
     acos as acos,
     acosh as acosh,
     add as add,
+    arccos as arccos,
+    arccosh as arccosh,
+    arcsin as arcsin,
+    arcsinh as arcsinh,
+    arctan as arctan,
+    arctan2 as arctan2,
+    arctanh as arctanh,
     asin as asin,
     asinh as asinh,
     atan as atan,
@@ -68,6 +77,7 @@ from jragged._ops.elements.elementwise import (
     ceil as ceil,
     clip as clip,
     conj as conj,
+    conjugate as conjugate,
     copysign as copysign,
     cos as cos,
     cosh as cosh,
@@ -81,9 +91,11 @@ from jragged._ops.elements.elementwise import (
     greater_equal as greater_equal,
     hypot as hypot,
     imag as imag,
+    invert as invert,
     isfinite as isfinite,
     isinf as isinf,
     isnan as isnan,
+    left_shift as left_shift,
     less as less,
     less_equal as less_equal,
     log as log,
@@ -97,6 +109,7 @@ from jragged._ops.elements.elementwise import (
     logical_xor as logical_xor,
     maximum as maximum,
     minimum as minimum,
+    mod as mod,
     multiply as multiply,
     nan_to_num as nan_to_num,
     negative as negative,
@@ -104,9 +117,11 @@ from jragged._ops.elements.elementwise import (
     not_equal as not_equal,
     positive as positive,
     pow as pow,
+    power as power,
     real as real,
     reciprocal as reciprocal,
     remainder as remainder,
+    right_shift as right_shift,
     round as round,
     sign as sign,
     signbit as signbit,
@@ -117,6 +132,7 @@ from jragged._ops.elements.elementwise import (
     subtract as subtract,
     tan as tan,
     tanh as tanh,
+    true_divide as true_divide,
     trunc as trunc,
     where as where,
 )
@@ -178,6 +194,8 @@ from jragged._sharding import shard as shard, unshard as unshard
 from jragged._vmap import map_flat as map_flat, vmap as vmap
 
 __version__ = "0.1.0"
+
+_protocols.install(_sys.modules[__name__])
 
 if not _typing.TYPE_CHECKING:
     __all__ = sorted(name for name in globals() if not name.startswith("_"))

@@ -428,3 +428,17 @@ def test_a_path_that_goes_up_from_a_symbolic_link(tmp_path):
     path = tmp_path / "link" / ".." / "f"
     jrg.save(path, jrg.asarray([[1]]))
     assert pickle.loads(pickle.dumps(jrg.open_memmap(path)))[:].tolist() == jrg.load(path).tolist() == [[1]]
+
+
+def test_a_file_that_may_not_be_replaced_stays_whole(tmp_path, monkeypatch):
+    """As on Windows while the file is mapped."""
+
+    def refuse(*_):
+        raise PermissionError(13, "Access is denied")
+
+    jrg.save(tmp_path / "a", jrg.asarray([[1], []]))
+    monkeypatch.setattr("os.replace", refuse)
+    with pytest.raises(PermissionError, match="open_memmap"):
+        jrg.save(tmp_path / "a", jrg.asarray([[2]]))
+    assert [path.name for path in tmp_path.iterdir()] == ["a"]
+    assert jrg.load(tmp_path / "a").tolist() == [[1], []]

@@ -10,7 +10,7 @@ from pathlib import Path
 import jragged as jrg
 
 ROOT = Path(jrg.__file__).parent
-LAYERS = ["_core", "_kernels", "_fuse", "_ragged", "_ops", "_vmap"]
+LAYERS = ["_core", "_kernels", "_fuse", "_host", "_ragged", "_ops", "_vmap"]
 KERNEL_SETS = [path.parent.name for path in ROOT.glob("_kernels/*/__init__.py")]
 TREES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
@@ -59,11 +59,11 @@ def test_nothing_outside_a_kernel_set_imports_from_it():
         assert {module for module in users if not module.startswith(folder)} == {"jragged._kernels"}
 
 
-def test_modules_are_found_by_name_in_two_places_only():
+def test_modules_are_found_by_name_in_three_places_only():
     """Such a lookup would hide a reference from the tests above."""
     ways = {"sys.modules", "importlib.import_module", "__import__"}
     users = {module for module, tree in TREES.items() if any(way in ast.unparse(tree) for way in ways)}
-    assert users == {"jragged._core.optional", "jragged._pickles"}
+    assert users == {"jragged", "jragged._core.optional", "jragged._pickles"}
 
 
 def test_every_declared_method_has_been_given_a_body():

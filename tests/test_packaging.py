@@ -67,7 +67,8 @@ def test_install_from_source(clone, tmp_path, form, quick_compiler):
 def test_install_with_no_compiler(clone, tmp_path):
     venv = Venv(tmp_path)
     venv.install(clone, CC="no-such-compiler", CXX="no-such-compiler")
-    assert "jragged" not in venv.check("xla")
+    assert venv.check("xla").count("native CPU kernels are not installed") == 1
+    assert run(venv.python, "-c", RESULTS, cwd=tmp_path, JRAGGED_KERNELS="xla").stderr == ""
     refused = subprocess.run(
         [venv.python, "-c", "import jragged; jragged.kernels()"],
         cwd=tmp_path,

@@ -19,6 +19,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -179,7 +180,7 @@ def _each(checks: Sequence[Failure], arrays: Sequence[Array]) -> Iterator[tuple[
 
 def any_failed(*arrays: Array, checks: Sequence[Failure]) -> Array:
     """Whether one of `checks` has failed."""
-    return functools.reduce(jnp.logical_or, [own[0].any() for _, own in _each(checks, arrays)])
+    return functools.reduce(operator.or_, [own[0].any() for _, own in _each(checks, arrays)])
 
 
 def first_record(*arrays: Array, checks: Sequence[Failure]) -> Array:

@@ -82,10 +82,20 @@ def identity(op: str, dtype: DTypeLike) -> np.ndarray:
     return np.array(jnp.iinfo(dtype).min if op == "max" else jnp.iinfo(dtype).max, dtype)
 
 
+BOUNDED_SYMBOLS, SYMBOL_BOUND = 6, 2**23
+
+
+@functools.cache
+def bounded_sizes() -> jax.export.SymbolicScope:
+    """The scope of the symbols `n0`, `n1` and so on, with which eager calls are traced. None can overflow."""
+    return jax.export.SymbolicScope([f"n{i} <= {SYMBOL_BOUND}" for i in range(BOUNDED_SYMBOLS)])
+
+
 def static_int(op: str, name: str, value: Any, minimum: int | None = 0) -> int:
     """`value` as a Python int, for an argument that fixes a shape."""
     try:
-        number = operator.index(value)
+        is_symbol = jax.export.is_symbolic_dim(value) and value.scope is bounded_sizes()
+        number = value if is_symbol else operator.index(value)
     except TypeError:
         hint = " Under jit, list it in static_argnames." if isinstance(value, jax.core.Tracer) else ""
         raise TypeError(f"jragged.{op}: {name} must be a Python int, but is {value!r}.{hint}") from None

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import operator
 import os
 import sys
 import weakref
@@ -19,6 +20,7 @@ from typing import Any, TypeAlias
 import jax
 from jax._src import config, core, dtypes
 from jax._src.export import shape_poly
+from jax._src.interpreters import pxla
 from jax._src.numpy import array_methods, einsum, indexing
 from jax._src.random import core as random
 from jax.extend.core import ClosedJaxpr, JaxprEqn, primitives
@@ -58,6 +60,12 @@ def _parse(text: str) -> Expression:
         return node.value
 
     return convert(ast.parse(text.replace("^", "**"), mode="eval").body)
+
+
+def evaluator(dimension: Any) -> Callable[[Mapping[str, int]], int]:
+    """Gives the value of `dimension` from those of its symbols. It rests on the same printed form."""
+    code = compile(str(dimension).replace("^", "**"), "<size>", "eval")
+    return functools.partial(eval, code, {"floordiv": operator.floordiv, "mod": operator.mod, "max": max, "min": min})
 
 
 def recast(dimension: Any, kind: type) -> Any:
@@ -455,3 +463,17 @@ def with_shape(aval: Any, shape: Sequence[Any]) -> Any:
 def weakly_typed(array: Any) -> Any:
     """`array` with the weak type of a Python scalar, which no public function gives."""
     return primitives.convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
+
+
+# ---------------------------------------------------------------------------------------------------------------------
+# Eager calls on the host
+# ---------------------------------------------------------------------------------------------------------------------
+
+trace_context: Callable[[], Any] = config.trace_context
+"""All the settings that a trace depends on, hashable. JAX shows them only to `jit`'s own cache."""
+
+
+def on_device(array: Any, is_weak: bool, sharding: Any, is_committed: bool) -> Any:
+    """A NumPy array as a JAX array on one device. `device_put` cannot make it weakly typed, and is far slower."""
+    aval = core.ShapedArray(array.shape, array.dtype, weak_type=is_weak)
+    return pxla.batched_device_put(aval, sharding, [array], list(sharding.device_set), committed=is_committed)

@@ -84,11 +84,14 @@ class Implementation(NamedTuple):
         supports: Whether it can do this call, and is the better choice for it.
         lower: `lower(ctx, call, operands)` gives the results, as a lowering rule of JAX does.
         function: If it is written in JAX: the function of one batch member.
+        on_host: If it can run without XLA: gives, for a call that it can do, a function of NumPy arrays, the `shapes`
+            of the results and the parameters. That returns the results, or None if it fails.
     """
 
     supports: Callable[[Call], bool | Declined]
     lower: Callable[[Any, Call, Sequence[Any]], Any]
     function: Callable[..., Any] | None = None
+    on_host: Callable[[Call], Callable[..., Any] | None] | None = None
 
 
 class KernelSet(NamedTuple):
@@ -100,6 +103,7 @@ class KernelSet(NamedTuple):
         platforms: Where the table applies. None is everywhere.
         why_missing: Gives the reason why the set cannot be used in this process and the cure, or None if it can.
         is_default: Whether the set is used unasked, if it is not missing.
+        on_doing_without: Is called when no set has been chosen, and the definitions are all that there is.
     """
 
     name: str
@@ -107,6 +111,7 @@ class KernelSet(NamedTuple):
     platforms: tuple[str, ...] | None = None
     why_missing: Callable[[], str | None] = lambda: None
     is_default: bool = False
+    on_doing_without: Callable[[], None] = lambda: None
 
     def applies_to(self, platform: str | None) -> bool:
         """Whether the table is used on `platform`."""

@@ -27,7 +27,10 @@ def chosen_kernels() -> str:
     if _kernels.value is not None:
         _require_usable(_kernels.value, "JRAGGED_KERNELS")
         return _kernels.value
-    return next((name for name, own in SETS.items() if own.is_default and not own.why_missing()), DEFINITIONS)
+    found = next((name for name, own in SETS.items() if own.is_default and not own.why_missing()), DEFINITIONS)
+    for own in SETS.values() if found == DEFINITIONS else ():
+        own.on_doing_without()
+    return found
 
 
 def use_checks() -> bool:

@@ -9,7 +9,7 @@ import math
 import os
 import re
 import shutil
-import tempfile
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,6 +48,17 @@ def _sync(path: str, flags: int) -> None:
         os.close(descriptor)
 
 
+def _replace(draft: str, path: str) -> None:
+    try:
+        os.replace(draft, path)
+    except PermissionError as error:
+        message = (
+            "jragged.save: nothing was changed, because the file may not be replaced. On Windows that is so while it "
+            "is read-only or open, as by open_memmap. Let go of it, or save under another name"
+        )
+        raise PermissionError(error.errno, message, path) from None
+
+
 @contextlib.contextmanager
 def _replacing(path: str) -> Iterator[str]:
     """A name to write to, whose file takes the place of `path` once it is whole and on the disk."""
@@ -57,7 +68,10 @@ def _replacing(path: str) -> Iterator[str]:
     if os.path.exists(path) and not os.path.isfile(path):
         raise OSError(errno.EISDIR if os.path.isdir(path) else errno.EINVAL, "jragged.save: not a regular file", path)
     # A folder, because safetensors may make a temporary file of its own beside the one that it is asked for.
-    with tempfile.TemporaryDirectory(prefix=".jragged-", dir=folder) as scratch:
+    scratch = os.path.join(folder, f".jragged-{uuid.uuid4().hex}")
+    # On Windows a file that is made in a private folder stays private wherever it is moved.
+    os.mkdir(scratch, 0o777 if os.name == "nt" else 0o700)
+    try:
         draft, fresh = os.path.join(scratch, "draft"), os.path.join(scratch, "fresh")
         yield draft
         _sync(draft, os.O_RDWR)
@@ -65,7 +79,9 @@ def _replacing(path: str) -> Iterator[str]:
         open(fresh, "x").close()
         with contextlib.suppress(OSError):  # Some file systems have no modes.
             shutil.copymode(path if os.path.exists(path) else fresh, draft)
-        os.replace(draft, path)
+        _replace(draft, path)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
     with contextlib.suppress(OSError):  # Nor can all of them sync a folder.
         _sync(folder, os.O_RDONLY)
 
@@ -96,7 +112,9 @@ def save(path: Path, tree: Any, /) -> None:
         except safetensors.SafetensorError as error:
             code = re.search(r"os error (\d+)", str(error))
             message = f"jragged.{op}: nothing was changed, because the write failed: {error}"
-            raise OSError(int(code[1]) if code else errno.EIO, message, os.fspath(path)) from None
+            # Windows has its own numbers, which only the last argument takes. Other systems ignore that one.
+            number = int(code[1]) if code else None
+            raise OSError(number or errno.EIO, message, os.fspath(path), number) from None
 
 
 def _read(op: str, path: str, file: Any, tensor: format.Tensor) -> np.ndarray:

@@ -18,7 +18,8 @@ from jragged._ragged import host, is_ragged, wrap
 
 def is_arrow(obj: Any) -> bool:
     """Whether `obj` offers the Arrow PyCapsule interface."""
-    return hasattr(type(obj), "__arrow_c_array__") or hasattr(type(obj), "__arrow_c_stream__")
+    ways = "__arrow_c_array__", "__arrow_c_stream__"
+    return not is_ragged(obj) and any(hasattr(type(obj), way) for way in ways)
 
 
 def as_pyarrow(op: str, pa: Any, obj: Any) -> Any:

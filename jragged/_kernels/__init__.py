@@ -30,6 +30,7 @@ from jragged._kernels.gather import (
     scatter_add as scatter_add,
 )
 from jragged._kernels.matmul import row_matmul as row_matmul, row_outer as row_outer
+from jragged._kernels.native import flushing_subnormals as flushing_subnormals
 from jragged._kernels.pairs import Tile as Tile, reduce_pairs as reduce_pairs
 from jragged._kernels.poison import failure_in as failure_in, poison as poison
 from jragged._kernels.recurrence import Recurrence as Recurrence, recurrence as recurrence

@@ -29,7 +29,7 @@ _add_ranges = Kernel(
     "add_ranges", lambda starts, counts, offsets, values, size, step: Spec((size, *values.shape[1:]), values.dtype)
 )
 _pad = Kernel(
-    "pad", lambda values, offsets, width, left: Spec(((len(offsets) - 1) * width, *values.shape[1:]), values.dtype)
+    "pad", lambda values, offsets, width, left: Spec(((offsets.shape[0] - 1) * width, *values.shape[1:]), values.dtype)
 )
 _shift = Kernel("shift", lambda values, old, new, capacity, by: Spec((capacity, *values.shape[1:]), values.dtype))
 _diff = Kernel("diff", lambda values, old, new: values)

@@ -14,7 +14,7 @@ from jragged._core.kernel_sets import Spec
 from jragged._kernels import slots
 from jragged._kernels.kernel import Kernel
 
-_gather = Kernel("gather", lambda values, index, unique: Spec((len(index), *values.shape[1:]), values.dtype))
+_gather = Kernel("gather", lambda values, index, unique: Spec((index.shape[0], *values.shape[1:]), values.dtype))
 _scatter_add = Kernel(
     "scatter_add", lambda updates, index, size, unique: Spec((size, *updates.shape[1:]), updates.dtype)
 )
@@ -34,7 +34,7 @@ def gather_columns(values: Array, index: Array, *, unique: bool = False) -> Arra
     width = math.prod(values.shape[1:])
     if values.size >= dtypes.MAX_SLOTS:
         return jnp.take_along_axis(values, index, 0, mode="fill", fill_value=0, wrap_negative_indices=False)
-    flat = jnp.clip(index, -1, len(values)) * width + slots.iota(width).reshape(1, *values.shape[1:])
+    flat = jnp.clip(index, -1, values.shape[0]) * width + slots.iota(width).reshape(1, *values.shape[1:])
     return gather(values.ravel(), flat, unique=unique)
 
 

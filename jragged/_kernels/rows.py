@@ -25,7 +25,7 @@ def _items(values: Spec, capacity: int) -> Spec:
     return Spec((capacity, *values.shape[1:]), values.dtype)
 
 
-_choose = Kernel("choose_rows", lambda offsets, index: (index, Spec((len(index) + 1,), np.int32)))
+_choose = Kernel("choose_rows", lambda offsets, index: (index, Spec((index.shape[0] + 1,), np.int32)))
 _ranks = Kernel("ranks", lambda mask, offsets: offsets)
 _longest = Kernel("longest", lambda _: Spec((1,), np.int32))
 _any = Kernel("any", lambda _: Spec((1,), bool))

@@ -28,7 +28,7 @@ _expand = Kernel(
     "expand", lambda rows, offsets, capacity, for_elementwise: Spec((capacity, *rows.shape[1:]), rows.dtype)
 )
 _row_ids = Kernel("row_ids", lambda offsets, capacity: Spec((capacity,), np.int32))
-_prefix = Kernel("prefix", lambda lengths: Spec((len(lengths) + 1,), np.int32))
+_prefix = Kernel("prefix", lambda lengths: Spec((lengths.shape[0] + 1,), np.int32))
 _scan = Kernel("scan", lambda values, offsets, op: values)
 _scan_back = Kernel("scan_back", lambda values, offsets, op: values)
 
@@ -87,7 +87,7 @@ def _other_factors(values: Array, offsets: Array) -> Array:
 
 def mirrored(function: Any, values: Array, offsets: Array) -> Array:
     """`function(values, offsets)` applied from each row's end. The spare slots become a first row."""
-    flipped = jnp.pad(len(values) - offsets[::-1], (1, 0))
+    flipped = jnp.pad(values.shape[0] - offsets[::-1], (1, 0))
     return slots.keep_live(function(slots.keep_live(values, offsets[-1])[::-1], flipped)[::-1], offsets[-1])
 
 

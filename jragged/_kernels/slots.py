@@ -23,19 +23,19 @@ def keep(flags: Array, values: Array, fill: object = 0) -> Array:
 
 def keep_live(values: Array, count: Array, fill: object = 0) -> Array:
     """`values` with `fill` from slot `count` on."""
-    return keep(iota(len(values)) < count, values, fill)
+    return keep(iota(values.shape[0]) < count, values, fill)
 
 
 def pick(values: Array, index: Array) -> Array:
     """`values[index]`, clamped. An empty buffer gives zeros."""
-    if len(values) == 0:
+    if values.shape[0] == 0:
         values = jnp.zeros((1, *values.shape[1:]), values.dtype)
     return values.at[index].get(mode="clip", wrap_negative_indices=False)
 
 
 def put(target: Array, flags: Array, index: Array, updates: Array, how: str = "set") -> Array:
     """`target` with the flagged `updates` at `index`. No two of those may meet, so the scatter is deterministic."""
-    if len(target) == 0:
+    if target.shape[0] == 0:
         return target
     # Dropped updates get distinct positions too: some backends write them to a scratch slot.
     index = jnp.where(flags, index, -1 - iota(index.size).reshape(index.shape))

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jragged._core import placement
+from jragged._ops.along import cumulative, order
 from jragged._ops.building import from_values, records
 from jragged._ops.elements import elementwise, matmul
 from jragged._ops.reducing import reduce
 from jragged._ops.reshaping import dense, reshape
 from jragged._ops.selecting import at, indexing
-from jragged._ragged import capacity, pickling, structure
-from jragged._ragged.array import Axis, Ragged, implement
+from jragged._ragged import capacity, pickling, structure, validity
+from jragged._ragged.array import Axis, Ragged, implement, levels, stack_ndim
 
 _OPERANDS = Ragged, *placement.SCALARS, np.ndarray, np.generic, list, tuple, jax.Array
 
@@ -62,6 +65,19 @@ def _round(x: Ragged, ndigits: int | None = None) -> Ragged:
     return elementwise.round(x, decimals=ndigits)
 
 
+def _size(x: Ragged) -> Any:
+    chain = levels(structure.require_ragged("size", x))
+    validity.require_valid("size", x)
+    is_traced = placement.is_traced([level.offsets for level in chain])
+    xp, count = jnp if is_traced else np, None
+    for level in chain:
+        # An inner level may have rows that no outer one uses.
+        offsets = level.offsets if is_traced else jax.device_get(placement.gathered(level.offsets))
+        count = offsets[..., -1:] if count is None else xp.take_along_axis(offsets, count, axis=-1)
+    width = math.prod(size or 0 for size in x.shape[stack_ndim(x) + len(chain) + 1 :])
+    return xp.sum(count) * width if is_traced else int(xp.sum(count)) * width
+
+
 def _iterate(x: Ragged) -> Iterator[Any]:
     return (x[i] for i in range(len(structure.require_ragged("getitem", x))))
 
@@ -82,6 +98,14 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "with_field": records.with_field,
     "with_capacity": capacity.with_capacity,
     "quantile": _quantile,
+    "size": _size,
+    "cumsum": cumulative.cumsum,
+    "cumprod": cumulative.cumprod,
+    "sort": order.sort,
+    "argsort": order.argsort,
+    "round": lambda x, decimals=0: elementwise.round(x, decimals=decimals),
+    "clip": elementwise.clip,
+    "ravel": reshape.ravel,
     **{name: getattr(reduce, name) for name in _REDUCTIONS},
     **{f"__{name}__": _operator(function) for name, function in (_ARITHMETIC | _COMPARISONS).items()},
     **{f"__r{name}__": _operator(function, reflected=True) for name, function in _ARITHMETIC.items()},

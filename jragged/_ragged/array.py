@@ -1,7 +1,7 @@
 """The `Ragged` pytree.
 
 A method that runs an op is only declared here, with its types and its docstring, because the ops are built on this
-class. `_ops.methods` and `_display` give those methods their bodies, through `implement`.
+class. `_ops.methods`, `_display` and `_protocols` give those methods their bodies, through `implement`.
 """
 
 # mypy: disable-error-code="empty-body"
@@ -11,7 +11,8 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
+from types import EllipsisType, ModuleType
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias, cast, overload
 
 import jax
 import jax.export
@@ -21,13 +22,14 @@ from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike, DTypeLike
 
 from jragged._core.placement import Device
+from jragged._ragged import signatures
+from jragged._ragged.signatures import Axis as Axis, P, Reduction
 
 Values: TypeAlias = Any
 """An array `[capacity, *item]`, a `Ragged`, or a dict of these."""
 
 Capacity: TypeAlias = int | tuple[int | None, ...] | None
 Fill: TypeAlias = ArrayLike | dict[str, Any]
-Axis: TypeAlias = int | tuple[int, ...] | None
 
 
 class Known(NamedTuple):
@@ -69,8 +71,8 @@ def _operator() -> Callable[[Ragged, Any], Ragged]:
     return method
 
 
-def _reduction(name: str) -> Callable[..., Any]:
-    """Declares a reduction."""
+def _reduction(name: str, arguments: Callable[P, None]) -> Reduction[P]:
+    """Declares a reduction that takes `arguments`."""
 
     def method(self: Ragged, axis: Axis = None, **options: Any) -> Any: ...
 
@@ -80,7 +82,21 @@ def _reduction(name: str) -> Callable[..., Any]:
         >>> jrg.asarray([[1, 2], [3]]).{name}(axis=1).shape
         (2,)
     """
-    return method
+    return cast(Reduction[P], method)
+
+
+def _quantile(arguments: Callable[P, None]) -> Reduction[P]:
+    """Declares the one reduction whose first argument is not the axis."""
+
+    def method(self: Ragged, q: Any, axis: Axis = None, **options: Any) -> Any:
+        """The same as `jragged.quantile(x, q, axis, ...)`.
+
+        Examples:
+            >>> jrg.asarray([[1, 2], [3]]).quantile(0.25, axis=1).tolist()
+            [1.25, 3.0]
+        """
+
+    return cast(Reduction[P], method)
 
 
 def _fresh_dicts(values: Values) -> Values:
@@ -106,7 +122,6 @@ class Ragged:
 
     __slots__ = ("__weakref__", "_known", "_offsets", "_values")
     __module__ = "jragged"
-    __array_ufunc__ = None  # Makes NumPy's operators defer to ours.
     __hash__ = None  # type: ignore[assignment]
     _known: Known
     _offsets: Array
@@ -197,6 +212,15 @@ class Ragged:
             2
         """
         return len(self.shape)
+
+    @property
+    def size(self) -> int | Array:
+        """The number of elements or records, without spare slots: an int, or an array if the offsets are traced.
+
+        Examples:
+            >>> jrg.asarray([[1, 2], [3]], capacity=8).size
+            3
+        """
 
     @property
     def dtype(self) -> Any:
@@ -324,27 +348,77 @@ class Ragged:
             jax.block_until_ready(jax.tree.leaves(self))
         return self
 
-    sum = _reduction("sum")
-    prod = _reduction("prod")
-    min = _reduction("min")
-    max = _reduction("max")
-    mean = _reduction("mean")
-    var = _reduction("var")
-    std = _reduction("std")
-    any = _reduction("any")
-    all = _reduction("all")
-    count_nonzero = _reduction("count_nonzero")
-    argmin = _reduction("argmin")
-    argmax = _reduction("argmax")
-    logsumexp = _reduction("logsumexp")
-    median = _reduction("median")
+    sum = _reduction("sum", signatures.total)
+    prod = _reduction("prod", signatures.total)
+    min = _reduction("min", signatures.extreme)
+    max = _reduction("max", signatures.extreme)
+    mean = _reduction("mean", signatures.mean)
+    var = _reduction("var", signatures.spread)
+    std = _reduction("std", signatures.spread)
+    any = _reduction("any", signatures.plain)
+    all = _reduction("all", signatures.plain)
+    count_nonzero = _reduction("count_nonzero", signatures.plain)
+    argmin = _reduction("argmin", signatures.position)
+    argmax = _reduction("argmax", signatures.position)
+    logsumexp = _reduction("logsumexp", signatures.plain)
+    median = _reduction("median", signatures.median)
 
-    def quantile(self, q: Any, axis: Axis = None, **options: Any) -> Any:
-        """The same as `jragged.quantile(x, q, axis, ...)`.
+    quantile = _quantile(signatures.quantile)
+
+    def cumsum(self, axis: int, *, dtype: DTypeLike | None = None, reverse: bool = False) -> Ragged:
+        """The same as `jragged.cumsum(x, axis, ...)`.
 
         Examples:
-            >>> jrg.asarray([[1, 2], [3]]).quantile(0.25, axis=1).tolist()
-            [1.25, 3.0]
+            >>> jrg.asarray([[1, 2], [3]]).cumsum(axis=1).tolist()
+            [[1, 3], [3]]
+        """
+
+    def cumprod(self, axis: int, *, dtype: DTypeLike | None = None, reverse: bool = False) -> Ragged:
+        """The same as `jragged.cumprod(x, axis, ...)`.
+
+        Examples:
+            >>> jrg.asarray([[2, 2], [3]]).cumprod(axis=1).tolist()
+            [[2, 4], [3]]
+        """
+
+    def sort(self, axis: int = -1, *, descending: bool = False) -> Ragged:
+        """The same as `jragged.sort(x, axis, ...)`.
+
+        Examples:
+            >>> jrg.asarray([[2, 1], [3]]).sort().tolist()
+            [[1, 2], [3]]
+        """
+
+    def argsort(self, axis: int = -1, *, descending: bool = False) -> Ragged:
+        """The same as `jragged.argsort(x, axis, ...)`.
+
+        Examples:
+            >>> jrg.asarray([[2, 1], [3]]).argsort().tolist()
+            [[1, 0], [0]]
+        """
+
+    def round(self, decimals: int = 0) -> Ragged:
+        """The same as `jragged.round(x, decimals=decimals)`.
+
+        Examples:
+            >>> jrg.asarray([[1.2], [3.7]]).round().tolist()
+            [[1.0], [4.0]]
+        """
+
+    def clip(self, min: Ragged | ArrayLike | None = None, max: Ragged | ArrayLike | None = None) -> Ragged:
+        """The same as `jragged.clip(x, min, max)`.
+
+        Examples:
+            >>> jrg.asarray([[1, 5], [9]]).clip(2, 6).tolist()
+            [[2, 5], [6]]
+        """
+
+    def ravel(self) -> Array:
+        """The same as `jragged.ravel(x)`.
+
+        Examples:
+            >>> jrg.asarray([[1, 2], [3]]).ravel().tolist()
+            [1, 2, 3]
         """
 
     __add__ = _operator()
@@ -395,7 +469,30 @@ class Ragged:
 
     def __matmul__(self, other: Any) -> Ragged: ...
 
+    @overload
+    def __getitem__(self, key: str | list[str] | slice | Ragged) -> Ragged: ...  # type: ignore[overload-overlap, unused-ignore]
+    @overload
+    def __getitem__(self, key: ArrayLike | list[int] | list[bool] | tuple[Any, ...] | EllipsisType | None) -> Any: ...
     def __getitem__(self, key: Any) -> Any: ...
+
+    def __getattr__(self, name: str) -> Ragged:
+        if not name.startswith("_") and name not in vars(Ragged) and name in self.fields:
+            return self[name]
+        return object.__getattribute__(self, name)  # It raises, and a property gives its own reason.
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *filter(str.isidentifier, self.fields)]
+
+    def _ipython_key_completions_(self) -> tuple[str, ...]:
+        return self.fields
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any: ...
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any, /) -> Any: ...
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType: ...
+
+    def __arrow_c_array__(self, requested_schema: Any = None) -> tuple[Any, Any]: ...
 
     def __len__(self) -> int:
         return self._offsets.shape[0] if stack_ndim(self) else max(self.nrows, 0)

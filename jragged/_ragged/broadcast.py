@@ -38,7 +38,7 @@ def _equal_offsets(a: Array, b: Array, *, op: str) -> Array:
 
 def same_offsets(op: str, a: Array, b: Array) -> Array:
     """Offsets that raise when used unless `a` and `b` are equal."""
-    if len(a) != len(b):
+    if a.shape[0] != b.shape[0]:
         raise ValueError(f"jragged.{op}: one operand has {len(a) - 1} rows and another {len(b) - 1}. They must agree.")
     return a if a is b else _equal_offsets(a, b, op=op)
 
@@ -160,9 +160,9 @@ def align(op: str, operands: Sequence[Any], *, lazy: bool = False) -> tuple[list
             return flat if depth == rank else map_fields(lambda field: spread(field, depth), flat)
         if jnp.ndim(x) == 0:
             return x
-        if len(x) == 1:
+        if x.shape[0] == 1:
             return lax.squeeze(x, range(1, 1 + rank))
-        if len(x) != shared[0].nrows:
+        if x.shape[0] != shared[0].nrows:
             raise ValueError(f"jragged.{op}: a dense operand of shape {x.shape} meets {shared[0].nrows} rows.")
         return spread(x, 0)
 

@@ -40,8 +40,8 @@ def resize(values: Values, size: int) -> Values:
     def one(field: Any) -> Any:
         if isinstance(field, Ragged):
             return wrap(field.values, resize_offsets(field.offsets, size))
-        widths = [(0, size - len(field), 0)] + [(0, 0, 0)] * (field.ndim - 1)
-        return field if len(field) == size else lax.pad(field, jnp.zeros((), field.dtype), widths)
+        widths = [(0, size - field.shape[0], 0)] + [(0, 0, 0)] * (field.ndim - 1)
+        return field if field.shape[0] == size else lax.pad(field, jnp.zeros((), field.dtype), widths)
 
     return map_fields(one, values)
 

@@ -84,7 +84,7 @@ def fill_spares(values: Array, count: Array) -> Array:
     if lowering.varying_axes(count) and dtypes.is_inexact(values.dtype):
         # `unless_empty` cannot guard replicated parameters from an empty shard, and 1 suits most functions.
         first = K.keep_live(first, count, 1)
-    return jnp.where(K.column(K.iota(len(values)) < count, values), values, first)
+    return jnp.where(K.column(K.iota(values.shape[0]) < count, values), values, first)
 
 
 def unless_empty(shared: Any, count: Array) -> Any:

@@ -1,16 +1,18 @@
-"""Runs an op as one compiled program when it is called eagerly."""
+"""Runs an op that is called eagerly: as one compiled program, or on a CPU, without one until that would pay."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import operator
-from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec, TypeVar, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 import jax
 from jax.tree_util import tree_flatten
 
+from jragged import _host
 from jragged._core import checks, failures, placement
 from jragged._core.collecting import collect
 from jragged._core.options import use_checks
@@ -19,6 +21,10 @@ from jragged._ragged.validity import mark_valid, require_valid
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+# An op is compiled for some shapes once the host has spent about as long on them as compiling takes. Both are counted
+# in the time that the host takes for one element.
+_CALL, _COMPILING = 2**16, 2**23
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -50,41 +56,77 @@ def aliases(leaves: list[Any]) -> tuple[int, ...]:
     return (*map(ids.index, ids),)
 
 
-@functools.lru_cache(maxsize=4096)
-def _program(function: Callable[..., Any], structure: Any, firsts: tuple[int, ...], static: Any) -> Any:
-    """`function` under `jit`, from flat inputs to `{recipe: outputs}`."""
+class _Op(NamedTuple):
+    """A function, and how to make its operands from flat inputs."""
 
-    def op(*inputs: Any) -> Any:
+    function: Callable[..., Any]
+    structure: Any
+    firsts: tuple[int, ...]
+
+    def result(self, static: Any, *inputs: Any) -> Any:
         with checks.new_scope():
-            return function(*structure.unflatten(inputs[i] for i in firsts), **dict(static))
+            return self.function(*self.structure.unflatten(inputs[i] for i in self.firsts), **dict(static))
 
-    def program(*inputs: Any) -> dict[_Recipe, list[Any]]:
-        # The host reads the record, so an eager call raises on every platform.
-        result, record, _ = collect(op, *inputs)
-        results, result_structure = tree_flatten(result)
-        # `jit` would copy an input that passes through, and give a result that appears twice as two arrays.
-        positions = {id(leaf): i for i, leaf in enumerate(inputs) if getattr(leaf, "ndim", 0)}
-        outputs = list({id(leaf): leaf for leaf in results if id(leaf) not in positions}.values())
-        positions.update({id(leaf): len(inputs) + i for i, leaf in enumerate(outputs)})
-        sources = tuple(positions[id(leaf)] for leaf in results)
-        forwarded = tuple(i for i in sources if i < len(inputs))
-        # The recipe is the dict's key, the one static part of a result that `jit` hands back without calling Python.
-        recipe = _Recipe(result_structure, sources, forwarded, has_checks=record is not None)
-        return {recipe: [*outputs, record] if recipe.has_checks else outputs}
+    def __call__(self, static: Any, inputs: Sequence[Any]) -> tuple[_Recipe, list[Any]]:
+        return _taken_apart(self.result(static, *inputs), inputs)
 
-    program.__name__ = function.__name__.lstrip("_")
-    # Without keep_unused, jit would put the results of empty input on the default device.
-    return jax.jit(program, keep_unused=True)
+
+def _taken_apart(result: Any, inputs: Sequence[Any], record: Any = None) -> tuple[_Recipe, list[Any]]:
+    """A program would copy an input that passes through, and give a result that appears twice as two arrays."""
+    results, structure = tree_flatten(result)
+    positions = {id(leaf): i for i, leaf in enumerate(inputs) if getattr(leaf, "ndim", 0)}
+    outputs = list({id(leaf): leaf for leaf in results if id(leaf) not in positions}.values())
+    positions.update({id(leaf): len(inputs) + i for i, leaf in enumerate(outputs)})
+    sources = tuple(positions[id(leaf)] for leaf in results)
+    recipe = _Recipe(structure, sources, tuple(i for i in sources if i < len(inputs)), has_checks=record is not None)
+    return recipe, [*outputs, record] if recipe.has_checks else outputs
+
+
+class _Program:
+    """An op with its static arguments, for inputs of certain shapes."""
+
+    def __init__(self, op: _Op, static: Any, shapes: tuple[tuple[int, ...], ...]) -> None:
+        self._op, self._static = op, static
+        self._host_calls_left = _COMPILING // (_CALL + sum(map(math.prod, shapes)) + sum(_host.sizes_in(static)))
+
+    @functools.cached_property
+    def _jitted(self) -> Any:
+        op, static = self._op, _host.plain(self._static)
+
+        def program(*inputs: Any) -> dict[_Recipe, list[Any]]:
+            # The host reads the record, so an eager call raises on every platform.
+            result, record, _ = collect(functools.partial(op.result, static), *inputs)
+            # The recipe is a key, the one static part of a result that `jit` hands back without calling Python.
+            return dict([_taken_apart(result, inputs, record)])
+
+        program.__name__ = op.function.__name__.lstrip("_")
+        # Without keep_unused, jit would put the results of empty input on the default device.
+        return jax.jit(program, keep_unused=True)
+
+    def __call__(self, leaves: list[Any]) -> tuple[_Recipe, list[Any]]:
+        """The recipe and the concrete outputs."""
+        if self._host_calls_left > 0:
+            self._host_calls_left -= 1
+            if found := _host.run(self._op, self._static, leaves):
+                return found
+        [(recipe, outputs)] = self._jitted(*leaves).items()
+        if outputs and isinstance(outputs[0], jax.core.Tracer):
+            # Concrete inputs give concrete results even inside a trace, so that sizes can still be read.
+            with placement.outside_traces():
+                [(recipe, outputs)] = self._jitted(*leaves).items()
+        return recipe, outputs
+
+
+# A program holds memory maps, of which a process may have only so many.
+@functools.lru_cache(maxsize=1024)
+def _program(function: Callable[..., Any], structure: Any, firsts: Any, static: Any, shapes: Any) -> _Program:
+    return _Program(_Op(function, structure, firsts), static, shapes)
 
 
 def _call(program: Any, leaves: list[Any]) -> tuple[_Recipe, list[Any]]:
     """The program's recipe and concrete outputs. A failed check is raised as the exception that it names."""
     try:
-        [(recipe, outputs)] = program(*leaves).items()
-        if outputs and isinstance(outputs[0], jax.core.Tracer):
-            # Concrete inputs give concrete results even inside a trace, so that sizes can still be read.
-            with placement.outside_traces():
-                [(recipe, outputs)] = program(*leaves).items()
+        recipe, outputs = program(leaves)
         record = jax.device_get(outputs[-1]) if recipe.has_checks else None
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         # The computation that was to give an operand may have failed a check.
@@ -151,6 +193,7 @@ def compiled(function: Callable[P, R], *, eagerly: Mapping[str, Any] | None = No
                 if not all(map(operator.is_, given, leaves)):
                     operands = structure.unflatten(leaves)
                 return guarded(functools.partial(function, **static), *operands)
-        return _run(_program(function, structure, aliases(leaves), (*static.items(), *extra)), leaves)
+        shapes = tuple([getattr(leaf, "shape", ()) for leaf in leaves])
+        return _run(_program(function, structure, aliases(leaves), (*static.items(), *extra), shapes), leaves)
 
     return cast(Callable[P, R], call)

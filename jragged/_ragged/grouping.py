@@ -55,7 +55,7 @@ def _first(buffers: Buffers) -> Array:
 
 def _chosen(values: Array, mask: Array, offsets: Array) -> tuple[Array, Array]:
     """The flagged elements, with a row for each column and row in turn."""
-    width, capacity = math.prod(values.shape[1:]), len(values)
+    width, capacity = math.prod(values.shape[1:]), values.shape[0]
     dtypes.static_int("reduce", "the number of elements to choose among", width * capacity)
     values, mask = (jnp.moveaxis(array, 0, -1).ravel() for array in (values, K.zero_spares(mask, offsets[-1])))
     if width != 1:
@@ -71,7 +71,7 @@ class _Bound(NamedTuple):
     def rows(self, values: Buffers, offsets: Array) -> Array:
         if not isinstance(values, dict) or self.formula.takes_second:
             return self.formula.rows(values, offsets, *self.operands, **self.options)
-        shape = (len(offsets) - 1, *_first(values).shape[1:])
+        shape = (offsets.shape[0] - 1, *_first(values).shape[1:])
 
         def by_column(operand: Any) -> Any:
             """An `initial=` or a `fill_value=` may have the shape of the result."""
@@ -128,7 +128,7 @@ def _overlay(op: str, chain: list[Ragged], outer: list[int], max_length: Any) ->
     """It goes down the ragged axes from the first that is reduced. A later one that is kept gets its longest row."""
     start = max(outer[0] - 1, 0)
     kept, sources, has_rows = [level.offsets for level in chain[:start]], K.iota(chain[start].nrows), outer[0] > 0
-    places, capacity = (sources, len(sources)) if has_rows else (0 * sources, 1)
+    places, capacity = (sources, sources.shape[0]) if has_rows else (0 * sources, 1)
     for axis, level in enumerate(chain[start:], start + 1):
         offsets, positions = level.offsets, K.positions(level.offsets, level.capacity)
         if axis in outer:

@@ -52,7 +52,7 @@ def move_items(
 
 def true_positions(mask: Array) -> Array:
     """The positions where `mask` is true, and then -1."""
-    return K.compress(K.iota(len(mask)) + 1, mask) - 1
+    return K.compress(K.iota(mask.shape[0]) + 1, mask) - 1
 
 
 def compress_items(values: Values, mask: Array, room: Room, axis: int) -> Values:

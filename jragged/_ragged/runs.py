@@ -18,13 +18,13 @@ def run_starts(arrays: Sequence[Array], offsets: Array) -> Array:
         before = jnp.roll(values, 1, axis=0)
         return ((values != before) & ((values == values) | (before == before))).any(tuple(range(1, values.ndim)))
 
-    flags = functools.reduce(jnp.logical_or, map(differs, arrays), K.head_flags(offsets, len(arrays[0])))
+    flags = functools.reduce(jnp.logical_or, map(differs, arrays), K.head_flags(offsets, arrays[0].shape[0]))
     return K.keep_live(flags, offsets[-1])
 
 
 def run_offsets(starts: Array, count: Array, total: Array, nrows: int) -> Array:
     """The offsets of `nrows` rows over `total` items: one from each of `count` flagged `starts`, then empty ones."""
-    found = jnp.pad(K.compress(K.iota(len(starts)), starts), (0, max(nrows + 1 - len(starts), 0)))[: nrows + 1]
+    found = jnp.pad(K.compress(K.iota(starts.shape[0]), starts), (0, nrows + 1))[: nrows + 1]
     return jnp.where(K.iota(nrows + 1) < count, found, total)
 
 

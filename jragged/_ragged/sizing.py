@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jragged._core import checks, dtypes, placement
+from jragged._host import Size
 from jragged._ragged.array import Capacity, Ragged, is_ragged, wrap
 from jragged._ragged.capacity import parse, refit, require_room, too_many
 from jragged._ragged.dispatch import compiled
@@ -155,7 +156,7 @@ def sized(function: Callable[..., Any]) -> Callable[..., Any]:
             result, lacking = run(probe, *controls, known=known, sizes_only=values_are_traced)
             if lacking is None:
                 break
-            known += (int(jax.device_get(lacking)),)
+            known += (Size(jax.device_get(lacking)),)
             if known[-1] == dtypes.MAX_SLOTS:
                 raise OverflowError(too_many(op, "the result needs"))
         return run(data, *controls, known=known)[0] if values_are_traced else result

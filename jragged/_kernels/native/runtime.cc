@@ -37,6 +37,18 @@ struct Attributes {
     }
   }
 
+  // From direct.py. Each is a letter for its type, a name that ends in a zero, and eight bytes or another such text.
+  explicit Attributes(const char* packed) {
+    while (const char type = *packed++) {
+      const std::string name(packed);
+      packed += name.size() + 1;
+      if (type == 's') values.emplace(name, std::string(packed));
+      if (type == 'i') std::memcpy(&values[name].emplace<int64_t>(), packed, 8);
+      if (type == 'd') std::memcpy(&values[name].emplace<double>(), packed, 8);
+      packed += type == 's' ? std::strlen(packed) + 1 : 8;
+    }
+  }
+
   template <class T>
   const T& Get(std::string_view name) const {
     const auto found = values.find(name);
@@ -300,6 +312,32 @@ extern "C" const char* jragged_select_isa(const char* wanted) {
     }
   }
   return nullptr;
+}
+
+// Runs a kernel on this thread alone. `arrays` are its operands and then its results. Returns whether it succeeded.
+extern "C" int jragged_run(const char* packed, const jragged::Array* arrays, int operands) {
+  try {
+    const jragged::Attributes attributes(packed);
+    const char* kernel = attributes.Get<std::string>("kernel").c_str();
+    return jragged::run({kernel, arrays, operands, arrays + operands, nullptr, 1, &attributes});
+  } catch (...) {
+    return false;
+  }
+}
+
+// Sets whether this thread treats subnormal numbers as zero. Returns whether it did before.
+extern "C" int jragged_flush_subnormals([[maybe_unused]] int on) {
+#if defined(__x86_64__)
+  const unsigned bits = 0x8040, state = __builtin_ia32_stmxcsr();
+  __builtin_ia32_ldmxcsr(on ? state | bits : state & ~bits);
+#elif defined(__aarch64__)
+  uint64_t bits = 1 << 24, state;
+  asm volatile("mrs %0, fpcr" : "=r"(state));
+  asm volatile("msr fpcr, %0" : : "r"(on ? state | bits : state & ~bits));
+#else
+  const int bits = 0, state = 0;
+#endif
+  return (state & bits) != 0;
 }
 
 extern "C" void jragged_add_loop(const char* name, int form, jragged::Loop loop) {

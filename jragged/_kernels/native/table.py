@@ -16,7 +16,7 @@ from jragged._core.kernel_sets import Call, Implementation, Spec
 from jragged._kernels import slots
 from jragged._kernels.copy import copy_ranges
 from jragged._kernels.in_jax import in_jax
-from jragged._kernels.native import ffi, generated
+from jragged._kernels.native import direct, ffi, generated
 from jragged._kernels.raising import raising_by
 from jragged._kernels.segments import expand
 
@@ -24,9 +24,21 @@ _HALF = ("bfloat16", "float16")
 _ROUND = 64 * 3 * 5 * 7  # Whole vectors for each of most numbers of threads.
 
 
-def _in_cpp(rule: Callable[..., bool] = lambda *_, **__: True) -> Implementation:
-    """The C++ kernel of the same name, for the calls of which `rule(*operand types, **params)` is true."""
-    return Implementation(lambda call: ffi.can_call(call) and rule(*call.operands, **call.params), ffi.lower)
+def _always(*_: Any, **__: Any) -> bool:
+    return True
+
+
+def _in_cpp(can: Callable[..., bool] = _always, *, pays: Callable[..., bool] = _always) -> Implementation:
+    """The C++ kernel of the same name. `can` and `pays` take the operands' types and the parameters."""
+
+    def is_able(call: Call) -> bool:
+        return ffi.can_call(call) and can(*call.operands, **call.params)
+
+    return Implementation(
+        lambda call: is_able(call) and pays(*call.operands, **call.params),
+        ffi.lower,
+        on_host=lambda call: direct.kernel(call) if is_able(call) else None,
+    )
 
 
 def _width(items: Spec) -> int:
@@ -57,10 +69,8 @@ def _expand(rows: Spec, offsets: Spec, *, capacity: int, for_elementwise: bool) 
 
 
 def _with_row(values: Spec, items: Spec, offsets: Spec, *, op: str) -> bool:
-    if values.dtype == np.float32:
-        return not _fuses_well(items)
-    # XLA's own loops over 16-bit floats are slow at any width.
-    return values.dtype.name in _HALF
+    """XLA's own loops over 16-bit floats are slow at any width."""
+    return values.dtype.name in _HALF or not _fuses_well(items)
 
 
 def _gather(items: Spec, index: Spec, **_: Any) -> bool:
@@ -69,8 +79,8 @@ def _gather(items: Spec, index: Spec, **_: Any) -> bool:
     return size >= 32 and size * len(index) >= 2**16
 
 
-def _scatter_add(updates: Spec, index: Spec, **_: Any) -> bool:
-    return updates.dtype == np.float32 and _gather(updates, index)
+def _is_float32(first: Spec, *_: Spec, **__: Any) -> bool:
+    return first.dtype == np.float32
 
 
 def _add_ranges(starts: Spec, counts: Spec, offsets: Spec, values: Spec, **_: Any) -> bool:
@@ -83,13 +93,13 @@ def _draw(logits: Spec, offsets: Spec, key: Spec) -> bool:
 
 def _row_ids_by_expanding(offsets: Array, *, capacity: int) -> Array:
     # Counting from -nrows makes the zeros of the spare slots come out as nrows.
-    nrows = len(offsets) - 1
+    nrows = offsets.shape[0] - 1
     return expand(slots.iota(nrows) - nrows, offsets, capacity) + nrows
 
 
 def _is_large_mask(call: Call) -> bool:
     mask = call.operands[0]
-    return mask.dtype == np.bool_ and mask.ndim == 1 and ffi.can_call(call) and len(mask) >= 16 * _ROUND
+    return mask.dtype == np.bool_ and mask.ndim == 1 and ffi.can_call(call) and mask.shape[0] >= 16 * _ROUND
 
 
 def _zero_spares_in_parts(mask: Array, count: Array) -> Array:
@@ -115,9 +125,11 @@ def _lower_attention(ctx: Any, call: Call, operands: Any) -> Any:
 
 
 def _pad_by_copying(values: Array, offsets: Array, *, width: int, left: bool) -> Array:
-    counts, capacity = jnp.minimum(jnp.diff(offsets), width), (len(offsets) - 1) * width
-    starts = slots.iota(len(counts)) * width + (width - counts if left else 0)
-    return copy_ranges([values], offsets[:-1], jnp.append(starts, np.int32(capacity)), capacity, counts=counts)
+    counts, capacity = jnp.minimum(jnp.diff(offsets), width), (offsets.shape[0] - 1) * width
+    starts = slots.iota(counts.shape[0]) * width + (width - counts if left else 0)
+    return copy_ranges(
+        [values], offsets[:-1], jnp.append(starts, jnp.full(1, capacity, jnp.int32)), capacity, counts=counts
+    )
 
 
 def _lower_failure(ctx: Any, call: Call, operands: Any) -> Any:
@@ -141,33 +153,35 @@ TABLE = {
     "poison": Implementation(lambda call: True, _lower_poison),
     # Offsets
     "prefix": _in_cpp(),
-    "row_ids": in_jax(_row_ids_by_expanding, supports=lambda call: ffi.can_call(call) and len(call.operands[0]) > 1),
-    "expand": _in_cpp(_expand),
+    "row_ids": in_jax(
+        _row_ids_by_expanding, supports=lambda call: ffi.can_call(call) and call.operands[0].shape[0] > 1
+    ),
+    "expand": _in_cpp(pays=_expand),
     "choose_rows": _in_cpp(),
     "ranks": _in_cpp(),
     "longest": _in_cpp(),
-    "any": _in_cpp(lambda flags: flags.size >= 2**14),
+    "any": _in_cpp(pays=lambda flags: flags.size >= 2**14),
     # Along rows
     "reduce": _in_cpp(_can_compare),
     "argreduce": _in_cpp(_can_compare),
     "scan": _in_cpp(_can_compare),
     "tie_slope": _in_cpp(),
-    "with_row": _in_cpp(_with_row),
+    "with_row": _in_cpp(_computes_in_float32, pays=_with_row),
     "centered": _in_cpp(),
     "softmax": _in_cpp(),
     "softmax_slope": _in_cpp(),
     "draw": _in_cpp(_draw),
     "fused": generated.ENTRY,
     # Moving items
-    "gather": _in_cpp(_gather),
-    "scatter_add": _in_cpp(_scatter_add),
+    "gather": _in_cpp(pays=_gather),
+    "scatter_add": _in_cpp(_is_float32, pays=_gather),
     "ranges": _in_cpp(),
     "add_ranges": _in_cpp(_add_ranges),
     "compress": _in_cpp(),
     "pad": in_jax(_pad_by_copying, supports=ffi.can_call),
     "join": _in_cpp(),
     "pair_members": _in_cpp(),
-    "pair_sums": _in_cpp(lambda firsts, *_, size: firsts.dtype == np.float32),
+    "pair_sums": _in_cpp(_is_float32),
     "zero_spares": in_jax(_zero_spares_in_parts, supports=_is_large_mask),
     # Ordering
     "sort": _in_cpp(_fits_sort_keys),
@@ -181,6 +195,6 @@ TABLE = {
     "bag_sum": _in_cpp(_computes_in_float32),
     "bag_max": _in_cpp(_computes_in_float32),
     "bag_dots": _in_cpp(_computes_in_float32),
-    "attention": _in_cpp(_attention)._replace(lower=_lower_attention),
-    "attention_backward": _in_cpp(_attention)._replace(lower=_lower_attention),
+    "attention": _in_cpp(_attention)._replace(lower=_lower_attention, on_host=None),
+    "attention_backward": _in_cpp(_attention)._replace(lower=_lower_attention, on_host=None),
 }

@@ -17,7 +17,7 @@ from jragged._kernels.segments import expand, prefix, reduce, row_ids
 
 
 def gather_items(values: Array, index: Array, *, unique: bool) -> Array:
-    return slots.keep((index >= 0) & (index < len(values)), slots.pick(values, index))
+    return slots.keep((index >= 0) & (index < values.shape[0]), slots.pick(values, index))
 
 
 def scatter_add_items(updates: Array, index: Array, *, size: int, unique: bool) -> Array:
@@ -94,7 +94,7 @@ def shift(values: Array, old: Array, new: Array, *, capacity: int, by: int) -> A
 
 def diff(values: Array, old: Array, new: Array) -> Array:
     """Differences that straddle two rows are computed, and then left behind."""
-    return copy_ranges([jnp.diff(values, min(len(values), 1), axis=0)], old[:-1], new, len(values))
+    return copy_ranges([jnp.diff(values, min(values.shape[0], 1), axis=0)], old[:-1], new, values.shape[0])
 
 
 def join(joined: Array, *parts: Array, capacity: int) -> Array:

@@ -26,9 +26,9 @@ _TILE = 16  # XLA fuses the four steps into one launch, and would split five.
 
 def _tiled(array: Array, size: int) -> Array:
     """`[tile, slot in tile, ...]`, padded with ones. Zeros could make NaN in the gradient of a user's function."""
-    widths = [(0, -len(array) % size, 0)] + [(0, 0, 0)] * (array.ndim - 1)
+    widths = [(0, -array.shape[0] % size, 0)] + [(0, 0, 0)] * (array.ndim - 1)
     padded = lax.pad(array, jnp.ones((), array.dtype), widths)
-    return padded.reshape(len(padded) // size, size, *array.shape[1:])
+    return padded.reshape(padded.shape[0] // size, size, *array.shape[1:])
 
 
 def _shifted(array: Array, distance: int, axis: int) -> Array:
@@ -42,14 +42,14 @@ def _scan_tiles(join: Join, values: Any, heads: Array) -> list[tuple[Any, Array]
 
     The list ends with the level that is a single tile.
     """
-    size = min(_TILE, len(heads))
+    size = min(_TILE, heads.shape[0])
     tiles, heads = jax.tree.map(lambda array: _tiled(array, size), (values, heads))
     position = slots.iota(size)[None]
     for distance in (2**step for step in range((size - 1).bit_length())):
         earlier = jax.tree.map(lambda array, by=distance: _shifted(array, by, 1), tiles)
         tiles = join(~heads & (position >= distance), earlier, tiles)
         heads = heads | _shifted(heads, distance, 1)
-    if len(heads) == 1:
+    if heads.shape[0] == 1:
         return [(tiles, heads)]
     return [(tiles, heads), *_scan_tiles(join, jax.tree.map(lambda array: array[:, -1], tiles), heads[:, -1])]
 
@@ -67,7 +67,7 @@ def _carried(above: Any, shape: tuple[int, ...]) -> Any:
 def _scan(join: Join, values: Any, heads: Array) -> Any:
     # A slot is open if its row started in an earlier tile.
     (done, is_open), *levels = [
-        (tiles, ~has_head & (slots.iota(len(has_head)) > 0)[:, None])
+        (tiles, ~has_head & (slots.iota(has_head.shape[0]) > 0)[:, None])
         for tiles, has_head in _scan_tiles(join, values, heads)
     ]
     if levels:
@@ -79,12 +79,12 @@ def _scan(join: Join, values: Any, heads: Array) -> Any:
         for share, is_share_open in shares[1:]:
             carry, goes_on = join(goes_on, share, carry), goes_on & is_share_open
         done = join(is_open, _carried(carry, is_open.shape), done)
-    return jax.tree.map(lambda array: lax.collapse(array, 0, 2)[: len(heads)], done)
+    return jax.tree.map(lambda array: lax.collapse(array, 0, 2)[: heads.shape[0]], done)
 
 
 def scan_from_heads(combine: Combine, values: Any, heads: Array) -> Any:
     """The inclusive scan of a pytree of items by any associative function, restarted wherever `heads` is true."""
-    if len(heads) == 0:
+    if heads.shape[0] == 0:
         return values
     on_cpu, elsewhere = functools.partial(sequential.scan, combine), functools.partial(_scan, joining(combine, 2))
     return lax.platform_dependent(values, heads, cpu=on_cpu, default=elsewhere)
@@ -92,7 +92,7 @@ def scan_from_heads(combine: Combine, values: Any, heads: Array) -> Any:
 
 def head_flags(offsets: Array, capacity: int) -> Array:
     """True in the first slot of each row."""
-    return at_heads(jnp.ones(len(offsets) - 1, bool), offsets, capacity)
+    return at_heads(jnp.ones(offsets.shape[0] - 1, bool), offsets, capacity)
 
 
 def scan_by(op: str, values: Array, heads: Array, *, on_cpu: bool = False) -> Array:

@@ -20,12 +20,12 @@ _TILE = 64
 
 def _tiled(array: Array, size: int) -> Array:
     """`[slot in tile, tile, ...]`, padded with copies of the last slot."""
-    padding = -len(array) % size
+    padding = -array.shape[0] % size
     if array.ndim == 1:
         # XLA on CPU is twice as fast at this gather as at padding and transposing.
-        slot = slots.iota(size)[:, None] + slots.iota((len(array) + padding) // size)[None] * size
+        slot = slots.iota(size)[:, None] + slots.iota((array.shape[0] + padding) // size)[None] * size
         tiles = slots.pick(array, slot)
-        return jnp.where(slot < len(array), tiles, lax.stop_gradient(tiles))
+        return jnp.where(slot < array.shape[0], tiles, lax.stop_gradient(tiles))
     if padding:
         array = jnp.concatenate([array, jnp.broadcast_to(lax.stop_gradient(array[-1:]), (padding, *array.shape[1:]))])
     return array.reshape(len(array) // size, size, *array.shape[1:]).swapaxes(0, 1)
@@ -33,7 +33,7 @@ def _tiled(array: Array, size: int) -> Array:
 
 def scan(combine: Combine, values: Any, heads: Array) -> Any:
     """The inclusive scan of a pytree of items, restarted wherever `heads` is true. `combine` takes single items."""
-    count, size = len(heads), min(_TILE, len(heads))
+    count, size = heads.shape[0], min(_TILE, heads.shape[0])
     tiles, heads = jax.tree.map(lambda array: _tiled(array, size), (values, heads))
 
     def step(carry: tuple[Any, Array], now: tuple[Any, Array, Array]) -> tuple[Any, Any]:
@@ -46,7 +46,7 @@ def scan(combine: Combine, values: Any, heads: Array) -> Any:
     if count > size:
         totals = scan(combine, totals, first_head < size)
         before = jax.tree.map(lambda a, like: jnp.broadcast_to(jnp.roll(a, 1, axis=0), like.shape), totals, tiles)
-        is_open = (slots.iota(size)[:, None] < first_head[None]) & (slots.iota(len(first_head)) > 0)[None]
+        is_open = (slots.iota(size)[:, None] < first_head[None]) & (slots.iota(first_head.shape[0]) > 0)[None]
         tiles = joining(combine, 2)(is_open, before, tiles)
     return jax.tree.map(lambda array: lax.collapse(array.swapaxes(0, 1), 0, 2)[:count], tiles)
 

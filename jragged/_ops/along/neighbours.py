@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -73,7 +74,7 @@ class _Windows:
 
     def __init__(self, offsets: Array, capacity: int, size: int) -> None:
         self._offsets, self._size, self._position = offsets, size, K.positions(offsets, capacity)
-        count = min(capacity // size + len(offsets) - 1, capacity)
+        count = jax.core.min_dim(capacity // size + offsets.shape[0] - 1, capacity)
         self.blocks = piece_offsets(offsets, K.prefix(-(-jnp.diff(offsets) // size)), count, size)
         self._straddles = (self._position >= size) & (lax.rem(self._position, jnp.int32(size)) != size - 1)
 
@@ -100,7 +101,7 @@ def _squared_deviations(windows: _Windows, values: Array, is_number: Array, coun
 
     def center(op: str) -> Array:
         chosen = K.reduce(jnp.where(is_number, slot, dtypes.identity(op, slot.dtype)), windows.blocks, op)
-        return K.expand(K.gather_columns(lax.stop_gradient(values), chosen), windows.blocks, len(values))
+        return K.expand(K.gather_columns(lax.stop_gradient(values), chosen), windows.blocks, values.shape[0])
 
     first, last = center("min"), center("max")
     gaps = [jnp.where(is_number, values - own, 0) for own in (first, last)]
@@ -118,7 +119,7 @@ def _rolling(x: Ragged, *, op: str, size: int, statistic: str, least: int, ddof:
     dtypes.require_real(op, given)
     dtype = dtypes.inexact(given.dtype)
     values = K.keep_live(given.astype(dtypes.accumulator(dtype)), offsets[-1])
-    windows, is_number = _Windows(offsets, len(values), max(min(size, len(values)), 1)), values == values
+    windows, is_number = _Windows(offsets, values.shape[0], max(min(size, values.shape[0]), 1)), values == values
     count = windows.count(is_number).astype(values.dtype)
     if statistic == "std":
         result = root(_squared_deviations(windows, values, is_number, count) / jnp.maximum(count - ddof, 1))

@@ -94,8 +94,8 @@ def top_k(x: Ragged, /, k: int | Ragged | ArrayLike, axis: int = -1) -> tuple[Ra
 
 def _item_order(values: Array, offsets: Array) -> Array:
     """The slots of each row's items in lexicographic order, and then -1: a stable sort by each column, last first."""
-    table = lax.stop_gradient(values).reshape(len(values), math.prod(values.shape[1:]))
-    starts = K.expand(offsets[:-1], offsets, len(values))
+    table = lax.stop_gradient(values).reshape(values.shape[0], math.prod(values.shape[1:]))
+    starts = K.expand(offsets[:-1], offsets, values.shape[0])
 
     def step(order: Array, column: Array) -> tuple[Array, None]:
         return K.gather(order, starts + K.argsort(K.gather(column, order), offsets)), None
@@ -112,7 +112,7 @@ def _unique(x: Ragged, *, op: str, axis: int, wanted: tuple[bool, ...]) -> list[
     values, chain = numbers(op, x), levels(x)
     if axis != len(chain):
         raise ValueError(f"jragged.{op}: axis must be the innermost ragged axis of shape {x.shape}, but is {axis}.")
-    offsets, size = chain[-1].offsets, len(values)
+    offsets, size = chain[-1].offsets, values.shape[0]
     order = _item_order(values, offsets)
     ordered = K.sort(values, offsets) if values.ndim == 1 else K.gather(values, order, unique=True)
     is_new = run_starts([ordered], offsets)

@@ -104,16 +104,16 @@ def _operands(op: str, *operands: Any) -> list[Any]:
 
 def _around(offsets: Array, queries: Array, query_offsets: Array) -> list[Array]:
     """For each query, the first slot of its row in the table, and that row's length."""
-    if len(offsets) == 2:
+    if offsets.shape[0] == 2:
         return [offsets[0], offsets[1] - offsets[0]]
-    return [K.column(K.expand(x, query_offsets, len(queries)), queries) for x in (offsets[:-1], jnp.diff(offsets))]
+    return [K.column(K.expand(x, query_offsets, queries.shape[0]), queries) for x in (offsets[:-1], jnp.diff(offsets))]
 
 
 def _contains(values: Array, offsets: Array, queries: Array, query_offsets: Array) -> Array:
     size = int(np.prod(values.shape[1:]))
     dtype = jnp.result_type(values, queries)
     values, offsets = lax.stop_gradient(values).astype(dtype).ravel(), offsets * size
-    if len(offsets) == 2 and 0 < len(values) <= 16:  # XLA makes one quick pass of so few comparisons.
+    if offsets.shape[0] == 2 and 0 < len(values) <= 16:  # XLA makes one quick pass of so few comparisons.
         matches = [(queries.astype(dtype) == values[i]) & (i < offsets[1]) for i in range(len(values))]
         return K.zero_spares(functools.reduce(jnp.logical_or, matches), query_offsets[-1])
     ordered, (start, length) = K.sort(values, offsets), _around(offsets, queries, query_offsets)

@@ -30,7 +30,7 @@ def _is_packed(lengths: Array, starts: Array | None, strides: Any) -> Array:
 
 @sized
 def _strided(values: Array, lengths: Array, starts: Array | None, strides: Any, *, room: Room) -> Ragged:
-    offsets, size = checked_offsets(room.op, lengths), len(values)
+    offsets, size = checked_offsets(room.op, lengths), values.shape[0]
     counts = jnp.diff(offsets)
     steps = jnp.broadcast_to(dtypes.to_int32(jnp.asarray(strides)), counts.shape)
     first = K.prefix(counts * jnp.abs(steps))[:-1] if starts is None else dtypes.to_int32(starts)

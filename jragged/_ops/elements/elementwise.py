@@ -118,6 +118,23 @@ pow = _binary("pow")
 remainder = _binary("remainder")
 subtract = _binary("subtract")
 
+# NumPy's names, where those of the array API differ.
+absolute = abs
+arccos = acos
+arccosh = acosh
+arcsin = asin
+arcsinh = asinh
+arctan = atan
+arctan2 = atan2
+arctanh = atanh
+conjugate = conj
+invert = bitwise_invert
+left_shift = bitwise_left_shift
+mod = remainder
+power = pow
+right_shift = bitwise_right_shift
+true_divide = divide
+
 
 def round(x: Operand, /, *, decimals: int = 0) -> Ragged:
     """Round every element to `decimals` places, halves to even.

@@ -20,19 +20,19 @@ from jragged._ragged.structure import equal_offsets
 def _counts(values: Array, offsets: Array, edges: Array, weights: Array | None = None) -> Array:
     dtypes.require_real("histogram", values, edges)
     dtype = dtypes.inexact(jnp.result_type(values, edges, *([] if weights is None else [weights])))
-    nrows, width, bins = len(offsets) - 1, math.prod(values.shape[1:]), len(edges) - 1
+    nrows, width, bins = offsets.shape[0] - 1, math.prod(values.shape[1:]), edges.shape[0] - 1
     size = dtypes.static_int("histogram", "the number of counts", nrows * width * bins)
     message = "jragged.histogram: edges must never decrease, but edges[{0}] is followed by a smaller one. Sort them."
     falls = ~(edges[1:] >= edges[:-1])
     zero = checks.require(falls.any(), ValueError, message, falls, explain=checks.at_first)
     common = jnp.result_type(values, edges)
-    values, edges = values.astype(common).reshape(len(values), width), edges.astype(common)
-    place = K.search(edges, equal_offsets(1, len(edges)), values, K.iota(2) * offsets[-1], "right") + zero
+    values, edges = values.astype(common).reshape(values.shape[0], width), edges.astype(common)
+    place = K.search(edges, equal_offsets(1, edges.shape[0]), values, K.iota(2) * offsets[-1], "right") + zero
     place = jnp.where(values == edges[-1], bins, place) - 1  # The last bin is closed.
-    first = (K.row_ids(offsets, len(values))[:, None] * width + K.iota(width)[None]) * bins
+    first = (K.row_ids(offsets, values.shape[0])[:, None] * width + K.iota(width)[None]) * bins
     cells = K.keep_live(jnp.where((place >= 0) & (place < bins), first + place, -1), offsets[-1], -1).ravel()
     if weights is None:
-        counter = np.float32 if len(values) <= 2**24 else np.int32  # It must be exact, and a cast costs a pass.
+        counter = np.float32 if values.shape[0] <= 2**24 else np.int32  # It must be exact, and a cast costs a pass.
         return K.scatter_add(jnp.ones_like(cells, counter), cells, size).astype(dtype)
     order, bounds = K.group(cells, size)  # A bin's weights are then summed in blocks.
     return K.reduce(K.gather(weights.astype(dtype).ravel(), order, unique=True), bounds, "sum")
@@ -41,7 +41,7 @@ def _counts(values: Array, offsets: Array, edges: Array, weights: Array | None =
 def _rows(values: Any, offsets: Array, edges: Array) -> Array:
     values, weights = values.values() if isinstance(values, dict) else (values, None)
     counts = _counts(values, offsets, edges, weights)
-    return lax.reshape(counts, (len(offsets) - 1, *values.shape[1:], len(edges) - 1))
+    return lax.reshape(counts, (offsets.shape[0] - 1, *values.shape[1:], edges.shape[0] - 1))
 
 
 _HISTOGRAM = Formula(_rows, takes_second=True)

@@ -90,7 +90,7 @@ def repeat(x: Ragged, /, counts: Ragged | ArrayLike, axis: int, *, capacity: Cap
 def _chunk(x: Ragged, *, room: Room, axis: int, size: int, step: int) -> Ragged:
     def inside(level: Ragged, _: Any) -> Ragged:
         offsets = K.prefix(-(-jnp.diff(level.offsets) // step))
-        most = min(level.capacity // step + level.nrows, level.capacity)
+        most = jax.core.min_dim(level.capacity // step + level.nrows, level.capacity)
         offsets, count = room.fit(offsets, axis, "the pieces are", most, within=True)
         starts = piece_offsets(level.offsets, offsets, count, step)
         if step == size:
@@ -140,8 +140,8 @@ def _require_marks(op: str, x: Ragged, marks: Ragged, name: str) -> int:
 def _split(x: Ragged, starts: Ragged, *, room: Room) -> Ragged:
     axis = _require_marks(room.op, x, starts, "starts")
     (*outer, offsets), (values, flags) = share_rows(room.op, [x, starts], axis)
-    flags = K.keep_live(flags | K.head_flags(offsets, len(flags)), offsets[-1])
-    pieces, count = room.fit(K.ranks(flags, offsets), axis, "the pieces are", len(flags), within=True)
+    flags = K.keep_live(flags | K.head_flags(offsets, flags.shape[0]), offsets[-1])
+    pieces, count = room.fit(K.ranks(flags, offsets), axis, "the pieces are", flags.shape[0], within=True)
     return nest([*outer, pieces, run_offsets(flags, pieces[-1], offsets[-1], count)], values)
 
 
@@ -191,7 +191,7 @@ def _run_lengths(x: Ragged, *, op: str) -> Ragged:
         raise ValueError(f"jragged.{op}: cannot compare records that have ragged fields. Choose the other fields.")
     flags: Array = run_starts(jax.tree.leaves(level.values), level.offsets)
     runs = K.ranks(flags, level.offsets)
-    lengths = jnp.diff(run_offsets(flags, runs[-1], level.offsets[-1], len(flags)))
+    lengths = jnp.diff(run_offsets(flags, runs[-1], level.offsets[-1], flags.shape[0]))
     return nest([*(own.offsets for own in outer), runs], lengths.astype(int))
 
 

@@ -77,6 +77,11 @@ def _as_one(x: Ragged) -> Ragged:
     return as_one(x)
 
 
+@compiled
+def _as_vector(values: Any) -> Any:
+    return values.ravel()
+
+
 def ravel(x: Ragged, /) -> Any:
     """All elements end to end, as a vector whose size must be concrete. Records give a dict with one for each field.
 
@@ -85,7 +90,7 @@ def ravel(x: Ragged, /) -> Any:
         [1, 2, 3, 4]
     """
     x = _as_one(x) if stack_ndim(require_ragged("ravel", x)) else x
-    return map_fields(lambda field: ravel(field) if is_ragged(field) else field.ravel(), flatten(x, None))
+    return map_fields(lambda field: ravel(field) if is_ragged(field) else _as_vector(field), flatten(x, None))
 
 
 @rowwise

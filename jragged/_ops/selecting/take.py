@@ -47,8 +47,8 @@ def read_at(x: Ragged, index: Ragged, fill: Any, room: Room, axis: int) -> Value
     """For each slot of `index`, the item at that position in the same row of `x`."""
     positions, count = index.values, index.offsets[-1]
     starts, lengths = (K.expand(a, index.offsets, index.capacity) for a in (x.offsets[:-1], jnp.diff(x.offsets)))
-    if positions.size == len(positions):
-        positions = positions.reshape(len(positions))
+    if positions.size == positions.shape[0]:
+        positions = positions.reshape(positions.shape[0])
     position = in_range(
         room.op, positions, K.column(lengths, positions), "a row of length {2}", live=count, check=fill is None
     )
@@ -88,7 +88,7 @@ def _take_inside(x: Ragged, index: Array, fill: Any, *, room: Room, axis: int) -
 
     def inside(level: Ragged, live: Any) -> Values:
         if index.ndim:
-            return read_dense(level, jnp.broadcast_to(index, (level.nrows, len(index))), live, fill, room, axis)
+            return read_dense(level, jnp.broadcast_to(index, (level.nrows, index.shape[0])), live, fill, room, axis)
         one_each = wrap(jnp.broadcast_to(index, (level.nrows,)), equal_offsets(level.nrows, 1, live))
         return read_at(level, one_each, fill, room, axis - 1)
 
@@ -107,7 +107,7 @@ def _take_inside(x: Ragged, index: Array, fill: Any, *, room: Room, axis: int) -
 @compiled
 def _take_table(table: Values, index: Ragged, fill: Any, *, op: str) -> Ragged:
     def member(index: Ragged) -> Ragged:
-        size = len(jax.tree.leaves(table)[0])
+        size = jax.tree.leaves(table)[0].shape[0]
         what = f"a table of {size} rows"
         rows = in_range(op, index.flat_values, size, what, live=live_count(index), check=fill is None)
         return with_flat(index, filled(jax.tree.map(lambda array: K.gather(array, rows), table), rows, fill))

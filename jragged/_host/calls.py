@@ -1,0 +1,151 @@
+"""Takes an eager call to the host and back."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import SingleDeviceSharding
+
+from jragged import _kernels as K
+from jragged._core import dtypes, jax_internals, placement
+from jragged._core.kernel_sets import Spec
+from jragged._host.plan import Plan
+from jragged._host.rules import DTYPES, Unable
+
+# Ops treat small sizes specially, as broadcasting does 1. So those stay numbers, and a symbol is known to be larger.
+_LEAST_SYMBOL = 17
+
+Traced = Callable[[tuple[Any, ...], Sequence[Any]], tuple[Any, list[Any]]]
+"""From static arguments and inputs to anything static, and outputs."""
+
+
+class Size(int):
+    """A static argument, alone or in a tuple, that was read from the data and so is another number in each call."""
+
+
+def _map_sizes(function: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple([_map_sizes(function, part) for part in value])
+    return function(value) if isinstance(value, Size) else value
+
+
+def sizes_in(static: Any) -> list[int]:
+    """Each `Size` in `static`."""
+    found: list[int] = []
+    _map_sizes(found.append, static)
+    return found
+
+
+def plain(static: Any) -> Any:
+    """`static` with an int for each `Size`."""
+    return _map_sizes(int, static)
+
+
+class _Symbol(Size):
+    """Stands for a size in a cache's key: `n<i> + k` is written as 1000 i + k. No number is equal to it."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Symbol and int(self) == int(other)
+
+    __hash__ = int.__hash__
+
+
+def _symbols(shapes: list[tuple[int, ...]], static: Any) -> tuple[dict[int, _Symbol], dict[str, int]]:
+    """A symbol for each size of a leading axis, and their values.
+
+    Equal sizes share a symbol, and so do neighbours such as the numbers of rows and of offsets.
+    """
+    sizes = [shape[0] for shape in shapes if shape] + sizes_in(static)
+    found = set(sizes).difference(*[shape[1:] for shape in shapes])
+    symbols: dict[int, _Symbol] = {}
+    values: dict[str, int] = {}
+    for size in sizes:
+        if _LEAST_SYMBOL <= size <= dtypes.SYMBOL_BOUND and size in found and size not in symbols:
+            first = size
+            while first - 1 in found and first > _LEAST_SYMBOL:
+                first -= 1
+            last = first
+            while last in found:
+                symbols[last] = _Symbol(1000 * len(values) + last - first)
+                last += 1
+            values[f"n{len(values)}"] = int(first) - _LEAST_SYMBOL + 1
+    return symbols, values
+
+
+@functools.cache
+def _dimension(symbol: int) -> Any:
+    [least_is_one] = jax.export.symbolic_shape(f"n{symbol // 1000}", scope=dtypes.bounded_sizes())
+    return least_is_one + (_LEAST_SYMBOL - 1 + symbol % 1000)
+
+
+@functools.lru_cache(maxsize=2048)
+def _plan(traced: Traced, static: Any, types: tuple[Any, ...], context: Any) -> tuple[Any, Plan, list[bool]] | None:
+    """What is static about the result, the plan, and which outputs are weakly typed. None if there is no plan."""
+
+    def as_dimension(size: int) -> Any:
+        return _dimension(int(size)) if type(size) is _Symbol else int(size)
+
+    found = []
+
+    def outputs(*inputs: Any) -> list[Any]:
+        recipe, arrays = traced(_map_sizes(as_dimension, static), inputs)
+        found.append(recipe)
+        return arrays
+
+    specs = [Spec(tuple(map(as_dimension, shape)), dtype, weak_type=is_weak) for shape, dtype, is_weak in types]
+    try:
+        with placement.outside_traces():
+            closed = jax.make_jaxpr(outputs)(*specs)
+            return found[0], Plan(closed), [aval.weak_type for aval in closed.out_avals]
+    except Exception:
+        # Either the op must know a size, or the host lacks a rule, or the call is wrong and compiling it will say so.
+        return None
+
+
+def _place(leaves: list[Any]) -> tuple[Any, bool] | None:
+    """The sharding that `jit` would give the results and whether they are committed, if that is one CPU."""
+    arrays = [leaf for leaf in leaves if type(leaf) not in placement.SCALARS]
+    committed = [leaf.sharding for leaf in arrays if leaf.committed]
+    if committed:
+        sharding = committed[0]
+    else:
+        device = jax.config.jax_default_device  # type: ignore[attr-defined]
+        sharding = SingleDeviceSharding(
+            device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]
+        )
+    is_plain = type(sharding) is SingleDeviceSharding and jax.sharding.get_abstract_mesh().empty
+    if is_plain and all(leaf.sharding == sharding and leaf.dtype in DTYPES for leaf in arrays):
+        [device] = sharding.device_set
+        return (sharding, bool(committed)) if device.platform == "cpu" else None
+    return None
+
+
+def run(traced: Traced, static: Any, leaves: list[Any]) -> tuple[Any, list[Any]] | None:
+    """`traced(static, leaves)`, or None if it must be compiled. `static` is hashable, and may hold a `Size`."""
+    place = _place(leaves)
+    if place is None or jax.config.jax_debug_nans or jax.config.jax_debug_infs:  # type: ignore[attr-defined]
+        return None
+    avals = [*map(jax.typeof, leaves)]
+    symbols, values = _symbols([aval.shape for aval in avals], static)
+    context = jax_internals.trace_context()
+    for named in (symbols, {}) if 0 < len(values) <= dtypes.BOUNDED_SYMBOLS else ({},):
+        types = tuple([(tuple([named.get(n, n) for n in aval.shape]), aval.dtype, aval.weak_type) for aval in avals])
+        if found := _plan(traced, _map_sizes(lambda n, named=named: named.get(n, n), static), types, context):  # type: ignore[misc]
+            break
+    else:
+        return None
+    recipe, plan, are_weak = found
+    try:
+        with np.errstate(all="ignore"):
+            arrays = [np.asarray(leaf, aval.dtype) for leaf, aval in zip(leaves, avals, strict=True)]
+            with K.flushing_subnormals():
+                results = plan(arrays, values)
+    except (Unable, OverflowError):
+        return None
+    # JAX may keep the memory that it is given, which must then be no part of an operand or of the plan.
+    owned = [np.array(x, order="C") for x in results]
+    return recipe, [jax_internals.on_device(x, is_weak, *place) for x, is_weak in zip(owned, are_weak, strict=True)]
