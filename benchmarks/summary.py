@@ -26,9 +26,11 @@ _JOBS = (
     ("`asarray` of 10,000 int64 rows", "layers", "build", "int64"),
     ("`load` of 10,000 token rows", "files", "load", ""),
     ("`save` of the same", "files", "save", ""),
+    ("A notebook on 1,000 events, with a new sample", "exploration", "another sample", ""),
+    ("The same on a million, with a new cut", "exploration", "another cut", "1,000,000"),
     ("1,000 small eager sums", "latency", "sum", "warm"),
 )
-_HEADLINE_OPS = ("attention", "load")
+_HEADLINE_OPS = ("attention", "load", "another sample", "another cut")
 
 
 def _cells(results: Results, group: str) -> list[Result]:

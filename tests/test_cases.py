@@ -110,7 +110,7 @@ def test_the_table_names_every_op_on_rows():
     files = {name: Path(inspect.getsourcefile(f)) for name, f in vars(jrg).items() if inspect.isfunction(f)}
     ops = {name for name, file in files.items() if "_ops" in file.parts and file.name != "elementwise.py"}
     assert "sum" in ops
-    elsewhere = {"allclose", "array_equal", "full", "ones_like", "zeros_like"}
+    elsewhere = {"allclose", "array_equal", "full", "ones_like", "ravel", "zeros_like"}
     assert {name for name in ops - elsewhere if not any(name in op.name for op in OPS)} == set()
 
 

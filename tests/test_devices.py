@@ -200,6 +200,9 @@ def test_inputs_on_two_devices_raise_and_name_both(function, cpus):
 DRAWS = {
     "uniform": jrg.random.uniform,
     "normal": jrg.random.normal,
+    "exponential": jrg.random.exponential,
+    "gamma": lambda key, x: jrg.random.gamma(key, x, 2.0),
+    "poisson": lambda key, x: jrg.random.poisson(key, x, 2.0),
     "randint": lambda key, x: jrg.random.randint(key, x, 0, 5),
     "bernoulli": jrg.random.bernoulli,
     "dropout": lambda key, x: jrg.random.dropout(key, x, 0.5),

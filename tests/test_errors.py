@@ -166,7 +166,7 @@ IN_THE_CALL = [
     (TypeError, "capacity=", jax.jit(lambda x: jrg.arange(x.lengths))),
     (TypeError, "stays ragged", jax.jit(lambda x: x[0])),
     (TypeError, "Flatten outside jit", jax.jit(lambda x: jrg.flatten(x, 1))),
-    (TypeError, "static_argnames", lambda x: jax.jit(jrg.top_k)(x, 2)),
+    (TypeError, "static_argnames", lambda x: jax.jit(jrg.combinations)(x, 2)),
 ]
 
 

@@ -5,6 +5,7 @@ import traceback
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 from jax.extend.core import (
@@ -17,6 +18,7 @@ from jax.extend.core import (
 )
 from jax.interpreters import mlir
 
+import jragged as jrg
 from jragged._core import jax_internals as internals
 
 ROW = jax.ShapeDtypeStruct((3,), jnp.float32)
@@ -315,3 +317,50 @@ def test_a_lowering_knows_whether_it_will_be_partitioned_and_can_forget_varying_
             sharded
         )
     assert seen == [(False, False), (True, False), (True, False), (False, False)]
+
+
+def test_a_dimension_can_be_evaluated():
+    a, b = jax.export.symbolic_shape("a, b")
+    size = jax.core.min_dim(a * a // 3 + b % 4, 7 * b) + jax.core.max_dim(a, b)
+    assert internals.evaluator(size)({"a": 5, "b": 6}) == 16
+
+
+def test_the_context_of_a_trace_holds_jaxs_settings_and_ours():
+    contexts = {internals.trace_context(), internals.trace_context()}
+    for setting in (jax.enable_x64(True), jax.numpy_dtype_promotion("strict"), jrg.options(checks=False)):
+        with setting:
+            contexts.add(internals.trace_context())
+    assert len(contexts) == 4
+
+
+@pytest.mark.parametrize("flag", [False, True])
+def test_an_array_can_be_put_on_a_device_weakly_typed(flag, cpus):
+    x = internals.on_device(np.float32([1, 2]), flag, jax.sharding.SingleDeviceSharding(cpus[1]), not flag)
+    assert (x.tolist(), x.device, x.weak_type, x.committed) == ([1, 2], cpus[1], flag, not flag)
+
+
+def test_a_linear_solve_holds_its_solver():
+    traced = jax.make_jaxpr(lambda a, b: lax.custom_linear_solve(lambda x: a * x, b, lambda _, y: y / a))(2.0, 6.0)
+    [equation] = traced.eqns
+    given = dict(zip(traced.jaxpr.invars, [2.0, 6.0], strict=True))
+    assert internals.solver(equation.params)(*map(given.get, equation.invars)) == [3.0]
+
+
+def test_gamma_is_drawn_from_a_key_for_each_element():
+    draws = internals.gamma_by_keys(jax.random.split(jax.random.key(0), 2000), jnp.full(2000, 3.0), False)
+    assert (float(draws.mean()), float(draws.var())) == pytest.approx((3, 3), rel=0.15)
+
+
+def test_unneeded_inputs_are_found():
+    closed, needed = internals.with_needed_inputs(jax.make_jaxpr(lambda a, b: (a + 1, b * 2)[1])(1.0, 1.0))
+    assert (list(needed), len(closed.eqns)) == ([False, True], 1)
+
+
+def test_tracers_tell_their_trace():
+    def outer(a, b):
+        assert internals.share_a_trace(a, b)
+        jax.jit(lambda c: found.append(internals.share_a_trace(a, c)))(b)
+
+    found = []
+    jax.make_jaxpr(outer)(1.0, 2.0)
+    assert found == [False]

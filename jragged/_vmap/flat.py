@@ -230,7 +230,7 @@ def map_flat(f: Callable[..., Any], /, *xs: Ragged) -> Any:
     """
     require_alike(_OP, f, xs)
     rows, batch, buffers = _laid_out(xs, op=_OP)
-    scope = scope_of(Region((symbol(0),), depth=depth()))
+    scope = scope_of(Region((symbol(0),), (0,), depth=depth()))
     total, trace = as_length(scope.symbols[symbol(0)]), _Flat(batch)
 
     def items(data: Array) -> _Items:

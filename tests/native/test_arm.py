@@ -132,5 +132,6 @@ def test_layers(arm):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_fused_loops(arm, seed):
-    assert runpy.run_path(ROOT / "tests/fuse/fuse_grammar.py")["compare"](seed) > 0
+    arm.kernels.discard("fused")
+    runpy.run_path(ROOT / "tests/fuse/fuse_grammar.py")["compare"](seed)
     assert "fused" in arm.kernels

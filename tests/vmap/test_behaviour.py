@@ -149,7 +149,6 @@ def test_two_length_axes_in_a_result_need_max_length_under_jit(x):
         (lambda r: lax.top_k(jnp.ones(9), r.shape[0]), "'top_k'.*depends on the length"),
         (lambda r: jnp.cumsum(r[:, None] * r, 1).sum(), "'cumsum'"),
         (lambda r: (r[:, None, None] * r[:, None] * r).sum(), "'mul'.*three length axes"),
-        (lambda r: lax.scan(lambda c, a: (c + (a * r).sum(), None), 0.0, r), "'scan'.*whole row"),
     ],
 )
 def test_no_rule_names_the_primitive_the_line_and_the_way_out(x, f, text):
@@ -333,3 +332,8 @@ def test_dtypes_are_those_of_one_row(dtype):
         for result, want in zip(got, quick_jit(f)(key, row), strict=True):
             assert result.dtype == want.dtype
             assert result.tolist() == [want.tolist()]
+
+
+def test_a_scan_that_reads_a_whole_row_asks_for_a_bound_under_jit(x):
+    with pytest.raises(NotImplementedError, match=r"whole row, at .*test_behaviour.*max_length="):
+        jax.eval_shape(jrg.vmap(lambda r: lax.scan(lambda c, a: (c + (a * r).sum(), None), 0.0, r)), x)

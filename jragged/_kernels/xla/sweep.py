@@ -36,6 +36,8 @@ Sweep = Callable[[Visit, Side, Side, Band, str], tuple[list[Array], list[Array]]
 # How many pairs of items are computed side by side: what fits a CPU's cache, and what keeps an accelerator busy.
 _PAIRS_ON_CPU, _PAIRS_ON_ACCELERATOR = 2**15, 2**25
 
+_FEW_TILES = 256  # So many terms may be summed one after another.
+
 _LONG, _LARGE_TILE = 64, 128  # A row with more partners than the first gets tiles of the second.
 
 
@@ -137,7 +139,12 @@ def _sweep_in_order(visit: Visit, own: Side, other: Side, band: Band, op: str) -
 
         def written(buffer: Array, part: Array) -> Array:
             part = slots.keep(mine.live & (tile < count)[:, None], part, dtypes.identity(op, part.dtype))
-            return scatter(buffer, slot[:, :1], part, lax.ScatterDimensionNumbers(tuple(range(1, part.ndim)), (), (0,)))
+            window = tuple(range(1, part.ndim))
+            if op == "sum" and other.capacity > _FEW_TILES * other.tile:
+                # A tile's lanes are summed in the first of them, or rounding would grow with a long row's length.
+                first = jnp.maximum(slots.pick(jobs.offsets, tile) - i * lanes, 0)[:, None]
+                part = scatter(jnp.zeros_like(part), first, part, lax.ScatterDimensionNumbers(window, (0,), (0,)))
+            return scatter(buffer, slot[:, :1], part, lax.ScatterDimensionNumbers(window, (), (0,)))
 
         return [*map(written, state[0], parts)], [*map(jnp.add, state[1], wholes)]
 
