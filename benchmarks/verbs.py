@@ -37,7 +37,7 @@ def _read(result: Any) -> np.ndarray:
 
 def _verbs(w: Workload) -> dict[str, Calls]:
     whole, holed = np.int32(np.floor(2 * w.values)), np.where(w.values > 1, np.nan, w.values)
-    columns = {"x": w.values, "n": whole, "h": holed, "c": whole % 3, "t": np.float32(2 * w.positions)}
+    columns: dict[str, Any] = {"x": w.values, "n": whole, "h": holed, "c": whole % 3, "t": np.float32(2 * w.positions)}
     x, n, h, c, t = (jrg.from_lengths(column, w.lengths) for column in columns.values())
     ax, an, ah, ac, at = (ak.unflatten(column, w.lengths) for column in columns.values())
     offsets = pa.array(w.offsets)
@@ -46,7 +46,7 @@ def _verbs(w: Workload) -> dict[str, Calls]:
     )
     long = pl.DataFrame({"id": pl.Series(w.ids).set_sorted(), **columns})
     groups, e, col = pd.DataFrame({"id": w.ids, **columns}).groupby("id"), pl.element(), pl.col
-    best, mask, wanted = x.argmax(1), x > 0, np.int32([-3, 0, 2, 5])
+    best, mask, wanted = x.argmax(1), x > 0, np.array([-3, 0, 2, 5], np.int32)
     their_best, their_mask, pieces = ak.argmax(ax, axis=1, keepdims=True), ax > 0, jrg.run_lengths(n)
     their_pieces, nested, their_nested = (
         ak.run_lengths(an),
@@ -144,7 +144,7 @@ def _verbs(w: Workload) -> dict[str, Calls]:
         "pick": {
             "jragged": lambda: jrg.pick(x, best, fill_value=np.nan),
             "Awkward": lambda: ak.firsts(ax[their_best]),
-            "Polars": lambda: lists.select(col("x").list.get(index, null_on_oob=True)),
+            "Polars": lambda: lists.select(col("x").list.get(pl.lit(index), null_on_oob=True)),
         },
         "group_by": {
             "jragged": lambda: jrg.group_by(lines, "id", sort_by="t")[1]["x"],

@@ -11,6 +11,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -121,7 +122,7 @@ def main(paths: list[str]) -> None:
     events = jrg.from_arrow(pq.read_table(paths[0])) if paths else generate()
     for query in QUERIES:
         print(query.__doc__)
-        for numbers in found if isinstance(found := query(events), tuple) else [found]:
+        for numbers in jax.tree.leaves(query(events)):
             print(f"  {len(numbers)} entries, in ten bins: {np.histogram(numbers)[0]}")
 
 

@@ -91,7 +91,7 @@ def install(package: ModuleType) -> None:
     """Give `Ragged` the protocols, which lead to the public names of `package`."""
     ours = vars(package)
     implement("__array_ufunc__", lambda _, *args, **options: _ufunc(ours, *args, **options))
-    Ragged.__array_ufunc__ = _OnTheClassAlone(Ragged.__array_ufunc__)  # type: ignore[method-assign]
+    Ragged.__array_ufunc__ = _OnTheClassAlone(Ragged.__array_ufunc__)  # type: ignore[assignment, method-assign]
     implement("__array_function__", lambda _, *args: _function(ours, *args))
     implement("__array_namespace__", lambda _, *, api_version=None: package)
     implement("__arrow_c_array__", lambda x, requested_schema=None: to_arrow(x).__arrow_c_array__(requested_schema))

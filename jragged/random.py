@@ -125,7 +125,7 @@ def _by_jax(sampler: Callable[..., Array], high_word: Array, low_word: Array, *o
     return jax.vmap(functools.partial(sampler, dtype=dtype))(keys, *parameters).reshape(shape)
 
 
-_integers = functools.partial(_by_jax, lambda key, *bounds, dtype: jax.random.randint(key, (), *bounds, dtype))
+_integers = functools.partial(_by_jax, lambda key, low, high, dtype: jax.random.randint(key, (), low, high, dtype))
 _gamma = functools.partial(_by_jax, jax.random.gamma)
 _poisson = functools.partial(_by_jax, jax.random.poisson)
 

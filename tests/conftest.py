@@ -22,7 +22,7 @@ hypothesis.settings.load_profile("jragged")
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
-@pytest.fixture(params=["native", "xla"])
+@pytest.fixture(params=["native", pytest.param("xla", marks=[pytest.mark.thorough] * (jrg.kernels() == "native"))])
 def kernels(request):
     if request.param == "native" and jrg.kernels() != "native":
         pytest.skip("the native kernels are not in use here")

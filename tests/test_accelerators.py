@@ -35,6 +35,7 @@ def traced():
 
 
 @pytest.mark.parametrize("platform", ["tpu", "METAL"])
+@pytest.mark.thorough
 def test_where_nothing_can_raise_nothing_waits(traced, platform):
     text = text_for(platform, traced)
     assert not HOST_CALLS.search(text)
@@ -43,11 +44,13 @@ def test_where_nothing_can_raise_nothing_waits(traced, platform):
 
 
 @pytest.mark.parametrize("platform", ["cuda", "rocm"])
+@pytest.mark.thorough
 def test_on_a_gpu_the_only_custom_calls_are_the_checks(traced, platform):
     calls = set(re.findall(r"custom_call @([\w.]+)", text_for(platform, traced)))
     assert {call for call in calls if "threefry" not in call} == {"xla_ffi_python_gpu_callback"}
 
 
+@pytest.mark.thorough
 def test_a_sharded_stack_lowers_for_tpu(cpus):
     mesh = jax.make_mesh((2,), ("data",), devices=cpus[:2])
     stack = jrg.stack([ragged(random_rows())] * 2).to_device(jax.NamedSharding(mesh, jax.P("data")))
@@ -58,6 +61,7 @@ def test_a_sharded_stack_lowers_for_tpu(cpus):
     assert not branchings(text)
 
 
+@pytest.mark.thorough
 def test_everything_can_be_exported():
     with jrg.options(kernels="xla"):
         export = jax.export.export(jax.jit(everything), platforms=("cpu", "cuda"))
@@ -81,6 +85,7 @@ def test_no_op_waits_twice_on_a_gpu():
 
 
 @pytest.mark.parametrize("item", [(), (2, 3)])
+@pytest.mark.thorough
 def test_the_gpu_forms_against_the_oracles(item):
     ops = [op for op in OPS if op.items or not item]
     with as_on("gpu"):

@@ -14,6 +14,7 @@ import jragged as jrg
 from benchmarks import device, harness
 
 
+@pytest.mark.thorough
 def test_the_command_checks_and_times():
     options = ["--device", "--scale", "0.001", "--rounds", "1", "--cells", "^(cumsum (against|wide)|failed check)"]
     done = subprocess.run(
@@ -25,6 +26,7 @@ def test_the_command_checks_and_times():
     assert all(float(cell) >= 0 for cell in row[2:5])
 
 
+@pytest.mark.thorough
 def test_a_wrong_op_is_named_and_the_rest_still_run(monkeypatch, capsys):
     monkeypatch.setattr(device, "_cells", lambda scale: device.ops.cells(scale))
     monkeypatch.setattr(jrg, "max", jrg.min)

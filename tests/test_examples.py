@@ -83,6 +83,7 @@ def test_sentence_embeddings_match_the_onnx_export():
         np.testing.assert_allclose(vector, mean / np.linalg.norm(mean), rtol=0, atol=1e-4)
 
 
+@pytest.mark.thorough
 def test_recommender_steps_as_pytorch_does():
     recommender, torch = example("recommender", "tqdm"), pytest.importorskip("torch")
     users, params = recommender.make_users(12, 3000), recommender.initial(jax.random.key(0), 3000)

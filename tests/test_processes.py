@@ -76,6 +76,7 @@ def reports(tmp_path_factory):
     return [json.loads(next(line for line in text.splitlines() if line.startswith('{"losses"'))) for text in texts]
 
 
+@pytest.mark.thorough
 def test_losses_equal_those_of_one_process(reports, cpus, monkeypatch):
     monkeypatch.setattr(jax, "device_count", lambda: 4)
     monkeypatch.setattr(jax, "make_mesh", functools.partial(jax.make_mesh, devices=cpus))

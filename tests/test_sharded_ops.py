@@ -63,9 +63,12 @@ def check(results):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.thorough
 def test_results_are_equal_stay_sharded_and_need_no_collective(mode, kernels, cpus):
     names = [name for name in CALLS if mode != "shard_map" or name not in ONE_KEY]
     # The XLA kernels compile slowly. Both sets share the derivative rules, and these lower as on an Auto mesh.
+    if kernels == "xla" and mode != "auto":
+        names = names[mode == "explicit" :: 2]
     function, stack = spread(mode, cpus, together(names, gradients=kernels == "native" or mode == "auto"))
     with jrg.options(checks=False):
         program = jax.jit(function).lower(stack, shared_operands()).compile(QUICK)

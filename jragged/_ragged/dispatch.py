@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 import jax
 from jax.tree_util import tree_flatten
@@ -56,7 +56,8 @@ def aliases(leaves: list[Any]) -> tuple[int, ...]:
     return (*map(ids.index, ids),)
 
 
-class _Op(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Op:
     """A function, and how to make its operands from flat inputs."""
 
     function: Callable[..., Any]

@@ -296,5 +296,6 @@ def reduce(
     if type(axis) is not int or (axis != -1 and axis < x._offsets.ndim):
         axis, max_length = columns(op, x, axis, max_length)
     second = second if second is None else dtypes.as_operand(op, second)
-    static = {"op": op, "formula": formula, "axis": axis, "keepdims": keepdims, "max_length": max_length}
-    return _reduce(x, second, *operands, **static, **options)
+    return _reduce(
+        x, second, *operands, op=op, formula=formula, axis=axis, keepdims=keepdims, max_length=max_length, **options
+    )

@@ -144,7 +144,7 @@ def run(
 
     def member(ragged: Sequence[Ragged], dense: Sequence[Array], only: Array | None) -> list[Any]:
         offsets = [x.offsets + require_length("vmap", x.offsets, most) for x in ragged]
-        lengths, table = jnp.stack([*map(jnp.diff, offsets)], axis=1), jnp.asarray(np.int32(traces.lengths))
+        lengths, table = jnp.stack([*map(jnp.diff, offsets)], axis=1), jnp.asarray(np.array(traces.lengths, np.int32))
         counts = jnp.ones(len(lengths), bool) if only is None else only
         counts &= (lengths[:, : arguments.sources] >= least).all(1) | (fill_value is None)
         matches = (lengths[:, None] == table[None]).all(2)
@@ -170,8 +170,8 @@ def run(
             if not axes:
                 results.append(found if fill is None else K.keep(counts, found, fill))
                 continue
-            fitting = [x.capacity for i, x in enumerate(ragged) if (own[:, 0] <= np.int32(traces.lengths)[:, i]).all()]
-            results.append(_as_rows(found, own, branch, min(fitting, default=found.size), axes=axes))
+            fitting = [x.capacity for i, x in enumerate(ragged) if (own[:, 0] <= np.array(traces.lengths)[:, i]).all()]
+            results.append(_as_rows(found, own, branch, min(fitting, default=found.size), axes=int(axes)))
         return results
 
     def mapped(*operands: Any) -> list[Any]:

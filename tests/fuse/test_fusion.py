@@ -314,6 +314,7 @@ print('kernel = "fused"' in lowered.as_text(), round(lowered.compile()(x).tolist
 """
 
 
+@pytest.mark.thorough
 def test_the_persistent_cache_the_instruction_sets_and_no_llvmlite(tmp_path):
     def run(*arguments, **variables):
         variables |= {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}

@@ -65,19 +65,21 @@ def compare(function, dtype, shape, tolerance, nrows=cases.NROWS):
 
 SHAPES = [(dtype, (cases.CAPACITY,)) for dtype in (*TOLERANCE, "int8", "int32", "uint32", "int64", "uint64")]
 SHAPES += [("float32", (900, 75)), ("bfloat16", (900, 3)), ("uint16", (900, 9)), ("float64", (900, 2))]
+CASES = [pytest.param(*own, marks=[pytest.mark.thorough] * (own[0] != "float32")) for own in SHAPES]
 
 
-@pytest.mark.parametrize(("dtype", "shape"), [*SHAPES, ("bool", (cases.CAPACITY,))], ids=str)
+@pytest.mark.parametrize(("dtype", "shape"), [*CASES, ("bool", (cases.CAPACITY,))], ids=str)
 def test_exact_kernels(dtype, shape):
     compare(cases.exact, dtype, shape, 0)
 
 
-@pytest.mark.parametrize(("dtype", "shape"), SHAPES, ids=str)
+@pytest.mark.parametrize(("dtype", "shape"), CASES, ids=str)
 def test_rounded_kernels(dtype, shape):
     compare(cases.rounded, dtype, shape, TOLERANCE.get(dtype, 0))
 
 
 @pytest.mark.parametrize(("function", "tolerance"), [(cases.exact, 0), (cases.rounded, TOLERANCE["float32"])])
+@pytest.mark.thorough
 def test_more_rows_than_a_block_or_a_task_takes(function, tolerance):
     compare(function, "float32", (140_003,), tolerance, nrows=9001)
 
@@ -162,6 +164,7 @@ def test_a_very_large_result_is_zero_where_nothing_is_copied():
 
 
 @pytest.mark.parametrize(("dtype", "dim"), [("float32", 37), ("float32", 3), ("bfloat16", 16)])
+@pytest.mark.thorough
 def test_product_kernels(dtype, dim):
     compare(cases.products, dtype, (900, 2, dim), TOLERANCE[dtype])
 

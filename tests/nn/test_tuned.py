@@ -135,6 +135,7 @@ ATTENTION, PRODUCTS = ["attention", "attention_backward"], ["matmul", "outer"]
     ],
     ids=str,
 )
+@pytest.mark.thorough
 def test_attention_is_its_definition(tuned, is_self, options):
     # The buffers of the bounded cross-attention are large enough to be cut into windows.
     lengths, spare = QUERIES if is_self else KEYS, 400 if "max_length" in options else 21
@@ -144,6 +145,7 @@ def test_attention_is_its_definition(tuned, is_self, options):
 
 
 @pytest.mark.parametrize("lengths", [[0, 0], [1], [128, 128]], ids=str)
+@pytest.mark.thorough
 def test_attention_on_full_and_empty_buffers(tuned, lengths):
     qkv = [ragged(i, lengths, 1, 64, spare=0 if any(lengths) else 3) for i in range(3)]
     close(tuned(self_attend, *qkv, ran=ATTENTION), by_definition(self_attend, *qkv), TOLERANCE)
@@ -159,6 +161,7 @@ def test_what_is_not_finite_stays_in_its_row(tuned):
         assert np.isnan(found[:12].astype(float)).all() and np.array_equal(found[12:], wanted[12:])
 
 
+@pytest.mark.thorough
 def test_second_derivatives_are_right(tuned):
     def curvature(x):
         def gradient(values):
@@ -197,6 +200,7 @@ def stack_on(devices):
     return jax.device_put(stack, NamedSharding(mesh, spec)), sharded
 
 
+@pytest.mark.thorough
 def test_stacks_under_vmap(tuned, cpus):
     stack = jax.device_put(stack_on(cpus[:2])[0], cpus[0])
     found = tuned(jax.vmap(layers), stack, ran=[*ATTENTION, "matmul"])

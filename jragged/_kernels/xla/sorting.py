@@ -113,7 +113,7 @@ def search(
     def is_less(a: Array, b: Array) -> Array:
         return (a < b) | ((b != b) & (a == a))
 
-    def step(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+    def step(_: Array | int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = bounds
         middle = low + (high - low) // 2
         found = slots.pick(values, middle)

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jragged._core import dtypes
@@ -134,7 +133,7 @@ def _sweep_in_order(visit: Visit, own: Side, other: Side, band: Band, op: str) -
 
     def step(i: Array, state: Any) -> Any:
         job = i * lanes + slots.iota(lanes)
-        tile = search(jobs.offsets[1:], np.int32([0, count]), job, np.int32([0, lanes]), "right")
+        tile = search(jobs.offsets[1:], jnp.int32([0, count]), job, jnp.int32([0, lanes]), "right")
         (parts, wholes), (mine, slot) = jobs.meet(visit, job, tile), jobs.load(tile)
 
         def written(buffer: Array, part: Array) -> Array:

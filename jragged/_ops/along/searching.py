@@ -76,7 +76,7 @@ def _require_scalars(op: str, name: str, table: Any) -> None:
 @compiled
 def _searchsorted(x: Any, v: Any, *, op: str, side: str) -> Any:
     _require_scalars(op, "x", x)
-    return _look_up(op, lambda *arrays: K.search(*arrays, side), x, v)
+    return _look_up(op, functools.partial(K.search, side=side), x, v)
 
 
 def searchsorted(x: Ragged | ArrayLike, v: Ragged | ArrayLike, /, *, side: Literal["left", "right"] = "left") -> Any:
@@ -179,7 +179,7 @@ def _interp(points: Any, xp: Any, fp: Any, left: Any, right: Any, *, op: str) ->
         return nest(offsets, {"x": x, "f": f})
 
     table = map_stack(op, joined, xp, fp) if is_ragged(xp) else {"x": xp, "f": fp}
-    return _look_up(op, lambda *arrays: _interpolated(*arrays, left, right), table, points)
+    return _look_up(op, functools.partial(_interpolated, left=left, right=right), table, points)
 
 
 def interp(
@@ -206,6 +206,7 @@ def interp(
         [[45.0, 50.0], [40.0, 50.0]]
     """
     op = "interp"
-    if np.ndim(left) or np.ndim(right):
+    if any(np.ndim(side) for side in (left, right) if side is not None):
         raise ValueError(f"jragged.{op}: left and right must be scalars. For a value a row, use jragged.where.")
-    return _interp(*_operands(op, points, xp, fp), left, right, op=op)
+    operands: list[Any] = [*_operands(op, points, xp, fp), left, right]
+    return _interp(*operands, op=op)

@@ -82,7 +82,7 @@ def repeat(x: Ragged, /, counts: Ragged | ArrayLike, axis: int, *, capacity: Cap
         times, given = dtypes.static_int(op, "counts", counts), None
     else:
         times, given = None, counts if is_ragged(counts) else dtypes.as_integers(op, "counts", counts)
-        dtypes.as_integers(op, "counts", numbers(op, given) if is_ragged(given) else given)
+        dtypes.as_integers(op, "counts", numbers(op, given) if isinstance(given, Ragged) else given)
     return _repeat(x, given, op=op, capacity=capacity, level=max(axis, 1), axis=axis, times=times)
 
 

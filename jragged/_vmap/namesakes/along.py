@@ -172,5 +172,5 @@ def _permutation(key: Array, x: Any, axis: int = 0, independent: bool = False, *
     for largest_without in (1, 1625, 2642245):
         key, own = jax.random.split(key)
         bits = jnp.where(jnp.asarray(order.size) > largest_without, jax.random.bits(own, order.shape, np.uint32), 0)
-        _, order = lax.sort_key_val(bits, order, axis if is_moved else 0)
+        order = lax.sort_key_val(bits, order, axis if is_moved else 0)[1]
     return order if is_moved else jnp.take(x, order, axis, mode="clip")

@@ -56,7 +56,7 @@ def _get_item(array: Array, key: Any, **options: Any) -> Any:
     widths = [array.ndim - sum(widths) if x is ... else width for x, width in zip(parts, widths, strict=True)]
     if not any(map(_is_mask, parts)):
         return NotImplemented
-    index = []
+    index: list[Any] = []
     for part, end, width in zip(parts, np.cumsum(widths), widths, strict=True):
         if _is_mask(part):
             lax.select(part, part, jnp.zeros(array.shape[end - width : end], bool))  # Their shapes must agree.

@@ -57,7 +57,7 @@ def _call_back(batch: Batch, step: Step, *operands: Value) -> list[Value]:
             start, stop = np.asarray(bounds)[row : row + 2]
             return np.moveaxis(np.asarray(array)[start:stop].squeeze(1 + axes[0]), 0, axes[0])
 
-        for row in np.flatnonzero(active):
+        for row in np.flatnonzero(active).tolist():
             equation.primitive.impl(*map(functools.partial(of_row, row), arrays, offsets, axes), **equation.params)
 
     active = jnp.ones(batch.nrows, bool) if batch.active is None else batch.active

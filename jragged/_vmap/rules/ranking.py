@@ -99,7 +99,7 @@ def _top(batch: Batch, step: Step, x: Value) -> list[Value]:
 def _search(batch: Batch, step: Step, table: Value, queries: Value) -> Value | list[Value]:
     side, [size] = step.params["side"], table.shape
     if not is_length(size) and (len(length_axes(queries.shape)) != 1 or size == 0):
-        return local(batch, lambda *arrays: [jnp.searchsorted(*arrays, side=side)], [table, queries], step.results)
+        return local(batch, lambda a, v: [jnp.searchsorted(a, v, side=side)], [table, queries], step.results)
     queries = fully_stored(batch, queries)
     if not table.mapped and not is_length(size):
         values, offsets, asked = jnp.asarray(table.data), equal_offsets(1, size), equal_offsets(1, len(queries.data))
