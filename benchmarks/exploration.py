@@ -103,7 +103,7 @@ def _cell(what: str, events: int, *, new_cut: bool = False, new_sample: bool = F
 
     def runs(explore: Callable[[Sample, float], list[Any]]) -> Callable[[], Any]:
         others = iter([sample(events - next(turns)) for _ in range(400 * new_sample)])
-        for _ in range(0 if new_cut or new_sample else 8):  # Repeated calls are compiled.
+        for _ in range(0 if new_cut or new_sample else 40):  # Repeated calls are compiled.
             explore(data, 20.0)
         return lambda: explore(next(others, data), 15 + next(turns) * 0.618 % 10 if new_cut else 20.0)
 

@@ -165,6 +165,8 @@ def _cell(verb: str, name: str, calls: Calls) -> Cell:
         """A number can lie on the edge of a bin."""
         assert np.mean(~np.isclose(got, expected, rtol=1e-3, atol=2e-3, equal_nan=True)) < 1e-5
 
+    for _ in range(32):  # An eager call that is repeated gets compiled.
+        calls["jragged"]()
     contenders = [
         Contender(own, lambda call=call: call, "ours" if own == "jragged" else "peer", _read)
         for own, call in calls.items()

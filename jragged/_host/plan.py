@@ -13,7 +13,7 @@ from jax.extend.core import Literal
 from jragged._core import dtypes, jax_internals, kernel_sets
 from jragged._core.kernel_sets import Call, Spec
 from jragged._core.options import restored
-from jragged._host.rules import DTYPES, Rule, Unable, rule_for
+from jragged._host.rules import DTYPES, Rule, Unable, has_rule, rule_for
 from jragged._kernels.kernel import as_list
 
 Sizes = Mapping[str, int]
@@ -75,7 +75,10 @@ class Plan:
     def _new(self, aval: Any, value: Any = None) -> int:
         if aval.dtype not in DTYPES or isinstance(value, jax.core.Tracer):
             raise Unable(aval.dtype)
-        self._values.append(None if value is None else np.array(value, aval.dtype))
+        if value is not None:
+            value = np.array(value, aval.dtype)
+            value.setflags(write=False)
+        self._values.append(value)
         return len(self._values) - 1
 
     def _add(self, closed: Any, operands: Sequence[int]) -> list[int]:
@@ -102,7 +105,7 @@ class Plan:
             return self._add(branch, operands[1:])
         if name == "platform_index":
             return [self._new(equation.outvars[0].aval, 0)]
-        if "batch" in params and "settings" in params and name != "jragged_poison":
+        if "batch" in params and "settings" in params and not has_rule(equation):
             return self._kernel(equation, operands, name.removeprefix("jragged_"), **params)
         return self._step(equation, rule_for(equation), operands, params)
 

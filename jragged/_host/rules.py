@@ -1,7 +1,7 @@
 """How NumPy computes each primitive.
 
 Only what NumPy computes exactly as XLA does is written in NumPy. Other functions of single elements, such as `exp`,
-go through XLA in pieces of one size, so each is compiled once and gives the same digits as under `jit`.
+go through XLA in pieces of two fixed sizes, so each is compiled twice at most and gives the same digits as under `jit`.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ Rule = Callable[..., Any]
 """Gives an equation's result, or a list of them, from its operands and parameters."""
 
 DTYPES = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"]))
-_PIECE = 4096
+_PIECES = 2**12, 2**18
 
 
 class Unable(Exception):
@@ -44,6 +44,8 @@ def _iota(*, dtype: Any, shape: Any, dimension: int, **_: Any) -> Any:
 
 
 def _select(which: Any, *cases: Any) -> Any:
+    if len(cases) == 2 and (which.all() or not which.any()):  # As the masks of spare slots mostly are.
+        return cases[bool(which.all())]
     return np.where(which, cases[-1], cases[0]) if which.dtype == bool else np.choose(which, cases, mode="clip")
 
 
@@ -122,6 +124,12 @@ def _check(*arrays: Any, role: str, **params: Any) -> Any:
     return np.zeros(failures.RECORD, np.int32)
 
 
+def _zero_spares(values: Any, count: Any, **_: Any) -> Any:
+    """Most eager results have no spare slots, and need no pass."""
+    live = values[: max(int(count), 0)]
+    return values if len(live) == len(values) else np.concatenate([live, np.zeros_like(values[len(live) :])])
+
+
 def _sort(*arrays: Any, dimension: int, num_keys: int, **_: Any) -> list[Any]:
     order = np.lexsort(arrays[:num_keys][::-1], dimension)
     return [np.take_along_axis(x, order, dimension) for x in arrays]
@@ -166,6 +174,7 @@ _EXACT: dict[str, Rule] = {
     "argmax": lambda x, *, axes, index_dtype: np.argmax(x, *axes).astype(index_dtype),
     "argmin": lambda x, *, axes, index_dtype: np.argmin(x, *axes).astype(index_dtype),
     "jragged_check": _check,
+    "jragged_zero_spares": _zero_spares,
 }
 _EXACT_FOR_INTEGERS: dict[str, Rule] = {
     "reduce_sum": lambda x, *, axes, **_: np.add.reduce(x, axes, x.dtype),
@@ -185,22 +194,28 @@ _BY_XLA = frozenset([
 
 
 @functools.lru_cache(maxsize=256)
-def _piece_program(primitive: Any, params: Any, *dtypes: np.dtype) -> Any:
+def _piece_program(primitive: Any, params: Any, piece: int, *dtypes: np.dtype) -> Any:
     sharding = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
-    types = [jax.ShapeDtypeStruct((_PIECE,), dtype, sharding=sharding) for dtype in dtypes]
+    types = [jax.ShapeDtypeStruct((piece,), dtype, sharding=sharding) for dtype in dtypes]
     with placement.outside_traces():
         return jax.jit(functools.partial(primitive.bind, **dict(params))).lower(*types).compile()
 
 
 def _in_pieces(primitive: Any, *operands: Any, **params: Any) -> Any:
-    program = _piece_program(primitive, (*params.items(),), *(x.dtype for x in operands))
     shape = np.broadcast_shapes(*(x.shape for x in operands))
     size = int(np.prod(shape))
-    padded = [np.zeros((size // _PIECE + 1, _PIECE), x.dtype) for x in operands]
+    piece = _PIECES[size > _PIECES[1]]
+    program = _piece_program(primitive, (*params.items(),), piece, *(x.dtype for x in operands))
+    padded = [np.zeros((size // piece + 1, piece), x.dtype) for x in operands]
     for buffer, x in zip(padded, operands, strict=True):
         buffer.reshape(-1)[:size].reshape(shape)[...] = x
-    pieces = [program(*piece) for piece in zip(*padded, strict=True)]
-    return np.concatenate([np.asarray(piece) for piece in pieces])[:size].reshape(shape)
+    pieces = [program(*own) for own in zip(*padded, strict=True)]
+    return np.concatenate([np.asarray(own) for own in pieces])[:size].reshape(shape)
+
+
+def has_rule(equation: Any) -> bool:
+    """Whether NumPy does this kernel itself."""
+    return equation.primitive.name in _EXACT and not equation.params["batch"]
 
 
 def rule_for(equation: Any) -> Rule:

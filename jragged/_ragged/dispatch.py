@@ -24,7 +24,7 @@ R = TypeVar("R")
 
 # An op is compiled for some shapes once the host has spent about as long on them as compiling takes. Both are counted
 # in the time that the host takes for one element.
-_CALL, _COMPILING = 2**16, 2**23
+_CALL, _COMPILING = 2**18, 2**25
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)

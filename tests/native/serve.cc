@@ -7,7 +7,7 @@
 
 #include "call.h"
 
-extern "C" int jragged_run(const char* packed, const jragged::Array* arrays, int operands);
+extern "C" int jragged_run(const char* packed, const jragged::Array* arrays, int operands, int threads);
 extern "C" void jragged_add_loop(const char* name, int form, jragged::Loop loop);
 extern "C" int jragged_flush_subnormals(int on);
 
@@ -38,7 +38,7 @@ int main() {
       bytes.copy(array.data = static_cast<char*>(jragged::Allocate(bytes.size())), bytes.size());
       sizes.push_back(bytes.size());
     }
-    std::putchar(jragged_run(attributes.c_str(), arrays.data(), operands));
+    std::putchar(jragged_run(attributes.c_str(), arrays.data(), operands, 2));
     for (size_t i = 0; i < arrays.size(); ++i) {
       if (int(i) >= operands) std::fwrite(arrays[i].data, 1, sizes[i], stdout);
       jragged::Release(arrays[i].data);

@@ -41,7 +41,8 @@ const char* Text(const Call& call, const char* name);
 // "damage", or if that is empty, fills the results with zeros.
 struct Garbage {};
 
-// Runs task(context, i) for each i below count, on XLA's threads and this one, and waits. Calls may nest.
+// Runs task(context, i) for each i below count, on this thread and XLA's, or new ones if there is no pool, and
+// waits. Calls may nest.
 void RunTasks(const Call& call, int64_t count, void (*task)(void*, int64_t), void* context);
 
 // Memory aligned to a cache line. Throws std::bad_alloc.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -32,6 +33,7 @@ _TYPES = (
 )
 _CODES = {np.dtype(name): code for code, name in enumerate(_TYPES) if name}
 _ARRAY = struct.Struct("Piqq3q")
+_BYTES_A_THREAD, _CORES = 2**21, os.cpu_count() or 1  # Each call starts its own threads.
 
 
 def _described(array: np.ndarray) -> bytes:
@@ -55,7 +57,10 @@ def _run(call: Call, *operands: Any, shapes: Sequence[tuple[int, ...]], **params
     if loaded is None or not all(array.size for array in arrays):
         return None
     attributes = b"".join(map(_attribute, ["kernel", *params], [call.kernel, *params.values()]))
-    return results if loaded.jragged_run(attributes, b"".join(map(_described, arrays)), len(operands)) else None
+    threads = min(1 + sum(array.nbytes for array in arrays) // _BYTES_A_THREAD, _CORES)
+    return (
+        results if loaded.jragged_run(attributes, b"".join(map(_described, arrays)), len(operands), threads) else None
+    )
 
 
 def kernel(call: Call) -> Callable[..., list[np.ndarray] | None]:

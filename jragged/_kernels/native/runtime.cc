@@ -7,6 +7,7 @@
 #include <mutex>
 #include <new>
 #include <string>
+#include <system_error>
 #include <thread>
 #include <variant>
 #include <vector>
@@ -94,6 +95,21 @@ bool Blank([[maybe_unused]] char* data, [[maybe_unused]] size_t bytes) {
   return false;
 }
 
+// Sets whether this thread treats subnormal numbers as zero. Returns whether it did before.
+static bool FlushSubnormals([[maybe_unused]] bool on) {
+#if defined(__x86_64__)
+  const unsigned bits = 0x8040, state = __builtin_ia32_stmxcsr();
+  __builtin_ia32_ldmxcsr(on ? state | bits : state & ~bits);
+#elif defined(__aarch64__)
+  uint64_t bits = 1 << 24, state;
+  asm volatile("mrs %0, fpcr" : "=r"(state));
+  asm volatile("msr fpcr, %0" : : "r"(on ? state | bits : state & ~bits));
+#else
+  const int bits = 0, state = 0;
+#endif
+  return (state & bits) != 0;
+}
+
 void RunTasks(const Call& call, int64_t count, void (*task)(void*, int64_t), void* context) {
   if (count <= 1 || call.threads <= 1) {
     for (int64_t i = 0; i < count; ++i) task(context, i);
@@ -129,7 +145,16 @@ void RunTasks(const Call& call, int64_t count, void (*task)(void*, int64_t), voi
       }
     }
   };
-  for (int64_t i = 1; i < workers; ++i) call.pool->threads.Schedule([work, i] { work(i); });
+  for (int64_t i = 1; i < workers; ++i) {
+    if (call.pool) {
+      call.pool->threads.Schedule([work, i] { work(i); });
+      continue;
+    }
+    try {
+      std::thread([work, i] { FlushSubnormals(true), work(i); }).detach();
+    } catch (const std::system_error&) {  // The others do its share.
+    }
+  }
   work(0);
   while (state->done.load(std::memory_order_acquire) < count) std::this_thread::yield();
   if (state->error) std::rethrow_exception(state->error);
@@ -314,31 +339,18 @@ extern "C" const char* jragged_select_isa(const char* wanted) {
   return nullptr;
 }
 
-// Runs a kernel on this thread alone. `arrays` are its operands and then its results. Returns whether it succeeded.
-extern "C" int jragged_run(const char* packed, const jragged::Array* arrays, int operands) {
+// Runs a kernel outside XLA. `arrays` are its operands and then its results. Returns whether it succeeded.
+extern "C" int jragged_run(const char* packed, const jragged::Array* arrays, int operands, int threads) {
   try {
     const jragged::Attributes attributes(packed);
     const char* kernel = attributes.Get<std::string>("kernel").c_str();
-    return jragged::run({kernel, arrays, operands, arrays + operands, nullptr, 1, &attributes});
+    return jragged::run({kernel, arrays, operands, arrays + operands, nullptr, threads, &attributes});
   } catch (...) {
     return false;
   }
 }
 
-// Sets whether this thread treats subnormal numbers as zero. Returns whether it did before.
-extern "C" int jragged_flush_subnormals([[maybe_unused]] int on) {
-#if defined(__x86_64__)
-  const unsigned bits = 0x8040, state = __builtin_ia32_stmxcsr();
-  __builtin_ia32_ldmxcsr(on ? state | bits : state & ~bits);
-#elif defined(__aarch64__)
-  uint64_t bits = 1 << 24, state;
-  asm volatile("mrs %0, fpcr" : "=r"(state));
-  asm volatile("msr fpcr, %0" : : "r"(on ? state | bits : state & ~bits));
-#else
-  const int bits = 0, state = 0;
-#endif
-  return (state & bits) != 0;
-}
+extern "C" int jragged_flush_subnormals(int on) { return jragged::FlushSubnormals(on); }
 
 extern "C" void jragged_add_loop(const char* name, int form, jragged::Loop loop) {
   const std::lock_guard lock(jragged::loops_mutex);
