@@ -102,10 +102,10 @@ def _cell(what: str, events: int, *, new_cut: bool = False, new_sample: bool = F
     data, turns = sample(events), itertools.count(1)
 
     def runs(explore: Callable[[Sample, float], list[Any]]) -> Callable[[], Any]:
-        others = iter([sample(events - next(turns)) for _ in range(400 * new_sample)])
+        others = iter([sample(events + next(turns)) for _ in range(40 * new_sample)])
         for _ in range(0 if new_cut or new_sample else 40):  # Repeated calls are compiled.
             explore(data, 20.0)
-        return lambda: explore(next(others, data), 15 + next(turns) * 0.618 % 10 if new_cut else 20.0)
+        return lambda: explore(next(others) if new_sample else data, 20 + next(turns) / 16 if new_cut else 20.0)
 
     def agrees(_: Any) -> None:
         np.testing.assert_allclose(_summary(in_jragged(data, 20.0)), _summary(in_awkward(data, 20.0)), rtol=1e-3)

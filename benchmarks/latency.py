@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -38,30 +38,27 @@ def _warm(function: Callable[[Any], Any], x: Any) -> Callable[[], Any]:
     return call
 
 
-def _cold(function: Callable[[Any], Any], build: Callable[[Any], Any]) -> Callable[[], Any]:
-    """Each call meets a new shape."""
-    fresh = iter([build(np.ones((rows, 5), np.float32)) for rows in itertools.islice(_ROWS, 12 * ROUNDS)])
+def _cold(function: Callable[[Any], Any], build: Callable[[Any], Any], first: int) -> Callable[[], Any]:
+    """Each call meets a new shape. One `jnp` function may compile another, so each op has its own `first` size."""
+    fresh = iter([build(np.ones((rows, 5), np.float32)) for rows in range(first, first + 3000)])
     return lambda: function(next(fresh))
 
 
-_ROWS = itertools.count(101)
-
-
 def _from_host(dense: np.ndarray) -> jrg.Ragged:
-    return jrg.asarray(list(dense))
+    return jrg.from_lengths(dense.ravel(), np.full(len(dense), 5))
 
 
 def cells() -> Iterator[Cell]:
     dense = np.random.default_rng(0).standard_normal((100, 5), np.float32)
-    for op, (mine, namesake) in OPS.items():
+    for first, (op, (mine, namesake)) in zip(range(101, 1000, 100), OPS.items(), strict=False):
         warm = [
             Contender("jragged", lambda f=mine: _warm(f, jrg.asarray(dense)), "ours"),
             Contender("jitted jnp", lambda f=namesake: _warm(jax.jit(f), jnp.asarray(dense))),
         ]
         yield Cell(op, "1,000 warm eager calls, 100 rows", warm, close_to(namesake(dense)), 1 / 3)
         cold = [
-            Contender("jragged", lambda f=mine: _cold(f, _from_host), "ours", None),
-            Contender("jnp", lambda f=namesake: _cold(f, jax.device_put), read=None),
+            Contender("jragged", partial(_cold, mine, _from_host, first), "ours", None),
+            Contender("jnp", partial(_cold, namesake, jax.device_put, first), read=None),
         ]
         yield Cell(op, "a new shape", cold, close_to(0), 1 / 3)
 

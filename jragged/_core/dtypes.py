@@ -148,6 +148,8 @@ def private_copy(op: str, array: np.ndarray, dtype: DTypeLike | None = None) -> 
 
 def as_operand(op: str, value: Any) -> Any:
     """`value` as one pytree leaf: a list or another library's array becomes a NumPy or JAX one, and all else stays."""
+    if value is None or type(value) in (int, float):
+        return value
     if sources.is_foreign(type(value)):
         return sources.as_array(op, value)
     if is_instance(value, "datasets", "Column"):

@@ -57,22 +57,24 @@ class _Symbol(Size):
 def _symbols(shapes: list[tuple[int, ...]], static: Any) -> tuple[dict[int, _Symbol], dict[str, int]]:
     """A symbol for each size of a leading axis, and their values.
 
-    Equal sizes share a symbol, and so do neighbours such as the numbers of rows and of offsets.
+    A trace takes different symbols for different numbers. So equal sizes share a symbol, as do neighbours such as the
+    numbers of rows and of offsets. If one of those must stay a number, as the size of an item axis does, they all stay.
     """
     sizes = [shape[0] for shape in shapes if shape] + sizes_in(static)
-    found = set(sizes).difference(*[shape[1:] for shape in shapes])
+    item_sizes = {size for shape in shapes for size in shape[1:]}
+    present = item_sizes.union(sizes)
     symbols: dict[int, _Symbol] = {}
     values: dict[str, int] = {}
     for size in sizes:
-        if _LEAST_SYMBOL <= size <= dtypes.SYMBOL_BOUND and size in found and size not in symbols:
-            first = size
-            while first - 1 in found and first > _LEAST_SYMBOL:
-                first -= 1
-            last = first
-            while last in found:
-                symbols[last] = _Symbol(1000 * len(values) + last - first)
-                last += 1
-            values[f"n{len(values)}"] = int(first) - _LEAST_SYMBOL + 1
+        first, stop = int(size), size + 1
+        while first - 1 in present:
+            first -= 1
+        while stop in present:
+            stop += 1
+        is_free = _LEAST_SYMBOL <= first <= dtypes.SYMBOL_BOUND and item_sizes.isdisjoint(range(first, stop))
+        if is_free and size not in symbols:
+            symbols |= {n: _Symbol(1000 * len(values) + n - first) for n in range(first, stop)}
+            values[f"n{len(values)}"] = first - _LEAST_SYMBOL + 1
     return symbols, values
 
 

@@ -112,7 +112,7 @@ def require_valid(op: str, *operands: Any) -> None:
         if type(operand) is Ragged:
             if operand._known.is_valid:
                 continue
-        elif type(operand) in placement.SCALARS or isinstance(operand, jax.Array):
+        elif operand is None or type(operand) in placement.SCALARS or isinstance(operand, jax.Array):
             continue
         try:
             for x in _arrays(operand):
