@@ -18,7 +18,7 @@ import jax
 import numpy as np
 
 import jragged as jrg
-from benchmarks.harness import Cell, Contender
+from benchmarks.harness import Cell, Contender, Role
 
 Sample = dict[str, tuple[np.ndarray, dict[str, np.ndarray]]]
 """For each kind of particle, how many each event has, and their fields."""
@@ -96,6 +96,7 @@ _EXPLORERS: dict[str, Callable[[Sample, float], list[Any]]] = {
     "jragged, with jnp": lambda data, cut: in_jragged(data, cut, lambda x: x),
     "Awkward": in_awkward,
 }
+_ROLES: dict[str, Role] = {"jragged": "ours", "Awkward": "peer"}
 
 
 def _cell(what: str, events: int, *, new_cut: bool = False, new_sample: bool = False) -> Cell:
@@ -111,7 +112,7 @@ def _cell(what: str, events: int, *, new_cut: bool = False, new_sample: bool = F
         np.testing.assert_allclose(_summary(in_jragged(data, 20.0)), _summary(in_awkward(data, 20.0)), rtol=1e-3)
 
     contenders = [
-        Contender(name, lambda own=own: runs(own), "peer" if name == "Awkward" else "ours", _summary)
+        Contender(name, lambda own=own: runs(own), _ROLES.get(name, "reference"), _summary)
         for name, own in _EXPLORERS.items()
         if "jnp" not in name or new_sample
     ]

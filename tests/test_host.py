@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from op_table import OPS, ragged, random_rows
 
 import jragged as jrg
@@ -16,8 +17,9 @@ from jragged._ragged import dispatch
 
 pytestmark = pytest.mark.skipif(jrg.kernels() != "native", reason="the host calls the native kernels")
 
-# These loop over the user's function, work on a stack, or use `jnp` on the test's side.
+# The first loops, the second maps a kernel, and the table's line for the third calls a jitted function.
 COMPILED = ("associative_scan", "windows", "frombuffer")
+TABLE = jnp.arange(12.0).reshape(3, 4)
 
 
 @contextlib.contextmanager
@@ -84,6 +86,30 @@ def test_numbers_at_the_edges_are_those_of_xla(monkeypatch):
     for found, wanted in zip(results(), as_compiled(monkeypatch, results), strict=True):
         np.testing.assert_array_equal(found.values, wanted.values)
     assert np.float32(1e-30) * np.float32(1e-10) > 0, "NumPy's subnormal numbers are back"
+
+
+FUNCTIONS = [
+    lambda v: jnp.pad(v, (2, 1))[::-2],
+    lambda v: lax.pad(v, 7.0, [(-1, 2, 0)]) + lax.pad(v, 7.0, [(2, -1, 0)]),
+    lambda v: TABLE[jnp.int32(v * 3)],
+    lambda v: TABLE.at[:, jnp.int32(v * 3)].get(mode="fill", fill_value=9),
+    lambda v: TABLE[jnp.int32(v[:2]), jnp.int32(v[2:])],
+    lambda v: lax.dynamic_slice(TABLE, jnp.int32(v[:2] * 2), (2, 3)),
+    lambda v: v.at[1].set(5).at[2].max(0).at[0].apply(jnp.sin),
+    lambda v: v * TABLE.at[jnp.array([1, 7, -1])].apply(jnp.negative).at[jnp.array([0, 9])].set(TABLE[1:]).max(0),
+    lambda v: jnp.stack(jnp.split(v, 2), 1).T.reshape(4, order="F") * jnp.argmax(v),
+    lambda v: lax.select_n(jnp.int32(abs(v[0])) % 3, v, -v, v * v),
+    lambda v: jnp.sort(jnp.int32(v * 5)).cumsum() // 3 + jnp.int8(v * 200) % 7,
+    lambda v: jnp.clip(v, -0.5, 0.5) ** 3 + jnp.round(v, 1) + jax.nn.gelu(v),
+]
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_a_users_function(function):
+    values = np.random.default_rng(0).normal(0, 2, (30, 4)).astype(np.float32)
+    with jax.numpy_rank_promotion("allow"):
+        found = jrg.map_elements(function, jrg.from_lengths(values, [10, 20])).values
+        np.testing.assert_allclose(found, jax.jit(jax.vmap(function))(values), 1e-6, 1e-6)
 
 
 def test_settings_are_followed():

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jragged._core import checks, failures, placement
+from jragged._core import checks, failures, jax_internals, placement
 
 Rule = Callable[..., Any]
 """Gives an equation's result, or a list of them, from its operands and parameters."""
@@ -97,7 +97,8 @@ def _scatter(combine: np.ufunc | None) -> Rule:
     def rule(x: Any, index: Any, updates: Any, *, dimension_numbers: Any, mode: Any, **_: Any) -> Any:
         numbers = dimension_numbers.inserted_window_dims, dimension_numbers.scatter_dims_to_operand_dims
         is_simple = numbers == ((0,), (0,)) and updates.shape == index.shape[:-1] + x.shape[1:]
-        if not is_simple or 0 in dimension_numbers.update_window_dims or mode == lax.GatherScatterMode.CLIP:
+        are_items_last = dimension_numbers.update_window_dims == tuple(range(index.ndim - 1, updates.ndim))
+        if not is_simple or not are_items_last or mode == lax.GatherScatterMode.CLIP:
             raise Unable
         result, inside = np.array(x), (index[..., 0] >= 0) & (index[..., 0] < len(x))
         if combine is None:
@@ -233,6 +234,8 @@ def rule_for(equation: Any) -> Rule:
         return np.divide
     if name == "integer_pow" and params["y"] == 2:
         return _EXACT["square"]
+    if name == "scatter" and jax_internals.applies_a_function(params):
+        raise Unable(name)
     if name in _EXACT and params.get("out_dtype") is None:
         return _EXACT[name]
     if name in _EXACT_FOR_INTEGERS and not has_floats:

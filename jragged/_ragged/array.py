@@ -476,8 +476,10 @@ class Ragged:
     def __getitem__(self, key: Any) -> Any: ...
 
     def __getattr__(self, name: str) -> Ragged:
-        if not name.startswith("_") and name not in vars(Ragged) and name in self.fields:
-            return self[name]
+        if not name.startswith("_") and name not in vars(Ragged):
+            fields = levels(self)[-1]._values
+            if isinstance(fields, dict) and name in fields:
+                return self[name]
         return object.__getattribute__(self, name)  # It raises, and a property gives its own reason.
 
     def __dir__(self) -> list[str]:
