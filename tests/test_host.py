@@ -123,6 +123,12 @@ def test_settings_are_followed():
         x + 2**40
 
 
+@pytest.mark.parametrize("transform", [jax.jit, jax.grad, lambda f: lambda w: jax.vmap(f)(w[None])[0]])
+def test_an_array_that_a_traced_function_closes_over(transform):
+    x = jrg.asarray([[0.0, 0.0], [0.0]])
+    assert transform(lambda w: w * float(jrg.cosh(x).sum()))(jnp.float32(1)) == 3
+
+
 def test_a_result_shares_no_memory_that_can_be_donated():
     x = jrg.from_lengths(jnp.arange(4096.0), [4096])
     jax.jit(lambda values: values + 1, donate_argnums=0)(jrg.flatten(x[:, :2048], axis=None))

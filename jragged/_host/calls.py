@@ -18,6 +18,7 @@ from jragged._host.rules import DTYPES, Unable
 
 # Ops treat small sizes specially, as broadcasting does 1. So those stay numbers, and a symbol is known to be larger.
 _LEAST_SYMBOL = 17
+_DEBUGGING = "jax_debug_nans", "jax_debug_infs", "jax_disable_jit"
 
 Traced = Callable[[tuple[Any, ...], Sequence[Any]], tuple[Any, list[Any]]]
 """From static arguments and inputs to anything static, and outputs."""
@@ -129,7 +130,7 @@ def _place(leaves: list[Any]) -> tuple[Any, bool] | None:
 def run(traced: Traced, static: Any, leaves: list[Any]) -> tuple[Any, list[Any]] | None:
     """`traced(static, leaves)`, or None if it must be compiled. `static` is hashable, and may hold a `Size`."""
     place = _place(leaves)
-    if place is None or jax.config.jax_debug_nans or jax.config.jax_debug_infs:  # type: ignore[attr-defined]
+    if place is None or any(getattr(jax.config, name) for name in _DEBUGGING):
         return None
     avals = [*map(jax.typeof, leaves)]
     symbols, values = _symbols([aval.shape for aval in avals], static)

@@ -210,7 +210,8 @@ def _in_pieces(primitive: Any, *operands: Any, **params: Any) -> Any:
     padded = [np.zeros((size // piece + 1, piece), x.dtype) for x in operands]
     for buffer, x in zip(padded, operands, strict=True):
         buffer.reshape(-1)[:size].reshape(shape)[...] = x
-    pieces = [program(*own) for own in zip(*padded, strict=True)]
+    with placement.outside_traces():
+        pieces = [program(*own) for own in zip(*padded, strict=True)]
     return np.concatenate([np.asarray(own) for own in pieces])[:size].reshape(shape)
 
 
