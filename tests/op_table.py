@@ -370,7 +370,7 @@ VERBS = [
     Op("histogram", lambda x, a: jrg.histogram(x, EDGES, axis=a, weights=x), kinds="f", items=False,
        reference=lambda r: np.histogram(r, EDGES, weights=r)[0], dense=lambda r: r[0] * EDGES),
     Op("run_lengths", lambda x, a: jrg.run_lengths(x > 0), items=False, differentiable=False, kinds="iuf",
-       reference=lambda r: [len([*run]) for _, run in itertools.groupby(r > 0)], dense=lambda r: np.int32(0)),
+       reference=lambda r: [len([*run]) for _, run in itertools.groupby(r > 0)], dense=jnp.count_nonzero),
     Op("sum_where", lambda x, a: x.sum(a, where=x > 0), lambda r: r.sum(0, where=r > 0), kinds="iuf", dense=jnp.sum),
     Op("nanmax", lambda x, a: jrg.nanmax(_holed(x), a), _of_positives(np.max), kinds="f"),
     Op("nanmin", lambda x, a: jrg.nanmin(_holed(x), a), _of_positives(np.min), kinds="f"),

@@ -150,5 +150,5 @@ def run(traced: Traced, static: Any, leaves: list[Any]) -> tuple[Any, list[Any]]
     except (Unable, OverflowError):
         return None
     # JAX may keep the memory that it is given, which must then be no part of an operand or of the plan.
-    owned = [np.require(x, requirements="COW") for x in results]
+    owned = [np.require(x, requirements=["C", "O", "W"]) for x in results]
     return recipe, [jax_internals.on_device(x, is_weak, *place) for x, is_weak in zip(owned, are_weak, strict=True)]
