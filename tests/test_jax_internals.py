@@ -335,7 +335,7 @@ def test_the_context_of_a_trace_holds_jaxs_settings_and_ours():
 
 @pytest.mark.parametrize("flag", [False, True])
 def test_an_array_can_be_put_on_a_device_weakly_typed(flag, cpus):
-    x = internals.on_device(np.float32([1, 2]), flag, jax.sharding.SingleDeviceSharding(cpus[1]), not flag)
+    x = internals.on_device(np.float32([1, 2]), flag, jax.sharding.make_single_device_sharding(cpus[1]), not flag)
     assert (x.tolist(), x.device, x.weak_type, x.committed) == ([1, 2], cpus[1], flag, not flag)
 
 

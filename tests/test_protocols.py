@@ -136,7 +136,7 @@ def test_the_declared_options_of_reductions_are_those_of_the_functions():
 
 
 @pytest.mark.slow
-def test_mypy_knows_reductions_and_indexing():
+def test_mypy_knows_reductions_and_indexing(tmp_path):
     program = """import jragged as jrg
 def f(x: jrg.Ragged) -> None:
     x.sum(1, keepdims=True)
@@ -147,5 +147,8 @@ def f(x: jrg.Ragged) -> None:
     x[{}]
 """
     root = Path(jrg.__file__).parents[1]
-    run = subprocess.run([sys.executable, "-m", "mypy", "-c", program], capture_output=True, text=True, cwd=root)
+    (tmp_path / "program.py").write_text(program)
+    run = subprocess.run(
+        [sys.executable, "-m", "mypy", tmp_path / "program.py"], capture_output=True, text=True, cwd=root
+    )
     assert {int(line.split(":")[1]) for line in run.stdout.splitlines() if ": error" in line} == {4, 5, 6, 7, 8}

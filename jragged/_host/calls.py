@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
 
 from jragged import _kernels as K
 from jragged._core import dtypes, jax_internals, placement
@@ -112,19 +111,20 @@ def _plan(traced: Traced, static: Any, types: tuple[Any, ...], context: Any) -> 
 def _place(leaves: list[Any]) -> tuple[Any, bool] | None:
     """The sharding that `jit` would give the results and whether they are committed, if that is one CPU."""
     arrays = [leaf for leaf in leaves if type(leaf) not in placement.SCALARS]
-    committed = [leaf.sharding for leaf in arrays if leaf.committed]
-    if committed:
-        sharding = committed[0]
+    is_committed = any(leaf.committed for leaf in arrays)
+    if is_committed:
+        device = next(iter(arrays[0].sharding.device_set))
     else:
         device = jax.config.jax_default_device  # type: ignore[attr-defined]
-        sharding = SingleDeviceSharding(
-            device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]
-        )
-    is_plain = type(sharding) is SingleDeviceSharding and jax.sharding.get_abstract_mesh().empty
-    if is_plain and all(leaf.sharding == sharding and leaf.dtype in DTYPES for leaf in arrays):
-        [device] = sharding.device_set
-        return (sharding, bool(committed)) if device.platform == "cpu" else None
-    return None
+        device = device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]
+    if device.platform != "cpu" or not jax.sharding.get_abstract_mesh().empty:
+        return None
+    sharding = _sharding_on(device)
+    is_plain = all(leaf.sharding == sharding and leaf.dtype in DTYPES for leaf in arrays)
+    return (sharding, is_committed) if is_plain else None
+
+
+_sharding_on = functools.cache(jax.sharding.make_single_device_sharding)
 
 
 def run(traced: Traced, static: Any, leaves: list[Any]) -> tuple[Any, list[Any]] | None:

@@ -196,7 +196,7 @@ _BY_XLA = frozenset([
 
 @functools.lru_cache(maxsize=256)
 def _piece_program(primitive: Any, params: Any, piece: int, *dtypes: np.dtype) -> Any:
-    sharding = jax.sharding.SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+    sharding = jax.sharding.make_single_device_sharding(jax.local_devices(backend="cpu")[0])
     types = [jax.ShapeDtypeStruct((piece,), dtype, sharding=sharding) for dtype in dtypes]
     with placement.outside_traces():
         return jax.jit(functools.partial(primitive.bind, **dict(params))).lower(*types).compile()
