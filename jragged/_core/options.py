@@ -38,6 +38,11 @@ def use_checks() -> bool:
     return _checks.value
 
 
+def explains() -> bool:
+    """Whether code traced now should log how it will run."""
+    return _explain.value
+
+
 def current() -> Settings:
     """The settings for code that is traced now."""
     precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]

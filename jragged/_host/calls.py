@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jragged import _kernels as K
-from jragged._core import dtypes, jax_internals, placement
+from jragged._core import dtypes, jax_internals, options, placement
 from jragged._core.kernel_sets import Spec
 from jragged._host.plan import Plan
 from jragged._host.rules import DTYPES, Unable
@@ -85,8 +85,11 @@ def _dimension(symbol: int) -> Any:
 
 
 @functools.lru_cache(maxsize=2048)
-def _plan(traced: Traced, static: Any, types: tuple[Any, ...], context: Any) -> tuple[Any, Plan, list[bool]] | None:
-    """What is static about the result, the plan, and which outputs are weakly typed. None if there is no plan."""
+def _plan(traced: Traced, static: Any, types: tuple[Any, ...], context: Any) -> tuple[Any, ...] | None:
+    """What is static about the result, the plan, and which outputs are weakly typed.
+
+    That is empty if the host lacks a rule, and None if the op cannot be traced with these types.
+    """
 
     def as_dimension(size: int) -> Any:
         return _dimension(int(size)) if type(size) is _Symbol else int(size)
@@ -103,8 +106,10 @@ def _plan(traced: Traced, static: Any, types: tuple[Any, ...], context: Any) -> 
         with placement.outside_traces():
             closed = jax.make_jaxpr(outputs)(*specs)
             return found[0], Plan(closed), [aval.weak_type for aval in closed.out_avals]
+    except Unable:
+        return ()
     except Exception:
-        # Either the op must know a size, or the host lacks a rule, or the call is wrong and compiling it will say so.
+        # Either the op must know a size, or the call is wrong and compiling it will say so.
         return None
 
 
@@ -130,16 +135,17 @@ _sharding_on = functools.cache(jax.sharding.make_single_device_sharding)
 def run(traced: Traced, static: Any, leaves: list[Any]) -> tuple[Any, list[Any]] | None:
     """`traced(static, leaves)`, or None if it must be compiled. `static` is hashable, and may hold a `Size`."""
     place = _place(leaves)
-    if place is None or any(getattr(jax.config, name) for name in _DEBUGGING):
+    if place is None or options.explains() or any(getattr(jax.config, name) for name in _DEBUGGING):
         return None
     avals = [*map(jax.typeof, leaves)]
     symbols, values = _symbols([aval.shape for aval in avals], static)
     context = jax_internals.trace_context()
     for named in (symbols, {}) if 0 < len(values) <= dtypes.BOUNDED_SYMBOLS else ({},):
         types = tuple([(tuple([named.get(n, n) for n in aval.shape]), aval.dtype, aval.weak_type) for aval in avals])
-        if found := _plan(traced, _map_sizes(lambda n, named=named: named.get(n, n), static), types, context):  # type: ignore[misc]
+        symbolic = _map_sizes(lambda n, named=named: named.get(n, n), static)  # type: ignore[misc]
+        if (found := _plan(traced, symbolic, types, context)) is not None:
             break
-    else:
+    if not found:
         return None
     recipe, plan, are_weak = found
     try:

@@ -118,7 +118,7 @@ class Plan:
     def _kernel(
         self, equation: Any, operands: list[int], kernel: str, /, *, batch: int, settings: Any, **params: Any
     ) -> list[int]:
-        if batch or settings.explain:
+        if batch:
             raise Unable(kernel)
 
         def examples(variables: Sequence[Any]) -> list[Spec]:
