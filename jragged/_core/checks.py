@@ -169,8 +169,10 @@ def at_first(flags: Array, *arrays: Array) -> list[Array]:
     """For `explain` functions: the flat position of the first true flag, and each array's entry there."""
     if flags.size == 0:
         return [jnp.int32(0)] * (1 + len(arrays))
-    position = jnp.argmax(flags.ravel())
-    return [position, *(jnp.broadcast_to(array, flags.shape).ravel()[position] for array in arrays)]
+    # A scalar index would become `dynamic_slice`. XLA's CPU compiler fails if it fuses one of those with a
+    # `dynamic-slice` of its own that has the same number, because it gives both one name.
+    position = jnp.argmax(flags.ravel(), keepdims=True)
+    return [position[0], *(jnp.broadcast_to(array, flags.shape).ravel()[position][0] for array in arrays)]
 
 
 def _each(checks: Sequence[Failure], arrays: Sequence[Array]) -> Iterator[tuple[Failure, list[Array]]]:
