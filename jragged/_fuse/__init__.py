@@ -4,6 +4,7 @@
 |---|---|
 | `program.py` | Traces a function, and runs it with its stretches replaced |
 | `flatten.py` | Inlines calls, and merges equations that are equal |
+| `filters.py` | Turns reductions of filtered rows into masked reductions |
 | `offsets.py` | Finds which arrays of offsets are the same rows |
 | `partition.py` | Decides which equations make a stretch |
 | `stretch.py` | One stretch: its definition, its derivatives and its loop |
@@ -13,5 +14,6 @@
 | `assembly.py`, `instructions.py`, `machine.py` | Write it as LLVM's assembly, and compile that |
 """
 
+from jragged._fuse.dense import NARROW as NARROW
 from jragged._fuse.program import is_available as is_available, run as run
 from jragged._fuse.segments import is_small_function as is_small_function

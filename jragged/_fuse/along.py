@@ -28,6 +28,11 @@ def _merged(nodes: list[Node], merge: Callable[..., list[Node]]) -> list[Node]:
     return [graph.shuffled(x, [0] * LANES) for x in nodes]
 
 
+def _member(which: int) -> Node:
+    """On an axis of combinations, the position of the first lane's first or second member."""
+    return graph.node("member", INT, data=which, depth=1)
+
+
 @dataclasses.dataclass
 class Rules(segments.Rules):
     """The kernels in this form.
@@ -57,7 +62,7 @@ class Rules(segments.Rules):
             self._refuse()
 
         def member(which: int, x: Node) -> Node:
-            return graph.elsewhere(Elsewhere(x, old, new, 0, 1), graph.node("member", INT, data=which, depth=1))
+            return graph.elsewhere(Elsewhere(x, old, new, stride=which), _member(which))
 
         return [dense.each(functools.partial(member, which), items) for which in (0, 1)]
 
@@ -94,13 +99,11 @@ class _PassScope(_RowScope):
     Attributes:
         fetched: The ports of operands, which it asks for ahead, so that memory is busy during the later passes too.
         inside: The flags of those lanes.
-        members: On an axis of combinations, the positions of the first lane's two members.
     """
 
     fetched: Container[int] = ()
     count: str = ""
     inside: str = ""
-    members: Sequence[str] = ()
 
     def load(self, kind: str, port: int, index: int, position: str) -> str:
         width = self.function.widths[port]
@@ -145,10 +148,15 @@ class Writer(assembly.Writer):
         return row(f"zext i32 {row.scalar(INT, axis, assembly.AXIS_FIELDS.index('length'), '0')} to i64")
 
     def _elsewhere(self, x: Node, scope: Any, args: Sequence[str]) -> str:
-        at = scope.members[x.args[0].data] if args else scope(f"add i64 {scope.position}, {x.data.by}")
-        at = scope.bounded(scope.bounded(at, "sgt", str(-LANES)), "slt", self._length(x.data.axis))
-        is_first_member = bool(args) and x.args[0].data == 0
-        return (_RowScope if is_first_member else _PassScope).load(scope, x.kind, *self._place(x.data.source), at)
+        """The lanes are neighbours there too, or else all one, so a single load serves."""
+        read, last = x.data, LANES - 1
+        if args:
+            at = scope.lane(args[0], last if read.stride < 0 else 0)
+        else:
+            at = scope(f"add i64 {scope.position}, {read.by}")
+        at = scope.bounded(scope.bounded(at, "sgt", str(-LANES)), "slt", self._length(read.axis))
+        found = (_PassScope if read.stride else _RowScope).load(scope, x.kind, *self._place(read.source), at)
+        return scope.shuffle(x.kind, 1, found, range(last, -1, -1)) if read.stride < 0 else found
 
     def _walk(self, axis: int, depth: int, reverse: bool) -> Walk:
         row, length, (counter, at) = self._scopes[0], self._length(axis), self._function.names(2)
@@ -162,15 +170,15 @@ class Writer(assembly.Writer):
         carried.append(Carried.moving("i64", "0", at, body(f"add i64 {at}, {body.count if carried else LANES}")))
         lanes, is_inside = f"<{', '.join(f'i32 {lane}' for lane in range(LANES))}>", graph.node("inside", BOOL, depth=1)
         body.inside = body(f"icmp slt {INTS} {lanes}, {body.repeated(body.count)}")
-        body.values = {graph.position(axis): body(f"add {INTS} {lanes}, {body.repeated(at)}"), is_inside: body.inside}
-        body.values |= {graph.node("member", INT, data=which, depth=1): "" for which in (0, 1)}
+        body.values |= {graph.position(axis): body(f"add {INTS} {lanes}, {body.repeated(at)}"), is_inside: body.inside}
         return Walk(body, is_inside, counter, row.bounded(steps, "sgt", "1"), 1, carried)
 
     def _through_runs(self, length: str, body: _PassScope) -> tuple[str, list[Carried]]:
         """A step takes only combinations that have one first member. Their second members are then neighbours."""
         row, (i, j) = self._scopes[0], self._function.names(2)
         left = body.bounded(body(f"sub i64 {length}, {j}"), "sgt", "0")
-        body.count, body.members = body.bounded(left, "slt", body.count), (i, j)
+        body.count = body.bounded(left, "slt", body.count)
+        body.values |= {_member(0): body.repeated(i), _member(1): body.repeated(j)}
         ends = body(f"icmp sle i64 {left}, {LANES}")
         next_i = body(f"select i1 {ends}, i64 {body(f'add i64 {i}, 1')}, i64 {i}")
         next_j = body(f"select i1 {ends}, i64 {body(f'add i64 {i}, 2')}, i64 {body(f'add i64 {j}, {LANES}')}")

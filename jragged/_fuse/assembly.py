@@ -124,11 +124,12 @@ class Writer:
         return self._longest[axis]
 
     def _elsewhere(self, x: Node, scope: Scope, args: Sequence[str]) -> str:
-        if args:
+        if args and not self._function.has_strides:
             return scope.gather(x.kind, *self._place(x.data.source), args[0], self._steps(x.data.axis))
-        at = scope.bounded(scope(f"add i64 {scope.position}, {x.data.by}"), "sgt", "0")
-        last = scope(f"sub i64 {self._steps(x.data.axis)}, 1")
-        return scope.load(x.kind, *self._place(x.data.source), scope.bounded(at, "slt", last))
+        # Lanes that are columns have one row, and so all read at one position.
+        at = scope.lane(args[0], 0) if args else scope(f"add i64 {scope.position}, {x.data.by}")
+        at = scope.bounded(scope.bounded(at, "sgt", "0"), "slt", scope(f"sub i64 {self._steps(x.data.axis)}, 1"))
+        return scope.load(x.kind, *self._place(x.data.source), at)
 
     def _instruction(self, x: Node, scope: Scope, args: Sequence[str]) -> str:
         match x.op:

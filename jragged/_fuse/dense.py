@@ -51,7 +51,8 @@ def constants(array: Any, dtype: Any) -> Nodes:
     return each(lambda number: constant(number, KINDS[dtype]), np.asarray(array, dtype))
 
 
-def _folded(op: str, array: Nodes, axes: Sequence[int]) -> Nodes:
+def folded(op: str, array: Nodes, axes: Sequence[int]) -> Nodes:
+    """The reduction `op` over `axes`."""
     moved = np.moveaxis(array, axes, range(len(axes)))
     parts = moved.reshape(-1, *moved.shape[len(axes) :])
     return each(lambda *nodes: functools.reduce(COMBINE[op], nodes), *(parts[i, ...] for i in range(len(parts))))
@@ -65,7 +66,7 @@ def _product(a: Nodes, b: Nodes, dimensions: Any) -> Nodes:
         return np.moveaxis(x, [*summed, *batch], range(len(summed) + len(batch))).reshape(*sizes, -1)
 
     a, b = map(arranged, (a, b), *dimensions)
-    return _folded("sum", each(operator.mul, a[..., None], b[:, :, None]), [0])
+    return folded("sum", each(operator.mul, a[..., None], b[:, :, None]), [0])
 
 
 def _padded(x: Nodes, filler: Nodes, config: Any) -> Nodes:
@@ -84,7 +85,7 @@ def _results(name: str, params: dict[str, Any], arrays: Sequence[Nodes], shape: 
     if name in (*functions.IDENTITIES, *_RESHAPES):
         return [x.transpose(params["dimensions"]) if name == "reshape" and params["dimensions"] else x]
     if name in _REDUCTIONS:
-        return [_folded(name.removeprefix("reduce_"), x, params["axes"])]
+        return [folded(name.removeprefix("reduce_"), x, params["axes"])]
     match name:
         case "broadcast_in_dim":
             to = params["broadcast_dimensions"]

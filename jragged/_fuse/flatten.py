@@ -14,6 +14,8 @@ from jragged._core import dtypes, jax_internals, replaying
 from jragged._fuse import dense, segments
 from jragged._fuse.dense import Equation
 
+_PURE = ("prefix", "ranks", "compress", "zero_spares")
+
 
 def traced(function: Callable[[], Sequence[Any]]) -> tuple[Any, list[Any]]:
     """The open jaxpr of `function` with no dead code, and what it closes over, which is all that the jaxpr takes."""
@@ -67,7 +69,7 @@ class _Inliner:
             shardings = [*params.get("in_shardings", ()), *params.get("out_shardings", ())]
             if not any(isinstance(x, Sharding) for x in shardings):
                 return self.run(jax_internals.body_of_call(params), operands)
-        if name == "prefix" or dense.is_known(equation) or name in segments.SIGNATURES:
+        if name in _PURE or dense.is_known(equation) or name in segments.SIGNATURES:
             given = [
                 id(x) if isinstance(x, jax.Array) or np.ndim(x) else (jax.typeof(x), np.asarray(x).tobytes())
                 for x in operands

@@ -173,13 +173,19 @@ def load(buffer: Buffer, index: int, kind: str) -> Node:
 
 
 class Elsewhere(NamedTuple):
-    """A read of `source`, on `axis`, at `by` past the position of the loop over `along`."""
+    """A read of `source`, which is on `axis`, by a node of this `depth` in a loop over `along`.
+
+    Attributes:
+        by: How far past the loop's own position it is, unless the node says where.
+        stride: If the node does, how far that moves from one position to the next.
+    """
 
     source: Node
     axis: int
     along: int
-    by: int
-    depth: int
+    depth: int = 1
+    by: int = 0
+    stride: int = 1
 
 
 def elsewhere(read: Elsewhere, *at: Node) -> Node:

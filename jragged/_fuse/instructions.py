@@ -127,6 +127,10 @@ class Scope:
         """An i64 that fits an i32, in all lanes."""
         return self.splat(INT, self(f"trunc i64 {number} to i32"))
 
+    def lane(self, integers: str, which: int) -> str:
+        """One lane of an i32, as an i64."""
+        return self(f"sext i32 {self(f'extractelement {INTS} {integers}, i32 {which}')} to i64")
+
     def _address(self, port: int, index: int, position: str) -> str:
         stride = f"%stride{port}" if self.function.has_strides else 4 * LANES * self.function.widths[port]
         distance = self(f"mul i64 {position}, {stride}")

@@ -26,6 +26,12 @@ class Origin(NamedTuple):
     zeros: tuple[Any, ...] = ()
 
 
+def _keeps_offsets(equation: Equation) -> bool:
+    if name_of(equation) == "mul":
+        return isinstance(factor := equation.invars[1], Literal) and np.array_equal(factor.val, 1)
+    return name_of(equation) == "poison" and equation.params["is_offsets"]
+
+
 class Origins:
     """Finds the `Origin` of each variable of a jaxpr."""
 
@@ -43,7 +49,8 @@ class Origins:
         root, zeros = self[own.root]
         return Origin(root, (*zeros, *own.zeros))
 
-    def _is_zero(self, x: Any) -> bool:
+    def is_zero(self, x: Any) -> bool:
+        """Whether `x` holds only zeros, unless a check has failed."""
         return not np.ndim(x.val) and x.val == 0 if isinstance(x, Literal) else x in self._zeros
 
     def _visit(self, equation: Equation) -> None:
@@ -52,13 +59,13 @@ class Origins:
             self._zeros.update(results)
             if equation.params["role"] == checks.EARLY:
                 self._join_if_compared(operands[0], results[0])
-        elif name in _KEEP_ZEROS and all(map(self._is_zero, operands)):
+        elif name in _KEEP_ZEROS and all(map(self.is_zero, operands)):
             self._zeros.update(results)
-        elif name == "poison" and equation.params["is_offsets"] and not isinstance(operands[0], Literal):
+        elif _keeps_offsets(equation) and not isinstance(operands[0], Literal):
             self._found[results[0]] = Origin(operands[0])
         elif name == "add" and operands[0].aval.ndim == 1 and not operands[1].aval.ndim:
             offsets, zero = operands
-            if not isinstance(offsets, Literal) and not isinstance(zero, Literal) and self._is_zero(zero):
+            if not isinstance(offsets, Literal) and not isinstance(zero, Literal) and self.is_zero(zero):
                 self._found[results[0]] = Origin(offsets, (zero,))
 
     def _join_if_compared(self, flag: Any, record: Any) -> None:

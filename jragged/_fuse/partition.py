@@ -176,6 +176,8 @@ class Partition:
             is_axis = roots[0] in self._axes and roots[0].aval.size == count + 1 and params["strides"] in (None, (1,))
             if is_axis and (*params["start_indices"], *params["limit_indices"]) in bounds:
                 return Member(equation, [None], [context], roots)
+            if context == SHARED and self.origins.is_zero(equation.invars[0]):
+                return None  # A check's record would count as an item of its own size.
         # What all rows share is computed once, by XLA, unless it may be a constant or a total.
         return _dense_member(equation, context) if context != SHARED or dense.is_exact(equation) else None
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jragged import _kernels as K
 from jragged._core import jax_internals, kernel_sets, replaying
 from jragged._core.options import current
-from jragged._fuse import dense, flatten, machine, segments
+from jragged._fuse import dense, filters, flatten, machine, segments
 from jragged._fuse.graph import UnfusibleError
 from jragged._fuse.partition import Group, Partition
 from jragged._fuse.stretch import Stretch
@@ -60,7 +60,7 @@ def _fused(jaxpr: Any, operands: Sequence[Any]) -> list[Any] | None:
     if jaxpr.effects or any(not hasattr(x, "sharding") or not x.sharding.mesh.empty for x in types):
         _explain("A function with a side effect or a sharded array is not fused.")
         return None
-    jaxpr, operands = flatten.flattened(jaxpr, operands)
+    jaxpr, operands = filters.without_moves(*flatten.flattened(jaxpr, operands))
     partition = Partition(jaxpr)
     stretches = {group: _stretch(group, partition) for group in partition.groups.values()}
     for equation in partition.breaks:

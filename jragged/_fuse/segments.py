@@ -43,10 +43,15 @@ SIGNATURES = {
     "centered": Signature("0ro", "r"),
     "softmax": Signature("0o", "0"),
     "softmax_slope": Signature("00o", "0"),
-    "shift": Signature("0oo", "1"),
+    "shift": Signature("0oor", "1"),
+    "pick": Signature("0or", "r"),
+    "place": Signature("ror", "0"),
     "diff": Signature("0oo", "1"),
     "pair_members": Signature("0oo", "11"),
+    "matmul": Signature("0ro", "0"),
+    "outer": Signature("00o", "r"),
 }
+_ON_WHOLE_ITEMS = ("pair_members", "matmul", "outer")
 
 
 def name_of(equation: Equation) -> str:
@@ -105,7 +110,8 @@ def signature(equation: Equation) -> Signature | None:
     if name == "recurrence" and is_small_function((scan := params["scan"]).body):
         rows, items = scan.constants + scan.carries, len(equation.outvars) - scan.carries
         return Signature("o" + ("r" * rows).ljust(len(equation.invars) - 1, "0"), "r" * scan.carries + "0" * items)
-    if name == "pair_members" and dense.width(equation.invars[0].aval.shape, True) > dense.NARROW:
+    widths = [dense.width(x.aval.shape, True) for x in (*equation.invars, *equation.outvars)]
+    if name in _ON_WHOLE_ITEMS and max(widths) > dense.NARROW:
         return None
     return _of_pairs(equation) if name == "pairs" else SIGNATURES.get(name)
 
@@ -141,7 +147,7 @@ class Rules:
     def apply(self, equation: Equation, axes: Sequence[int], arrays: Sequence[Nodes]) -> Sequence[Nodes]:
         """The results of a kernel."""
         name = name_of(equation)
-        if name in ("recurrence", "pairs", "pair_members"):
+        if name in ("recurrence", "pairs", *_ON_WHOLE_ITEMS):
             return getattr(self, f"_{name}")(equation, axes, arrays)
         return [each(functools.partial(getattr(self, f"_{name}"), *axes, **equation.params), *arrays)]
 
@@ -211,25 +217,45 @@ class Rules:
     def _softmax_slope(self, axis: int, tangent: Node, weight: Node, **_: Any) -> Node:
         return weight * (tangent - self._total(axis, weight * tangent, "sum"))
 
-    def _shift(self, old: int, new: int, x: Node, *, by: int, **_: Any) -> Node:
-        at = graph.position(new)
-        is_inside = (at < graph.of_axis("length", old) - by) & (at >= -by if by < 0 else True)
-        return where(is_inside, graph.elsewhere(Elsewhere(x, old, new, by, 1)), 0)
+    def _shift(self, old: int, new: int, x: Node, by: Node, *, step: int, **_: Any) -> Node:
+        at, length = graph.position(new), graph.of_axis("length", old)
+        if by.op != "constant" or step < 0:
+            at = by + at if step > 0 else by - at
+            return where((at >= 0) & (at < length), graph.elsewhere(Elsewhere(x, old, new, stride=step), at), 0)
+        if old == new and by.number == 0:
+            return x
+        is_inside = (at < length - by) & (at >= -by if by.number < 0 else True)
+        return where(is_inside, graph.elsewhere(Elsewhere(x, old, new, by=int(by.number))), 0)
+
+    def _pick(self, axis: int, x: Node, at: Node, **_: Any) -> Node:
+        is_inside = (at >= 0) & (at < graph.of_axis("length", axis))
+        return where(is_inside, graph.elsewhere(Elsewhere(x, axis, axis, depth=0, stride=0), at), 0)
+
+    def _place(self, axis: int, x: Node, at: Node, **_: Any) -> Node:
+        return where(graph.position(axis).equals(at), x, 0)
 
     def _diff(self, old: int, new: int, x: Node, **_: Any) -> Node:
-        earlier, later = (graph.elsewhere(Elsewhere(x, old, new, by, 1)) for by in (0, 1))
+        earlier, later = (graph.elsewhere(Elsewhere(x, old, new, by=by)) for by in (0, 1))
         return later ^ earlier if x.kind == BOOL else later - earlier
+
+    def _matmul(self, equation: Equation, axes: Sequence[int], arrays: Sequence[Nodes]) -> list[Nodes]:
+        items, matrices = arrays
+        return [dense.folded("sum", each(operator.mul, items[..., None], matrices), [2])]
+
+    def _outer(self, equation: Equation, axes: Sequence[int], arrays: Sequence[Nodes]) -> list[Nodes]:
+        left, right = arrays
+        return [each(lambda a, b: self._total(axes[0], a * b, "sum"), left[..., None], right[:, :, None])]
 
     def _pair_members(self, equation: Equation, axes: Sequence[int], arrays: Sequence[Nodes]) -> list[Nodes]:
         (old, new), [items] = axes, arrays
         if (state := self._members.get((old, new))) is None:
             # The two positions are counted up once the items are known, in the pass that reads them.
-            known = [graph.elsewhere(Elsewhere(x, old, new, 0, 1)) for x in items.flat]
+            known = [graph.elsewhere(Elsewhere(x, old, new)) for x in items.flat]
             state = self._members[old, new] = self._state(known, new, [constant(0, INT), constant(1, INT)], False)
             i, j = state.carries
             is_last = j + 1 >= graph.of_axis("length", old)
             state.nexts = [where(is_last, i + 1, i), where(is_last, i + 2, j + 1)]
-        return [each(lambda x, at=at: graph.elsewhere(Elsewhere(x, old, new, 0, 1), at), items) for at in state.carries]
+        return [each(lambda x, at=at: graph.elsewhere(Elsewhere(x, old, new), at), items) for at in state.carries]
 
     def _recurrence(self, equation: Equation, axes: Sequence[int], arrays: Sequence[Nodes]) -> list[Nodes]:
         scan = equation.params["scan"]
@@ -252,7 +278,7 @@ class Rules:
                 operands += [np.array(x, object) for x in ([at], [constant(True, BOOL)], None, length)]
             for x, side in zip(arrays, job.operands, strict=True):
                 operands.append(
-                    each(lambda x: graph.elsewhere(Elsewhere(x, inner, inner, 0, 2)), x) if side == 1 - own else x
+                    each(lambda x: graph.elsewhere(Elsewhere(x, inner, inner, depth=2)), x) if side == 1 - own else x
                 )
             return dense.evaluate(function, [x for x, flag in zip(operands, needed, strict=True) if flag])
 

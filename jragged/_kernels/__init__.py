@@ -27,6 +27,7 @@ from jragged._kernels.gather import (
     gather as gather,
     gather_columns as gather_columns,
     group as group,
+    pick_in_rows as pick_in_rows,
     scatter_add as scatter_add,
 )
 from jragged._kernels.matmul import row_matmul as row_matmul, row_outer as row_outer

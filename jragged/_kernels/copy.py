@@ -31,7 +31,7 @@ _add_ranges = Kernel(
 _pad = Kernel(
     "pad", lambda values, offsets, width, left: Spec(((offsets.shape[0] - 1) * width, *values.shape[1:]), values.dtype)
 )
-_shift = Kernel("shift", lambda values, old, new, capacity, by: Spec((capacity, *values.shape[1:]), values.dtype))
+_shift = Kernel("shift", lambda values, *_, capacity, step: Spec((capacity, *values.shape[1:]), values.dtype))
 _diff = Kernel("diff", lambda values, old, new: values)
 _zero_spares = Kernel("zero_spares", lambda values, count: values)
 _compress = Kernel("compress", lambda values, mask: values)
@@ -61,9 +61,13 @@ def pad(values: Array, offsets: Array, width: int, *, left: bool = False) -> Arr
     return _pad(values, offsets, width=width, left=left)
 
 
-def shift(values: Array, old: Array, new: Array, capacity: int, by: int) -> Array:
-    """The rows `new`, whose item `p` is item `p + by` of the same row of `old`, or zero if that has none."""
-    return _shift(values, old, new, capacity=capacity, by=by)
+def shift(values: Array, old: Array, new: Array, capacity: int, by: Array | int, step: int = 1) -> Array:
+    """The rows `new`, whose item `p` is item `by + step * p` of the same row of `old`, or zero if that has none.
+
+    `by` is one number, or an int32 for each row. `step` is 1 or -1.
+    """
+    starts = jnp.broadcast_to(jnp.asarray(by, jnp.int32), (old.shape[0] - 1,))
+    return _shift(values, old, new, starts, capacity=capacity, step=step)
 
 
 def diff(values: Array, old: Array, new: Array) -> Array:
@@ -84,11 +88,15 @@ def compress(values: Array, mask: Array) -> Array:
 
 
 _shift.deflinear(0)
-_shift.deftranspose(
-    lambda cotangents, values, old, new, capacity, by: {0: shift(cotangents[0], new, old, len(values), -by)}
-)
 _diff.deflinear(0)
 _pad.deflinear(0)
+
+
+@_shift.deftranspose
+def _shift_transpose(
+    cotangents: Any, values: Spec, old: Array, new: Array, starts: Array, *, step: int, **_: Any
+) -> Any:
+    return {0: shift(cotangents[0], new, old, len(values), -step * starts, step)}
 
 
 @_diff.deftranspose

@@ -18,6 +18,8 @@ _gather = Kernel("gather", lambda values, index, unique: Spec((index.shape[0], *
 _scatter_add = Kernel(
     "scatter_add", lambda updates, index, size, unique: Spec((size, *updates.shape[1:]), updates.dtype)
 )
+_pick = Kernel("pick", lambda values, offsets, index: Spec((index.shape[0], *values.shape[1:]), values.dtype))
+_place = Kernel("place", lambda items, *_, capacity: Spec((capacity, *items.shape[1:]), items.dtype))
 _group = Kernel("group", lambda ids, nrows: (ids, Spec((nrows + 1,), np.int32)))
 
 
@@ -38,6 +40,11 @@ def gather_columns(values: Array, index: Array, *, unique: bool = False) -> Arra
     return gather(values.ravel(), flat, unique=unique)
 
 
+def pick_in_rows(values: Array, offsets: Array, index: Array) -> Array:
+    """The item of each row at its own int32 position, or zeros if it has none there: `[nrows, *item]`."""
+    return _pick(values, offsets, index)
+
+
 def scatter_add(updates: Array, index: Array, size: int, *, unique: bool = False) -> Array:
     """`zeros(size).at[index].add(updates)`, the same in every run. Updates outside `[0, size)` are dropped."""
     return _scatter_add(updates, index, size=size, unique=unique)
@@ -51,6 +58,10 @@ def group(ids: Array, nrows: int) -> tuple[Array, Array]:
 
 _gather.deflinear(0)
 _scatter_add.deflinear(0)
+_pick.deflinear(0)
+_place.deflinear(0)
+_pick.deftranspose(lambda cotangents, values, *where: {0: _place(cotangents[0], *where, capacity=len(values))})
+_place.deftranspose(lambda cotangents, items, *where, capacity: {0: _pick(cotangents[0], *where)})
 
 
 @_gather.deftranspose

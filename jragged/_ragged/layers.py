@@ -168,19 +168,24 @@ class _Watcher(Stateful):
 
 
 def watched(
-    op: str, item: str, f: Callable[..., Any], is_sized: Callable[[Any], bool] = lambda equation: False
+    op: str,
+    item: str,
+    f: Callable[..., Any],
+    is_sized: Callable[[Any], bool] = lambda equation: False,
+    caller: Any = None,
 ) -> Callable[..., Any]:
-    """`f`, for traces that have yet to begin. The layers in it keep their state in the trace that is current now.
+    """`f`, for traces that have yet to begin. The layers in it keep their state in the trace `caller`.
 
     Args:
         op: The name for errors.
         item: What `f` gets one of: "row" or "element".
         f: All of its arguments are mapped.
         is_sized: Whether an equation depends on the length of a row.
+        caller: By default the trace that is current now.
     """
     if not any(map(optional.is_imported, _LIBRARIES)):
         return f
-    caller, children = find_top_trace(()), _linen_children()
+    caller, children = find_top_trace(()) if caller is None else caller, _linen_children()
     advice = f"Each {item} would give it another value. Return that from f, or call the layer through jragged.map_flat."
 
     def call(*args: Any) -> Any:

@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import find_top_trace
 
-from jragged import _kernels as K
+from jragged import _fuse, _kernels as K
 from jragged._ragged import Ragged, is_ragged, layers, stack_ndim, wrap
 from jragged._ragged.dispatch import compiled
 from jragged._ragged.structure import equal_offsets, lengths, map_fields, map_stack
 from jragged._vmap import frames, mapping, namesakes, staging
 from jragged._vmap.arguments import Arguments, Nested, mapped_flags
 from jragged._vmap.batch import moved
+from jragged._vmap.expressions import symbol
 from jragged._vmap.mapping import Options
 from jragged._vmap.steps import uses_length
 
@@ -55,8 +57,10 @@ class Call(NamedTuple):
             leaves=[next(supply) if flag else x for x, flag in zip(self.leaves, self.flags, strict=True)]
         )
 
-    def on_one_row(self, arguments: Arguments, stages: staging.Stages, until: Any, most: int | None) -> Any:
-        """The function of an array for each leaf of the `arguments`."""
+    def on_one_row(
+        self, arguments: Arguments, stages: staging.Stages, until: Any, most: int | None, caller: Any = None
+    ) -> Any:
+        """The function of an array for each leaf of the `arguments`. Layers keep their state in the trace `caller`."""
 
         def function(*arrays: Array) -> Any:
             given, derived = arguments.one_row(arrays, InnerRows)
@@ -65,7 +69,7 @@ class Call(NamedTuple):
                 results = stages.call(lambda: f(*args, **kwargs), derived, arrays[0], until)
             return jax.tree.map(lambda x: _Returned(x.number) if isinstance(x, Nested) else x, results)
 
-        return layers.watched("vmap", "row", function, uses_length)
+        return layers.watched("vmap", "row", function, uses_length, caller)
 
 
 @compiled
@@ -97,16 +101,32 @@ def run(call: Call, options: Options) -> Any:
     """The results for all rows."""
     if any(isinstance(x, Nested) for x in call.mapped):
         return _run_inside(call, options)
-    stages, before_a_site = staging.Stages(), options._replace(fill_value=None if options.fill_value is None else 0)
+    return _in_stages(call, options, find_top_trace(()))
+
+
+def _in_stages(call: Call, options: Options, caller: Any, mask: staging.Pending | None = None) -> Any:
+    """With a `mask`, that is the first site, and all stages are being fused as one."""
+    stages, pending = staging.Stages(), mask
+    before_a_site = options._replace(fill_value=None if options.fill_value is None else 0)
     while True:
         arguments = Arguments(call.mapped, list(stages.results))
-        function = functools.partial(call.on_one_row, arguments, stages, most=options.most)
+        function = functools.partial(call.on_one_row, arguments, stages, most=options.most, caller=caller)
         try:
-            return _with_nested(mapping.map_rows(function(None), arguments, options), arguments, options)
+            if pending is None:
+                return _with_nested(mapping.map_rows(function(None), arguments, options), arguments, options)
         except staging.Pending as stop:
             pending = stop
+        sources: dict[Any, Ragged] = {symbol(i): x for i, x in enumerate(arguments.ragged) if len(arguments.rows) == 1}
+        source = sources.get(pending.site.mask_of)
+        if source is not None and mask is None and not stages.sites and mapping.fuses_filters(source):
+            return _fuse.run(functools.partial(_in_stages, call, options, caller, pending))
         operands = mapping.map_rows(function(pending), arguments, before_a_site)
-        stages.add(pending, [x if is_ragged(x) else _as_rows(x, depth=len(arguments.rows) - 1) for x in operands])
+        operands = [x if is_ragged(x) else _as_rows(x, depth=len(arguments.rows) - 1) for x in operands]
+        if source is not None and mask is not None:
+            flags = K.shift(operands[0].values, operands[0].offsets, source.offsets, source.capacity, 0)
+            operands.append(wrap(flags, source.offsets))
+        stages.add(pending, operands)
+        pending = None
 
 
 @compiled

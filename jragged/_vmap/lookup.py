@@ -17,7 +17,7 @@ from jragged._vmap import pairs
 from jragged._vmap.batch import SHORT_ROWS, Batch, moved
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.sizes import Shape, Size, is_length, length_axes, unit, without
-from jragged._vmap.values import Clamped, Recipe, Value, compute, fully_stored, stored
+from jragged._vmap.values import Clamped, Recipe, Value, compute, fully_stored, slots_of, stored
 
 Index = Mapping[int, Array]
 """Positions on some axes of a value, among them all its length axes."""
@@ -135,11 +135,19 @@ class Grid:
         inside = [(at >= 0) & (at < self.size(x.shape[axis])) for axis, at in index.items()]
         return functools.reduce(jnp.logical_and, inside, self._live & where)
 
+    def _items(self, x: Value, index: Index, valid: Array) -> Array:
+        if self._axes or len(index) != 1 or x.axes != tuple(index) or valid.size != self._batch.nrows:
+            return read(self._batch, x, self._rows, index, valid)
+        # One item of each row has a kernel of its own, which can be fused.
+        [(axis, at)], offsets = index.items(), slots_of(self._batch, x).offsets
+        items = moved(lambda a: K.pick_in_rows(a, offsets, jnp.where(valid, at, -1).ravel()), x.data)
+        return items.reshape(*valid.shape, *without(x.shape, [axis]))
+
     def read(self, x: Value, index: Index, where: Any = True) -> tuple[Value, Value]:
         """The items of `x` at `index`, and which of them exist. The others, and those not flagged `where`, are zero."""
         valid = self._valid(x, index, where)
         order = [0, *(1 + [*self._indexed, *self._whole].index(axis) for axis in range(len(self._shape)))]
-        data = read(self._batch, x, self._rows, index, valid).transpose(order)
+        data = self._items(x, index, valid).transpose(order)
         flags = lax.expand_dims(valid, [1 + axis for axis in self._whole])
         flag_shape = tuple(1 if axis in self._whole else size for axis, size in enumerate(self._shape))
         return Value(data, self._shape, True, self._axes), Value(flags, flag_shape, True, self._axes)

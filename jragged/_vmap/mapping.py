@@ -101,10 +101,19 @@ def _has_loops(case: cases.Case) -> bool:
     )
 
 
+def _is_large(x: Ragged) -> bool:
+    return isinstance(x.capacity, int) and x.capacity >= FUSED_FROM
+
+
+def fuses_filters(x: Ragged) -> bool:
+    """Whether the work before and after a mask on `x` is fused as one, which would make concrete offsets traced."""
+    return _is_large(x) and placement.is_traced(x.offsets) and _fuse.is_available()
+
+
 def _is_worth_fusing(row: cases.RowFunction, ragged: Sequence[Ragged]) -> bool:
     """A user's own derivative may change between calls, and each eager gradient would then compile new loops."""
-    is_large = any(isinstance(x.capacity, int) and x.capacity >= FUSED_FROM for x in ragged)
-    return (is_large or any(map(_has_loops, row.cases))) and not row.has_own_derivatives and _fuse.is_available()
+    is_worth = any(map(_is_large, ragged)) or any(map(_has_loops, row.cases))
+    return is_worth and not row.has_own_derivatives and _fuse.is_available()
 
 
 def _run_traced(plan: Plan, ragged: Sequence[Ragged], *others: Any) -> list[Any]:

@@ -163,7 +163,7 @@ def _rows(batch: Batch, array: Array, offsets: Array, shape: Shape, *, must_move
         return Value(moved(lambda a: K.gather(a, index), array), shape, True)
     slots = batch.slots(shape[0])
     if must_move:
-        array = moved(lambda a: K.copy_ranges([a], offsets[:-1], slots.offsets, slots.capacity), array)
+        array = moved(lambda a: K.shift(a, offsets, slots.offsets, slots.capacity, 0), array)
     else:
         array = moved(lambda a: resize(a, slots.capacity), array)
     return Value(slots.gated(array[:, None]), shape, True, (0,))

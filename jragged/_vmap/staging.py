@@ -20,6 +20,7 @@ from jax import Array
 from jax.extend.core import find_top_trace
 
 from jragged._core import jax_internals, placement
+from jragged._core.jax_internals import Expression
 from jragged._vmap import frames
 
 _MOST_SITES = 32
@@ -31,10 +32,13 @@ class Site(NamedTuple):
     Attributes:
         key: A pytree that is equal for sites which do the same work.
         resolve: Takes a `Ragged` for each operand, with empty rows where the site is not reached, and gives some.
+        mask_of: If the operand is a mask, its length. Where that is an argument's and the work is fused, `resolve`
+            also gets the mask as a field of that argument.
     """
 
     key: Any
     resolve: Callable[..., Any]
+    mask_of: Expression | None = None
 
 
 class _Reached(BaseException):

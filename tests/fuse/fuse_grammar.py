@@ -28,6 +28,8 @@ COMMON = {
     "R": [
         *("(I.sum(**over) / 8)", "I.max(initial=-3, **over)", "I.min(initial=3, **over)", "(R * R)", "(R + w)"),
         *("(B.sum(**over) / 8)", "jnp.cos(R)", "(1.0 * B.any(**over))", "(1 + xp.sin(I) / 99).prod(**over)"),
+        *("(kept(I, B).sum(**over) / 8)", "xp.cumsum(kept(I, B) * w - R, axis).max(initial=0, **over) / 8"),
+        *("xp.sin(kept(kept(I, flag) - R, kept(y > 0, flag))).min(initial=2, **over)",),
     ],
     "B": ["(y > 0.3)", "(x < y)", "(B & B)", "(B | (k % 3 == 1))", "(~B)", "flag"],
 }
@@ -41,14 +43,27 @@ IN_A_ROW = {
         ),
         *("jnp.concatenate([I, R])[1:]", "jnp.pad(I, [(2, 0), *[(0, 0)] * (x.ndim - 1)], constant_values=1)[:-2]"),
         *("decayed(I, R, False)", "decayed(I, R, True)", "(I * (jnp.cumsum(jnp.ones_like(x), 0) % 5))", "I[::-1]"),
+        *(
+            "jnp.roll(I, 2, 0)",
+            "jnp.concatenate([R, I, I])[1::2][: x.shape[0]]",
+            "jnp.concatenate([R, I]).at[-1].set(w)[1:]",
+        ),
     ],
     "R": [
         *("((I[1:] * I[:-1]).sum(**over) / 8)", "I[3:].max(initial=0, **over)", "(jnp.argmax(y, **over) / 8)"),
         *("(jnp.sin(I[:, None] - 2 * I).sum((0, 1))[None] / 99)", "(I * R).sum().reshape([1] * x.ndim) / 99 + R"),
+        *("jnp.concatenate([R, I])[-1:]", "jnp.concatenate([R, I])[(k > 0).sum() % (x.shape[0] + 1)][None]"),
+        *("(I[-4:].sum(**over) / 8)", "(kept(I, B).size / 99 + R)"),
     ],
 }
 IN_OPS = {
-    "I": ["(jrg.cumsum(I, 1, reverse=True) / 8)", "jrg.cummax(I, 1)", "jrg.log_softmax(I, 1)", "jrg.sort(I, 1)"],
+    "I": [
+        "(jrg.cumsum(I, 1, reverse=True) / 8)",
+        "jrg.cummax(I, 1)",
+        "jrg.log_softmax(I, 1)",
+        "jrg.sort(I, 1)",
+        "jrg.flip(I, 1)",
+    ],
     "R": [
         "I.mean(fill_value=0, **over)",
         "I.var(fill_value=1, **over)",
@@ -56,6 +71,10 @@ IN_OPS = {
         "(R - R.mean())",
         "((I[:, 1:] * jrg.diff(I, 1) - I[:, :-1]).sum(**over) / 8)",
         "I[:, 2:9].max(initial=0, **over)",
+        "(I[:, -5:].sum(**over) / 8)",
+        "jrg.take(I, -2, axis=1, fill_value=1)[:, None]",
+        "kept(I, B).var(fill_value=1, **over)",
+        "(jrg.softmax(kept(I, flag), 1) * kept(I, flag)).sum(**over)",
     ],
 }
 LEAVES = {"I": ["x", "y"], "R": ["r"], "B": ["flag", "(x > 0)"]}
@@ -68,6 +87,11 @@ def decayed(xs, start, reverse):
 
     last, ys = lax.scan(step, start[0], xs, reverse=reverse)
     return ys + last
+
+
+def kept(xs, flags):
+    """The items whose first flag is set."""
+    return xs[flags[(..., *[0] * (flags.ndim - 1 - isinstance(flags, jrg.Ragged)))]]
 
 
 def source(seed):
@@ -83,7 +107,7 @@ def source(seed):
 
 def program(seed):
     axis = 1 - seed % 2
-    names = {"jax": jax, "jnp": jnp, "lax": lax, "jrg": jrg, "decayed": decayed, "axis": axis}
+    names = {"jax": jax, "jnp": jnp, "lax": lax, "jrg": jrg, "decayed": decayed, "kept": kept, "axis": axis}
     names |= {"xp": jrg if axis else jnp, "softmax": jrg.softmax if axis else jax.nn.softmax}
     f = eval(source(seed), names | {"over": {"axis": axis, "keepdims": True}})
     mapped = jrg.fuse(f) if axis else jrg.vmap(f, (None, 0, 0, 0, 0, 0))

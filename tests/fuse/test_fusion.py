@@ -82,6 +82,10 @@ JOBS = {
     "own derivative": lambda r: jax.nn.relu(r - r.mean()).sum(),
     "recurrence": lambda r: smoothed(r) * r,
     "matrices": kalman,
+    "one item": lambda r: (lambda own: ((own - own[0]) ** 2).sum() + (own * own).cumsum()[-1])(jnp.append(r, 1.0)),
+    "rolled and reversed": lambda r: (r * jnp.roll(r, 1) - r[::-1] * r).sum(),
+    "accumulated": lambda r: (jnp.logaddexp.accumulate(r) - r).sum(),
+    "filtered": lambda r: jnp.log(r[r > 0]).sum() + r[r < 0].cumsum().min(initial=0),
     "softmax over pairs": lambda r: (jax.nn.softmax(r[:, None] * r[None]) * r[None]).sum(1),
     "pairs": lambda r: jnp.exp(-((r[:, None] - r[None]) ** 2)).sum(1) / 99,
 }
@@ -97,6 +101,60 @@ def test_a_job_is_one_loop_and_so_is_its_gradient(name):
 
     assert_as_unfused(mapped, X, count=1)
     assert_as_unfused(pulled, X, count=1)
+
+
+def test_a_filter_that_is_only_reduced_moves_no_item_and_its_gradient_sees_no_other():
+    def by_ops(x):
+        kept = jrg.sqrt(x[x > 0])
+        return kept.std(1, fill_value=0) + kept.sum(1) * kept.lengths
+
+    def in_a_row(row):
+        kept = jnp.sqrt(row[row > 0])
+        return ((kept - kept.sum() / 99) ** 2).sum() * kept.size
+
+    for job in (jrg.fuse(by_ops), jrg.vmap(in_a_row)):
+        gradient = jax.grad(lambda values, x, job=job: job(x.with_values(values)).sum())
+        assert 'kernel = "compress"' not in jax.jit(job).lower(X).as_text()
+        assert np.isfinite(jax.jit(gradient)(X.values, X)).all()
+        assert_as_unfused(job, X)
+        assert_as_unfused(gradient, X.values, X)
+
+
+def test_a_filter_whose_items_are_needed_side_by_side_stays():
+    for job in (lambda r: (r[r > 0] * 2, r[r > 0].sum()), lambda r: jnp.diff(r[r > 0]).max(initial=0)):
+        assert 'kernel = "compress"' in jax.jit(jrg.vmap(job)).lower(X).as_text()
+        assert_as_unfused(jrg.vmap(job), X)
+
+
+def test_checks_on_filtered_rows_survive():
+    with pytest.raises(Exception, match="position 0 of row 0"):
+        jax.jit(jrg.vmap(lambda r: r[r > 9].sum() / r[r > 9][0]))(X).block_until_ready()
+    with pytest.raises(Exception, match="capacity"):
+        jax.jit(jrg.fuse(lambda x: x[x > 0].with_capacity(9).sum(1)))(X).block_until_ready()
+
+
+@pytest.mark.parametrize("item", [(), (3,), (40,)], ids=str)
+def test_reads_at_a_position_of_each_rows_own(item):
+    def job(row, at):
+        squares = row * row
+        return (squares[::-1] * row).sum(0) + squares[at] * row[-1], jnp.roll(squares, at, 0) + row
+
+    lengths = np.random.default_rng(0).integers(1, 99, 40)
+    x, at = ragged(lengths, *item, spare=0), (lengths * 2 // 3).astype(np.int32)
+    assert_as_unfused(jrg.vmap(job), x, at)
+    assert_as_unfused(jax.grad(lambda v, x: jnp.sin(jrg.vmap(job)(x.with_values(v), at)[0] / 99).sum()), x.values, x)
+
+
+def test_small_windows_and_products_of_narrow_items():
+    def job(points):
+        centred = points - points.mean(0)[None]
+        return centred.T @ centred, jnp.convolve(points[:, 0], jnp.float32([1, 2, -1]), "same").sum()
+
+    x = ragged(np.random.default_rng(0).integers(3, 300, 40), 3)
+    assert_as_unfused(jrg.vmap(job), x)
+    assert_as_unfused(
+        jax.grad(lambda v, x: sum(jnp.sin(y / 99).sum() for y in jrg.vmap(job)(x.with_values(v)))), x.values, x
+    )
 
 
 def test_ops_on_two_arrays_are_one_loop_that_still_checks_their_rows():

@@ -75,6 +75,9 @@ CASES = {
         lambda p, r: lax.associative_scan(lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1]), (r * p["b"], r), True),
         least=1,
     ),
+    "accumulate": Case(
+        lambda p, r: (jnp.maximum.accumulate(r * p["b"]), jnp.subtract.accumulate(r), (r * r).cumsum(0)[-1]), least=1
+    ),
     "permutation": Case(
         lambda p, r, key: (jax.random.permutation(key, r), jax.random.permutation(key, r.shape[0])), "mk"
     ),

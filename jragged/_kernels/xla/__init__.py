@@ -86,6 +86,8 @@ TABLE = {
     "compress": in_jax(moves.compress),
     "join": in_jax(moves.join, gpu=moves.join_in_one_pass),
     "shift": in_jax(moves.shift),
+    "pick": in_jax(moves.pick),
+    "place": in_jax(moves.place),
     "diff": in_jax(moves.diff),
     "pad": in_jax(moves.pad),
     "pair_members": in_jax(moves.pair_members, gpu=moves.pair_members_by_formula),

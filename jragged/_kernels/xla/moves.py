@@ -83,13 +83,26 @@ def ranges(starts: Array, counts: Array, offsets: Array, *sources: Array, capaci
     return gather(jnp.concatenate(sources), _source_slots(starts, counts, offsets, capacity, step))
 
 
-def shift(values: Array, old: Array, new: Array, *, capacity: int, by: int) -> Array:
+def shift(values: Array, old: Array, new: Array, starts: Array, *, capacity: int, step: int) -> Array:
     sizes, lengths = jnp.diff(old), jnp.diff(new)
-    skipped, blank = jnp.minimum(sizes, max(by, 0)), jnp.minimum(lengths, max(-by, 0))
-    targets = new if by >= 0 else new + jnp.pad(blank, (0, 1))
-    return copy_ranges(
-        [values], old[:-1] + skipped, targets, capacity, counts=jnp.minimum(sizes - skipped, lengths - blank)
-    )
+    # Counted in the direction of the copy, a row is read from `ahead` on, after a `blank` if that is before it.
+    ahead = starts if step > 0 else sizes - 1 - starts
+    skipped, blank = jnp.clip(ahead, 0, sizes), -jnp.clip(ahead, -lengths, 0)
+    first = old[:-1] + skipped if step > 0 else old[1:] - 1 - skipped
+    counts = jnp.minimum(sizes - skipped, lengths - blank)
+    return copy_ranges([values], first, new + jnp.pad(blank, (0, 1)), capacity, counts=counts, step=step)
+
+
+def _slots_at(offsets: Array, index: Array) -> Array:
+    return jnp.where((index >= 0) & (index < jnp.diff(offsets)), offsets[:-1] + index, -1)
+
+
+def pick(values: Array, offsets: Array, index: Array) -> Array:
+    return gather(values, _slots_at(offsets, index), unique=True)
+
+
+def place(items: Array, offsets: Array, index: Array, *, capacity: int) -> Array:
+    return scatter_add(items, _slots_at(offsets, index), capacity, unique=True)
 
 
 def diff(values: Array, old: Array, new: Array) -> Array:

@@ -72,17 +72,18 @@ def _sliced(x: Ragged, start: Any, stop: Any, step: int, op: str, axis: int) -> 
 
     first, end = (resolve(start, low), resolve(stop, high)) if step > 0 else (resolve(start, high), resolve(stop, low))
     span = (end - first) * (1 if step > 0 else -1)
-    # The fuser can follow a fixed shift, and sees that `x[:, 1:]` and `x[:, :-1]` have the same rows.
+    # The fuser is quickest at a fixed shift, and sees that `x[:, 1:]` and `x[:, :-1]` have the same rows.
     by = start or 0 if start is None or isinstance(start, int) else -1
-    is_shift = step == 1 and 0 <= by < x.capacity and not has_ragged(x.values)
+    is_fixed = step == 1 and 0 <= by < x.capacity
     if start is None and stop is None and abs(step) == 1:
         offsets = x.offsets
-    elif is_shift and (stop is None or (isinstance(stop, int) and stop < 0)):
+    elif is_fixed and (stop is None or (isinstance(stop, int) and stop < 0)):
         offsets = _shortened(x.offsets, by - (stop or 0))
     else:
         offsets = K.prefix(jnp.where(span > 0, (span - 1) // abs(step) + 1, 0))
-    if is_shift:
-        return wrap(map_fields(lambda field: K.shift(field, x.offsets, offsets, x.capacity, by), x.values), offsets)
+    if abs(step) == 1 and not has_ragged(x.values):
+        where = x.offsets, offsets, x.capacity, by if is_fixed else first, step
+        return wrap(map_fields(lambda field: K.shift(field, *where), x.values), offsets)
     values = copy_items([x.values], x.offsets[:-1] + first, offsets, x.capacity, Room(op), axis, step=step, within=True)
     return wrap(values, offsets)
 

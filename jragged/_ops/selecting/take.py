@@ -63,6 +63,14 @@ def read_at(x: Ragged, index: Ragged, fill: Any, room: Room, axis: int) -> Value
     return filled(K.gather_columns(values, slot), slot, fill)
 
 
+def read_one(x: Ragged, index: Array, live: Any, fill: Any, room: Room, axis: int) -> Values:
+    """`read_at` for one position in each row. Rows from `live` on are spare."""
+    if index.ndim > 1 or has_ragged(x.values):
+        return read_at(x, wrap(index, equal_offsets(x.nrows, 1, live)), fill, room, axis)
+    position = in_range(room.op, index, jnp.diff(x.offsets), "a row of length {2}", live=live, check=fill is None)
+    return filled(jax.tree.map(lambda array: K.pick_in_rows(array, x.offsets, position), x.values), position, fill)
+
+
 def read_dense(x: Ragged, index: Array, live: Any, fill: Any, room: Room, axis: int) -> Values:
     """`read_at` for an index `[nrows, k, ...]`. The axis of size `k` is dense unless ragged ones follow it."""
     nrows, width = index.shape[:2]
@@ -89,8 +97,7 @@ def _take_inside(x: Ragged, index: Array, fill: Any, *, room: Room, axis: int) -
     def inside(level: Ragged, live: Any) -> Values:
         if index.ndim:
             return read_dense(level, jnp.broadcast_to(index, (level.nrows, index.shape[0])), live, fill, room, axis)
-        one_each = wrap(jnp.broadcast_to(index, (level.nrows,)), equal_offsets(level.nrows, 1, live))
-        return read_at(level, one_each, fill, room, axis - 1)
+        return read_one(level, jnp.broadcast_to(index, (level.nrows,)), live, fill, room, axis - 1)
 
     rank = len(levels(x))
     if axis <= rank:

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jragged._ops.selecting.take import filled, read_at, read_dense
+from jragged._ops.selecting.take import filled, read_at, read_dense, read_one
 from jragged._ragged import Capacity, Fill, Ragged, is_ragged, levels, wrap
 from jragged._ragged.arguments import as_index, in_range
 from jragged._ragged.broadcast import align, nest, pad_axes, share_rows
@@ -16,7 +16,6 @@ from jragged._ragged.dispatch import compiled
 from jragged._ragged.sizing import Room, sized
 from jragged._ragged.structure import (
     as_fills,
-    equal_offsets,
     map_stack,
     member_axis,
     numbers,
@@ -109,8 +108,7 @@ def _pick(data: tuple[Ragged, Any], index: Any, *, room: Room, axis: int) -> Any
         raise ValueError(
             f"jragged.{room.op}: i has shape {index.shape}, but needs an entry for each of {x.nrows} rows."
         )
-    one_each = wrap(positions, equal_offsets(rows.nrows, 1, outer[-1][-1] if outer else None))
-    return nest(outer, read_at(rows, one_each, fill, room, axis - 1))
+    return nest(outer, read_one(rows, positions, outer[-1][-1] if outer else None, fill, room, axis - 1))
 
 
 def pick(x: Ragged, i: Ragged | ArrayLike, /, *, fill_value: Fill | None = None) -> Any:

@@ -163,6 +163,16 @@ def _associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool =
     return jax.tree.map(lambda x: jnp.moveaxis(jnp.squeeze(x, axis % (x.ndim - 1) + 1), 0, axis), found)
 
 
+@stands_in(jnp.ufunc.accumulate)
+def _accumulate(self: jnp.ufunc, a: Any, axis: int = 0, dtype: Any = None, out: None = None) -> Any:
+    is_along = isinstance(axis, int) and -a.ndim <= axis < a.ndim and has_length(a.shape[axis])
+    if not is_along or self in (jnp.add, jnp.multiply) or self.nin != 2 or out is not None:
+        return NotImplemented
+    one = jax.ShapeDtypeStruct((), a.dtype)
+    dtype = jax.eval_shape(self, one, one).dtype if dtype is None else dtype
+    return _associative_scan(lambda before, x: self(before, x).astype(dtype), a.astype(dtype), axis=axis)
+
+
 @stands_in(jax.random.permutation)
 def _permutation(key: Array, x: Any, axis: int = 0, independent: bool = False, **_: Any) -> Any:
     """JAX sorts by random bits, the more often the larger the array. A round that a row does not get has equal keys."""

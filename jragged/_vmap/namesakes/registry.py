@@ -11,7 +11,7 @@ import contextvars
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -25,7 +25,7 @@ _STAND_INS: dict[int, tuple[Any, Any]] = {}
 max_length: contextvars.ContextVar[int | None] = contextvars.ContextVar("max_length", default=None)
 
 _lock, _traces = threading.Lock(), 0
-_replaced: list[tuple[dict[str, Any], str, Any]] = []
+_replaced: list[Callable[[], None]] = []  # Each puts one function back.
 
 
 def has_length(x: Any) -> bool:
@@ -51,15 +51,15 @@ def stands_in(original: Any, applies: Callable[[Any], bool] = has_length) -> Cal
     return register
 
 
-def _names_in(namespace: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
+def _names_in(namespace: Mapping[str, Any]) -> list[tuple[Mapping[str, Any], str]]:
     return [(namespace, name) for name, value in list(namespace.items()) if id(value) in _STAND_INS]
 
 
 @functools.cache
-def _names_in_jax() -> list[tuple[dict[str, Any], str]]:
+def _names_in_jax() -> list[tuple[Mapping[str, Any], str]]:
     """The public ones, and those by which JAX's own functions call one another."""
     homes = [inspect.unwrap(original).__globals__ for original, _ in _STAND_INS.values()]
-    spaces = {id(own): own for own in (*homes, *map(vars, (jnp, jnp.linalg, jax.lax, jax.random)))}
+    spaces = {id(own): own for own in (*homes, *map(vars, (jnp, jnp.linalg, jax.lax, jax.random, jnp.ufunc)))}
     return [found for namespace in spaces.values() for found in _names_in(namespace)]
 
 
@@ -79,8 +79,9 @@ def standing_in(f: Callable[..., Any], most: int | None) -> Iterator[Callable[..
         _traces += 1
         for namespace, name in (*_names_in_jax(), *_names_in({} if is_ours else own)):
             if id(original := namespace[name]) in _STAND_INS:
-                _replaced.append((namespace, name, original))
-                namespace[name] = _in_place_of(original)
+                put = namespace.__setitem__ if isinstance(namespace, dict) else functools.partial(setattr, jnp.ufunc)
+                _replaced.append(functools.partial(put, name, original))
+                put(name, _in_place_of(original))
     token = max_length.set(most)
     try:
         yield _in_place_of(f)
@@ -89,5 +90,4 @@ def standing_in(f: Callable[..., Any], most: int | None) -> Iterator[Callable[..
         with _lock:
             _traces -= 1
             while _replaced and not _traces:
-                namespace, name, original = _replaced.pop()
-                namespace[name] = original
+                _replaced.pop()()

@@ -13,8 +13,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import GatherScatterMode as Mode
 
+from jragged import _kernels as K
 from jragged._core import dtypes, jax_internals
-from jragged._vmap.batch import Batch
+from jragged._ragged.capacity import resize
+from jragged._vmap.batch import Batch, moved
 from jragged._vmap.bounded import bound_of, narrowed, widened
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter import rule
@@ -109,8 +111,16 @@ def _gather(batch: Batch, step: Step, x: Value, indices: Value) -> Value | list[
     return read(indices, step.shape)
 
 
+@rule("jragged_chosen")
+def _chosen(batch: Batch, step: Step, x: Value, flags: Value, _: Value) -> Value:
+    """`x[flags]`, in the form that the fuser knows."""
+    capacity = batch.slots(step.shape[0]).capacity
+    items = moved(lambda a: resize(K.compress(a, flags.data[:, 0]), capacity), stored(batch, x, 0).data)
+    return Value(items, step.shape, True, (0,))
+
+
 def _with_slice_replaced(batch: Batch, x: Value, axis: int, index: Value, items: Value) -> Value:
-    """`x.at[index].set(items)` on one `axis`, item by item, which suits a value with two length axes."""
+    """`x.at[index].set(items)` on one `axis`, item by item, which suits two length axes, and a fused loop."""
     operands = [
         positions(batch, x.shape, axis),
         reshaped(batch, index, ()),
@@ -126,7 +136,8 @@ def _scatter(batch: Batch, step: Step, x: Value, indices: Value, updates: Value)
         raise NoRuleError("x.at[...].apply is not supported")
     mode, spec = step.params["mode"], step.params["dimension_numbers"]
     is_one_slice = indices.shape == (1,) and spec.inserted_window_dims == spec.scatter_dims_to_operand_dims
-    if step.name == "scatter" and is_one_slice and mode == Mode.FILL_OR_DROP and len(length_axes(x.shape)) == 2:
+    is_better = len(length_axes(x.shape)) == 2 or (batch.fuses and length_axes(x.shape) == [*spec.inserted_window_dims])
+    if step.name == "scatter" and is_one_slice and mode == Mode.FILL_OR_DROP and is_better:
         if updates.shape == without(x.shape, spec.inserted_window_dims):
             return _with_slice_replaced(batch, x, spec.inserted_window_dims[0], indices, updates)
     grid, index, where = _address(batch, x, indices, updates.shape, spec, mode)

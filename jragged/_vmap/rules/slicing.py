@@ -37,8 +37,10 @@ def window(batch: Batch, x: Value, axis: int, starts: Array, size: Any, stride: 
     old, new, counts = batch.slots(x.shape[axis]), batch.slots(size), batch.counts(size)
     ends = starts, starts + stride * (counts - 1)
     outside = (counts > 0) & ((jnp.minimum(*ends) < 0) | (jnp.maximum(*ends) >= batch.counts(x.shape[axis])))
-    first = old.offsets[:-1] + starts + batch.require_long_enough(outside, "a slice")
-    counts = K.keep(~outside, counts)
+    zero = batch.require_long_enough(outside, "a slice")
+    if abs(stride) == 1:
+        return shifted(batch, x, starts, size, stride, zero)
+    first, counts = old.offsets[:-1] + starts + zero, K.keep(~outside, counts)
     data = moved(lambda a: K.copy_ranges([a], first, new.offsets, new.capacity, counts=counts, step=stride), x.data)
     return Value(data, shape, True, x.axes)
 
@@ -61,11 +63,12 @@ def _fits_empty(start: int, size: Size, whole: Size) -> bool:
     return len(lengths) == 1 and (count <= 0 or start + count <= room)
 
 
-def _shifted(batch: Batch, x: Value, by: int, size: Size) -> Value:
-    """`x` from position `by` on, in an axis of `size`, with zeros for the items that it lacks."""
+def shifted(batch: Batch, x: Value, by: Array | int, size: Size, step: int = 1, zero: Array | int = 0) -> Value:
+    """`x` from position `by` on, in an axis of `size`, with zeros for the items that it lacks. `zero` is a check's."""
     [axis] = x.axes
-    old, new = batch.slots(x.shape[axis]), batch.slots(size)
-    data = moved(lambda a: K.shift(a, old.offsets, new.offsets, new.capacity, by), x.data)
+    old, new = batch.slots(x.shape[axis]).offsets, batch.slots(size)
+    old = old if isinstance(zero, int) else old + zero
+    data = moved(lambda a: K.shift(a, old, new.offsets, new.capacity, by, step), x.data)
     return Value(data, replaced(x.shape, axis, size), True, x.axes)
 
 
@@ -81,15 +84,11 @@ def run_from(batch: Batch, x: Value, axis: int, start: Expression, size: Size, s
     ):
         first = x.hint.first(by + stride * (most - 1) + 1)
         return narrowed(batch, window(batch, first, axis, batch.value(by), most, stride), axis, size)
-    if (
-        by is None
-        or stride != 1
-        or x.axes != (axis,)
-        or not is_length(size)
-        or not _fits_empty(by, size, x.shape[axis])
-    ):
+    if by is None:
         return window(batch, x, axis, batch.value(start), size, stride)
-    return _shifted(batch, x, by, size)
+    if stride == 1 and x.axes == (axis,) and is_length(size) and _fits_empty(by, size, x.shape[axis]):
+        return shifted(batch, x, by, size)
+    return window(batch, x, axis, batch.value(by), size, stride)
 
 
 def is_corner(x: Value, shape: Shape) -> bool:
@@ -154,20 +153,27 @@ def _reverse(batch: Batch, step: Step, x: Value) -> Value:
     axes = step.params["dimensions"]
     [x] = local(batch, step.bind, [x], step.results)
     for axis in set(axes) & set(x.axes):
-        x = window(batch, x, axis, batch.size(x.shape[axis]) - 1, x.shape[axis], -1)
+        last, size = batch.size(x.shape[axis]) - 1, x.shape[axis]
+        x = window(batch, x, axis, last, size, -1) if x.is_pairwise else shifted(batch, x, last, size, -1)
     return x
 
 
-def _placed(batch: Batch, x: Value, at: int, around: Value) -> Value:
-    """`around`, with the items of `x` in it from position `at` on."""
-    [axis], shape = x.axes, around.shape
-    operands = [
-        positions(batch, shape, axis),
-        Value(batch.size(x.shape[axis]), (), True),
-        _shifted(batch, x, -at, shape[axis]),
-        around,
-    ]
-    return compute(batch, lambda p, n, a, b: jnp.where((p >= at) & (p < n + at), a, b), operands, shape, x.dtype)
+def _placed(batch: Batch, x: Value, axis: int, at: Size, around: Value) -> Value:
+    """`around`, with the items of `x` in it from position `at` of `axis` on. These steps can be fused."""
+    shape, size = around.shape, x.shape[axis]
+    if is_length(size):
+        parts = [(at, at + size, shifted(batch, stored(batch, x, axis), batch.size(-at), shape[axis]))]
+    else:
+        one = replaced(x.shape, axis, 1)
+        starts = [replaced([0] * len(one), axis, i) for i in range(size)]
+        parts = [(at + i, at + i + 1, _sliced(batch, x, own, one, [1] * len(one))) for i, own in enumerate(starts)]
+    for start, stop, part in parts:
+        bounds = [Value(batch.size(bound), (), True) for bound in (start, stop)]
+        operands = [positions(batch, shape, axis), *bounds, part, around]
+        around = compute(
+            batch, lambda p, a, b, new, old: jnp.where((p >= a) & (p < b), new, old), operands, shape, x.dtype
+        )
+    return around
 
 
 @rule("pad", always=True)
@@ -181,8 +187,8 @@ def _pad(batch: Batch, step: Step, x: Value, filler: Value) -> Value | list[Valu
         return local(batch, step.bind, [x, filler], step.results)
     if x.axes == tuple(axes) and is_length(step.shape[axes[0]]):
         (axis,), (low, _, between) = axes, config[axes[0]]
-        if not is_length(low) and between == 0:
-            return _placed(batch, x, int(low), compute(batch, lambda value: value, [filler], step.shape, step.dtype))
+        if between == 0:
+            return _placed(batch, x, axis, low, compute(batch, lambda value: value, [filler], step.shape, step.dtype))
     (grid, index), on_item = grid_over(batch, x, step.shape, axes), jnp.bool_(True)
     for axis in axes:
         low, _, between = config[axis]
@@ -201,20 +207,13 @@ def _runs(batch: Batch, x: Value, axis: int) -> tuple[Array, Array]:
     return data.reshape(batch.nrows * size, *replaced(unit(x.shape), axis, 1)), K.iota(batch.nrows) * size
 
 
-def _with_ends(batch: Batch, step: Step, xs: Sequence[Value], row: Value) -> Value:
-    """A few items before and after a `row`, by steps that can be fused. Unfused, one copy would be faster."""
-    [axis] = row.axes
+def _joined_in_a_loop(batch: Batch, xs: Sequence[Value], axis: int, size: Size) -> Value:
+    """The first part that is a row, with the others placed over it. Unfused, one copy would be faster."""
     starts = list(itertools.accumulate((x.shape[axis] for x in xs), initial=0))
-    found, at = _shifted(batch, row, -starts[xs.index(row)], step.shape[axis]), positions(batch, step.shape, axis)
-    for x, start in zip(xs, starts, strict=False):
-        for i in range(0 if x is row else x.shape[axis]):
-
-            def choose(at: Array, place: Array, part: Array, other: Array, i: int = i) -> Array:
-                return jnp.where(at == place, lax.slice_in_dim(part, i, i + 1, axis=axis), other)
-
-            found = compute(
-                batch, choose, [at, Value(batch.size(start + i), (), True), x, found], step.shape, step.dtype
-            )
+    first = next(i for i, x in enumerate(xs) if is_length(x.shape[axis]))
+    found = shifted(batch, stored(batch, xs[first], axis), -starts[first], size)
+    for i, x in enumerate(xs):
+        found = found if i == first else _placed(batch, x, axis, starts[i], found)
     return found
 
 
@@ -224,14 +223,9 @@ def _concatenate(batch: Batch, step: Step, *xs: Value) -> Value | list[Value]:
     parts, total = [x.shape[axis] for x in xs], step.shape[axis]
     if not any(map(is_length, parts)):
         return local(batch, step.bind, xs, step.results)
-    rows = [x for x in xs if is_length(x.shape[axis])]
-    if (
-        batch.fuses
-        and len(rows) == 1
-        and rows[0].axes == (axis,)
-        and sum(n for n in parts if not is_length(n)) in range(1, 5)
-    ):
-        return _with_ends(batch, step, xs, rows[0])
+    is_few = sum(map(is_length, parts)) <= 2 and sum(size for size in parts if not is_length(size)) <= 4
+    if batch.fuses and is_few and length_axes(step.shape) == [axis]:
+        return _joined_in_a_loop(batch, xs, axis, total)
     buffers, starts = zip(*(_runs(batch, x, axis) for x in xs), strict=True)
     bases = itertools.accumulate(map(len, buffers), initial=0)
     firsts = jnp.stack([base + start for base, start in zip(bases, starts, strict=False)], axis=1)

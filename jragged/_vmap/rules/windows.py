@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
+from jragged import _fuse
 from jragged._core import dtypes
 from jragged._vmap.batch import Batch
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter import rule
 from jragged._vmap.lookup import Grid, filled
-from jragged._vmap.sizes import is_length, length_axes, replaced
+from jragged._vmap.rules.slicing import shifted
+from jragged._vmap.sizes import is_length, length_axes, replaced, unit
 from jragged._vmap.steps import Step
-from jragged._vmap.values import Value, local
+from jragged._vmap.values import Value, local, stored
 
 _POOLS = {"reduce_window_sum": "sum", "reduce_window_max": "max", "reduce_window_min": "min"}
 
@@ -26,6 +29,13 @@ def _windows(
     if length_axes(x.shape) != [axis] or is_length(size):
         raise NoRuleError("it needs a window of fixed size that slides along one length axis")
     shape = (count, *replaced(x.shape, axis, size))
+    if batch.fuses and stride == spacing == 1 and math.prod(unit(shape)) <= _fuse.NARROW:
+        # A shift for each place in the window can be fused.
+        def stacked(x: Value) -> Value:
+            parts = [shifted(batch, stored(batch, x, axis), batch.size(i * dilation - low), count) for i in range(size)]
+            return Value(jnp.concatenate([part.data for part in parts], 1 + axis)[:, None], shape, True, (0,))
+
+        return stacked(x), stacked(Value(jnp.ones(unit(x.shape), bool), x.shape))
     grid = Grid(batch, shape, [1 + a for a in range(len(x.shape)) if a != axis])
     at, gap = jnp.divmod(grid.position(0) * stride + grid.position(1 + axis) * dilation - grid.size(low), spacing)
     return grid.read(x, {axis: at}, gap == 0)
