@@ -9,7 +9,8 @@
 | `partition.py` | Decides which equations make a stretch |
 | `stretch.py` | One stretch: its definition, its derivatives and its loop |
 | `graph.py` | The loop's language: scalars of one row |
-| `dense.py`, `functions.py`, `segments.py` | Turn primitives, mathematical functions and kernels into that language |
+| `dense.py`, `functions.py`, `segments.py` | Turn primitives, elementwise work and kernels into that language |
+| `elementary.py` | `exp`, `log`, `sin` and their kin, in that language |
 | `along.py` | A second form of the loop, for long rows |
 | `assembly.py`, `instructions.py`, `machine.py` | Write it as LLVM's assembly, and compile that |
 """

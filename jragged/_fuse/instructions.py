@@ -15,7 +15,7 @@ LANES = 16
 
 _ON_FLOATS = {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une"}
 _ON_INTS = {"lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq", "ne": "icmp ne", "div": "sdiv", "rem": "srem"}
-_ON_BOOLS = {**_ON_INTS, "lt": "icmp ult", "le": "icmp ule"}
+_ON_OTHERS = {INT: _ON_INTS, BOOL: {**_ON_INTS, "lt": "icmp ult", "le": "icmp ule"}}
 
 
 def vector(kind: str, width: int = 1) -> str:
@@ -206,5 +206,5 @@ class Scope:
             case "libm":
                 return self._lane_by_lane(x.data, *args)
         op, kind = "add" if x.op == "slot" else x.op, x.args[0].kind
-        op = _ON_FLOATS.get(op, f"f{op}") if kind == FLOAT else (_ON_INTS if kind == INT else _ON_BOOLS).get(op, op)
+        op = _ON_OTHERS[kind].get(op, op) if kind in _ON_OTHERS else _ON_FLOATS.get(op, f"f{op}")
         return self(f"{op} {vector(kind)} {args[0]}, {args[1]}")

@@ -14,7 +14,7 @@ import numpy as np
 from jragged import _kernels as K
 from jragged._core import dtypes, jax_internals
 from jragged._core.kernel_sets import Spec
-from jragged._fuse import dense, functions, graph
+from jragged._fuse import dense, elementary, functions, graph
 from jragged._fuse.dense import Equation, Nodes, each
 from jragged._fuse.graph import BOOL, FLOAT, INT, KINDS, Elsewhere, Node, State, UnfusibleError, constant, where
 from jragged._kernels.pairs import LEFT, RIGHT, SHARED, Band
@@ -207,12 +207,12 @@ class Rules:
 
     def _centered(self, axis: int, x: Node, center: Node, *, op: str, **_: Any) -> Node:
         gap = functions.converted(x, FLOAT) - center
-        return self._total(axis, functions.exp(gap) if op == "exp" else gap * gap, "sum")
+        return self._total(axis, elementary.exp(gap) if op == "exp" else gap * gap, "sum")
 
     def _softmax(self, axis: int, x: Node, *, log: bool, **_: Any) -> Node:
         gap = x - self._total(axis, x, "max")
-        total = self._total(axis, functions.exp(gap), "sum")
-        return gap - functions.log(total) if log else functions.exp(gap) * (1 / total)
+        total = self._total(axis, elementary.exp(gap), "sum")
+        return gap - elementary.log(total) if log else elementary.exp(gap) * (1 / total)
 
     def _softmax_slope(self, axis: int, tangent: Node, weight: Node, **_: Any) -> Node:
         return weight * (tangent - self._total(axis, weight * tangent, "sum"))

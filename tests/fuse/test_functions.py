@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from fuse_grammar import count_loops
 from jax import lax
+from scipy import special
 
 import jragged as jrg
 from jragged import _kernels as K
@@ -97,6 +98,19 @@ def test_all_pairs_of_edges(name, numbers):
 def test_functions_of_two_floats(name):
     a, b = (array.ravel() for array in np.meshgrid(np.float32(EDGES), np.float32(EDGES)))
     np.testing.assert_allclose(in_a_loop(getattr(lax, name), a, b), getattr(lax, name)(a, b), rtol=1e-6, atol=1e-37)
+
+
+def test_functions_of_two_ordinary_floats_and_the_tail_of_the_normal_distribution():
+    a, b = floats(), np.random.default_rng(1).permutation(floats())
+    near_one = 1 + np.tanh(a) * np.float32(1e-3)
+    cases = [(lax.atan2, np.arctan2, a, b), (lax.erfc, special.erfc, a / 9), (lax.erf, special.erf, a)]
+    cases += [
+        (lax.pow, np.power, *pair) for pair in ((abs(a), b), (a, np.round(b)), (near_one, np.clip(b, -99, 99) * 999))
+    ]
+    for function, exact, *arrays in cases:
+        with np.errstate(all="ignore"):
+            want = exact(*(x.astype(np.float64) for x in arrays)).astype(np.float32)
+        np.testing.assert_allclose(in_a_loop(function, *arrays), want, rtol=5 * 2.0**-23, atol=2e-38)
 
 
 def test_booleans():
