@@ -140,7 +140,7 @@ class Stretch:
         arrays = [pair for member in self._members if member.is_kernel for pair in member.arrays]
         buffers = {roots[x] for x, context in arrays if context not in (ROWS, SHARED) and not isinstance(x, Literal)}
         saved = len(buffers - {roots[x] for x in (*self.operands, *self.results)})
-        if saved <= 2 * len(self._filled) and not self._has(*_SEQUENTIAL):
+        if saved <= 2 * len(self._filled) and not self._has(*_SEQUENTIAL, "outer", "matmul"):
             raise UnfusibleError("it would save no pass over memory")
 
     def _has(self, *kernels: str) -> bool:

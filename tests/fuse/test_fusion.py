@@ -145,6 +145,14 @@ def test_reads_at_a_position_of_each_rows_own(item):
     assert_as_unfused(jax.grad(lambda v, x: jnp.sin(jrg.vmap(job)(x.with_values(v), at)[0] / 99).sum()), x.values, x)
 
 
+def test_columns_of_narrow_items_are_read_in_the_loop():
+    def job(points):
+        centred = points - points.mean(0)[None]
+        return (centred[:, 0] * centred[..., -1]).sum() + centred[1:, ::2].max() + points[points[:, 1] > 0, 2].sum()
+
+    assert_as_unfused(jrg.vmap(job), ragged(np.random.default_rng(0).integers(3, 300, 40), 3), count=1)
+
+
 def test_small_windows_and_products_of_narrow_items():
     def job(points):
         centred = points - points.mean(0)[None]

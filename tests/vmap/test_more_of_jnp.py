@@ -78,6 +78,7 @@ CASES = {
     "accumulate": Case(
         lambda p, r: (jnp.maximum.accumulate(r * p["b"]), jnp.subtract.accumulate(r), (r * r).cumsum(0)[-1]), least=1
     ),
+    "fixed axes": Case(lambda p, r: (r[:, -1], r[::-1, None, 1:], r[..., ::2], r[:, ::-1], r[1:, 0], r[:, 2:0:-1])),
     "permutation": Case(
         lambda p, r, key: (jax.random.permutation(key, r), jax.random.permutation(key, r.shape[0])), "mk"
     ),

@@ -8,9 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Primitive
 
-from jragged._core import jax_internals, placement
+from jragged._core import placement
 from jragged._core.jax_internals import expression_of
 from jragged._ops.along.cumulative import positions
 from jragged._ops.reshaping.pieces import repeat
@@ -18,21 +17,19 @@ from jragged._ragged import Ragged
 from jragged._vmap import frames, staging
 from jragged._vmap.namesakes.registry import has_length, max_length, stands_in
 
-_chosen = Primitive("jragged_chosen")  # `array[flags]`, as long as `index`. `rules/indexing.py` runs it.
-_chosen.def_abstract_eval(lambda array, flags, index: array.update(shape=(*index.shape, *array.shape[1:])))
 
-
-def _mask_site(mask: Array) -> list[Array]:
+def mask_site(mask: Array) -> list[Array]:
     """The flat positions of the non-zero elements, and perhaps the very flags that those were found from."""
     site = staging.Site("mask", lambda flags, *again: [positions(flags)[flags], *again], expression_of(mask.size))
     return staging.staged(site, lambda: [mask.ravel().astype(bool)], same_for=mask)
 
 
 def _true_positions(mask: Array) -> Array:
-    return _mask_site(mask)[0]
+    return mask_site(mask)[0]
 
 
-def _unravelled(flat: Array, shape: tuple[Any, ...]) -> list[Array]:
+def unravelled(flat: Array, shape: tuple[Any, ...]) -> list[Array]:
+    """The position on each axis of `shape`, for the positions `flat`."""
     index = []
     for size in shape[:0:-1]:
         flat, rest = jnp.divmod(flat, jnp.maximum(size, 1))
@@ -43,13 +40,13 @@ def _unravelled(flat: Array, shape: tuple[Any, ...]) -> list[Array]:
 @stands_in(jnp.nonzero, lambda x: staging.is_own(x) or has_length(x))
 def _nonzero(a: Array, *, size: Any = None, fill_value: Any = None) -> Any:
     if size is None and staging.is_own(a) and a.ndim:
-        return tuple(_unravelled(_true_positions(a).astype(int), a.shape))
+        return tuple(unravelled(_true_positions(a).astype(int), a.shape))
     if size is None or not has_length(a):
         return NotImplemented
     counts = jnp.cumsum(a.ravel().astype(bool), dtype=int)
     found, fills = jnp.searchsorted(counts, jnp.arange(size) + 1), 0 if fill_value is None else fill_value
     index = zip(
-        _unravelled(found.astype(int), a.shape), fills if isinstance(fills, tuple) else (fills,) * a.ndim, strict=True
+        unravelled(found.astype(int), a.shape), fills if isinstance(fills, tuple) else (fills,) * a.ndim, strict=True
     )
     # Versions of JAX differ on whether an empty array gets the fill value.
     if_empty = jnp.nonzero(np.zeros((0,) * a.ndim), size=size, fill_value=fill_value)
@@ -57,42 +54,6 @@ def _nonzero(a: Array, *, size: Any = None, fill_value: Any = None) -> Any:
         jnp.where(jnp.asarray(a.size) > 0, jnp.where(found < a.size, at, fill), none)
         for (at, fill), none in zip(index, if_empty, strict=True)
     )
-
-
-def _is_mask(part: Any) -> bool:
-    return staging.is_own(part) and part.dtype == np.bool_ and part.ndim > 0
-
-
-def _turns(part: Any) -> bool:
-    return isinstance(part, slice) and part.start is part.stop is None and type(part.step) is int and part.step == -1
-
-
-@stands_in(jax_internals.get_item, lambda part: _is_mask(part) or _turns(part))
-def _get_item(array: Array, key: Any, **options: Any) -> Any:
-    parts = key if isinstance(key, tuple) else (key,)
-    widths = [0 if x is None or x is ... else np.ndim(x) if getattr(x, "dtype", None) == np.bool_ else 1 for x in parts]
-    widths = [array.ndim - sum(widths) if x is ... else width for x, width in zip(parts, widths, strict=True)]
-    is_basic = all(x is None or x is ... or type(x) in (int, slice) for x in parts) and sum(widths) <= array.ndim
-    if is_basic and has_length(array) and any(map(_turns, parts)):  # JAX would look each item up by its position.
-        turned = lax.rev(
-            array, [end - 1 for part, end in zip(parts, np.cumsum(widths).tolist(), strict=True) if _turns(part)]
-        )
-        return jax_internals.get_item(turned, tuple(slice(None) if _turns(x) else x for x in parts), **options)
-    if not any(map(_is_mask, parts)):
-        return NotImplemented
-    index: list[Any] = []
-    for part, end, width in zip(parts, np.cumsum(widths), widths, strict=True):
-        if _is_mask(part):
-            lax.select(part, part, jnp.zeros(array.shape[end - width : end], bool))  # Their shapes must agree.
-        index += _unravelled(_true_positions(part), part.shape) if _is_mask(part) else [part]
-    if len(parts) == len(index) == 1 and staging.is_own(array) and not any(map(has_length, array.shape[1:])):
-        found, *flags = _mask_site(parts[0])
-        if flags and has_length(found) and expression_of(array.shape[0]) == expression_of(flags[0].shape[0]):
-            return _chosen.bind(array, *flags, found)
-    is_empty = any(isinstance(size, int) and size == 0 for size in array.shape)
-    if is_empty and len(parts) == 1:  # JAX refuses to read from it, though there is nothing to read.
-        return jnp.zeros((*index[0].shape, *array.shape[len(index) :]), array.dtype)
-    return jax_internals.get_item(array, tuple(index), **options)
 
 
 @stands_in(jnp.unique, staging.is_own)
