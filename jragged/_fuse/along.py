@@ -69,7 +69,7 @@ class Rules(segments.Rules):
     def _refuse(self, *_: Any, **__: Any) -> Any:
         raise UnfusibleError("it needs a lane for each row")
 
-    _scan = _scan_back = _recurrence = _pairs = _refuse
+    _scan = _scan_back = _hold = _hold_back = _recurrence = _pairs = _refuse
 
 
 @dataclasses.dataclass

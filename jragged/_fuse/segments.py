@@ -41,6 +41,8 @@ SIGNATURES = {
     "scan_back": Signature("0o", "0"),
     "with_row": Signature("0ro", "0"),
     "centered": Signature("0ro", "r"),
+    "hold": Signature("00o", "0"),
+    "hold_back": Signature("00o", "0"),
     "softmax": Signature("0o", "0"),
     "softmax_slope": Signature("00o", "0"),
     "shift": Signature("0oor", "1"),
@@ -200,6 +202,18 @@ class Rules:
 
     def _scan_back(self, axis: int, x: Node, *, op: str, **_: Any) -> Node:
         return self._running(axis, x, op, True)[0]
+
+    def _hold(self, axis: int, x: Node, flag: Node, **_: Any) -> Node:
+        state = self._state([x, flag], axis, [constant(0, x.kind)], False)
+        state.nexts = [where(flag, x, state.carries[0])]
+        return state.nexts[0]
+
+    def _hold_back(self, axis: int, x: Node, flag: Node, **_: Any) -> Node:
+        zero = constant(0, x.kind)
+        state = self._state([x, flag], axis, [zero, zero], True)
+        own, other = state.carries  # As in a running sum, which each flag starts anew.
+        state.nexts, state.folds = [where(flag, 0, own + x), where(flag, 0, other)], [zero, other + own]
+        return where(flag, other + (own + x), 0)
 
     def _with_row(self, axis: int, x: Node, item: Node, *, op: str, **_: Any) -> Node:
         function = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}

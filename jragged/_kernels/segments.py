@@ -7,13 +7,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
 from jragged._core import dtypes
 from jragged._core.kernel_sets import Spec
 from jragged._kernels import slots
-from jragged._kernels.gather import gather_columns
 from jragged._kernels.kernel import Kernel
 
 
@@ -31,6 +30,9 @@ _row_ids = Kernel("row_ids", lambda offsets, capacity: Spec((capacity,), np.int3
 _prefix = Kernel("prefix", lambda lengths: Spec((lengths.shape[0] + 1,), np.int32))
 _scan = Kernel("scan", lambda values, offsets, op: values)
 _scan_back = Kernel("scan_back", lambda values, offsets, op: values)
+# Each element gets the latest flagged one of its row, whose first must be flagged. The other is the transpose.
+_hold = Kernel("hold", lambda values, flags, offsets: values)
+_hold_back = Kernel("hold_back", lambda values, flags, offsets: values)
 
 
 def reduce(values: Array, offsets: Array, op: str, dtype: DTypeLike | None = None) -> Array:
@@ -127,9 +129,7 @@ def _scan_jvp(primals: Sequence[Array], tangents: Sequence[Array], *, op: str) -
         values, tangent = (slots.keep_live(array, offsets[-1]) for array in (values, tangent))
         return result, _scan.jvp_by_definition([values, offsets], [tangent, None], op=op)[1]
     # The gradient goes to the latest element that equals the running extreme.
-    slot = lax.broadcasted_iota(jnp.int32, values.shape, 0)
-    source = scan(jnp.where((values == result) | (values != values), slot, 0), offsets, "max")
-    return result, slots.keep_live(gather_columns(tangent, source), offsets[-1])
+    return result, _hold(tangent, (values == result) | (values != values), offsets)
 
 
 @_scan_back.defjvp
@@ -139,5 +139,9 @@ def _scan_back_jvp(primals: Sequence[Array], tangents: Sequence[Array], *, op: s
     return _scan_back(*primals, op=op), _scan_back(tangents[0], primals[1], op=op)
 
 
+_hold.deflinear(0)
+_hold_back.deflinear(0)
+_hold.deftranspose(lambda cotangents, values, *where: {0: _hold_back(cotangents[0], *where)})
+_hold_back.deftranspose(lambda cotangents, values, *where: {0: _hold(cotangents[0], *where)})
 _scan.deftranspose(lambda cotangents, values, offsets, op: {0: _scan_back(cotangents[0], offsets, op=op)})
 _scan_back.deftranspose(lambda cotangents, values, offsets, op: {0: _scan(cotangents[0], offsets, op=op)})

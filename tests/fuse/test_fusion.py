@@ -258,6 +258,11 @@ def test_long_rows_among_short_ones_have_their_positions_in_the_lanes(item):
     assert_as_unfused(jrg.vmap(job), x, shift, count=1)
 
 
+def test_the_gradient_of_a_running_maximum_is_fused():
+    job = jrg.fuse(lambda x: (jrg.cummax(jrg.round(x.cumsum(1)) + x / 9, 1) * x).sum(1))
+    assert_as_unfused(jax.grad(lambda values, x: job(x.with_values(values)).sum()), X.values, X, count=1)
+
+
 def test_slices_and_differences_that_are_written_with_ops():
     @jrg.fuse
     def job(x):

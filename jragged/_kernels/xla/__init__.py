@@ -69,6 +69,8 @@ TABLE = {
     "argreduce": _by_folding(reductions.argreduce),
     "scan": in_jax(scans.scan, cpu=functools.partial(scans.scan, on_cpu=True)),
     "scan_back": in_jax(scans.scan_back),
+    "hold": in_jax(moves.hold),
+    "hold_back": in_jax(moves.hold_back),
     "tie_slope": in_jax(scans.tie_slope),
     "recurrence": in_jax(lambda *operands, scan: scan.run(scan, *operands)),
     "fused": in_jax(lambda *operands, stretch: stretch.define(*operands)),

@@ -11,9 +11,9 @@ from jax import Array, lax
 from jragged._core import dtypes
 from jragged._kernels import slots
 from jragged._kernels.copy import copy_ranges
-from jragged._kernels.gather import gather, group, scatter_add
+from jragged._kernels.gather import gather, gather_columns, group, scatter_add
 from jragged._kernels.rows import interleaved
-from jragged._kernels.segments import expand, prefix, reduce, row_ids
+from jragged._kernels.segments import expand, prefix, reduce, row_ids, scan
 
 
 def gather_items(values: Array, index: Array, *, unique: bool) -> Array:
@@ -103,6 +103,15 @@ def pick(values: Array, offsets: Array, index: Array) -> Array:
 
 def place(items: Array, offsets: Array, index: Array, *, capacity: int) -> Array:
     return scatter_add(items, _slots_at(offsets, index), capacity, unique=True)
+
+
+def hold(values: Array, flags: Array, offsets: Array) -> Array:
+    source = scan(jnp.where(flags, lax.broadcasted_iota(jnp.int32, values.shape, 0), 0), offsets, "max")
+    return slots.keep_live(gather_columns(values, source), offsets[-1])
+
+
+def hold_back(values: Array, flags: Array, offsets: Array) -> Array:
+    return jax.vjp(lambda own: hold(own, flags, offsets), values)[1](values)[0]
 
 
 def diff(values: Array, old: Array, new: Array) -> Array:
