@@ -14,6 +14,7 @@ from typing import Any
 from jragged._fuse import assembly, dense, graph, segments
 from jragged._fuse.assembly import Carried, Walk
 from jragged._fuse.dense import Equation, Nodes
+from jragged._fuse.functions import beats
 from jragged._fuse.graph import BOOL, INT, Buffer, Elsewhere, Node, UnfusibleError, where
 from jragged._fuse.instructions import INTS, LANES, Scope, label, stored, vector
 
@@ -51,7 +52,7 @@ class Rules(segments.Rules):
 
     def _winner(self, axis: int, x: Node, op: str) -> list[Node]:
         def merge(a: Node, i: Node, b: Node, j: Node) -> list[Node]:
-            wins = (j >= 0) & ((i < 0) | segments.beats(op, b, a) | (~segments.beats(op, a, b) & (j < i)))
+            wins = (j >= 0) & ((i < 0) | beats(op, b, a) | (~beats(op, a, b) & (j < i)))
             return [where(wins, b, a), where(wins, j, i)]
 
         return _merged(super()._winner(axis, x, op), merge)

@@ -13,11 +13,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+from jax import lax
 from jax.extend.core import Var
 
 from jragged._core import jax_internals
 from jragged._fuse import functions
-from jragged._fuse.graph import KINDS, Node, UnfusibleError, constant
+from jragged._fuse.graph import INT, KINDS, Node, UnfusibleError, constant, where
 
 Equation: TypeAlias = Any
 """A `JaxprEqn`, whose own annotations give variables no shape or dtype."""
@@ -38,6 +39,8 @@ COMBINE: dict[str, Callable[[Node, Node], Node]] = {
 _RESHAPES = ("reshape", "squeeze")
 MOVES = (*_RESHAPES, "broadcast_in_dim", "transpose", "slice", "split", "rev", "concatenate", "stack", "unstack", "pad")
 _REDUCTIONS = tuple(f"reduce_{op}" for op in COMBINE)
+_ALONG_AXES = (*MOVES, *_REDUCTIONS, "argmax", "argmin", "cumsum", "cumprod", "cummax", "cummin")
+_ON_ARRAYS = (*_ALONG_AXES, "dot_general", "gather", "iota")
 
 
 def each(function: Callable[..., Node], *arrays: Any) -> Nodes:
@@ -77,6 +80,40 @@ def _padded(x: Nodes, filler: Nodes, config: Any) -> Nodes:
     return x
 
 
+def _winners(op: str, x: Nodes, axis: int) -> Nodes:
+    def winner(best: Node, *others: Node) -> Node:
+        at = constant(0, INT)
+        for i, other in enumerate(others, 1):
+            wins = functions.beats(op, other, best)
+            best, at = where(wins, other, best), where(wins, i, at)
+        return at
+
+    return each(winner, *np.split(x, x.shape[axis], axis))
+
+
+def _looked_up(x: Nodes, at: Sequence[int], starts: dict[int, Node], sizes: Shape) -> Node:
+    """The element `at` a place in a slice of `sizes`. Its `starts`, by axis, are moved so that it fits in `x`."""
+    spans = [x.shape[axis] - sizes[axis] + 1 if axis in starts else 1 for axis in range(x.ndim)]
+    part = x[tuple(slice(first, first + span) for first, span in zip(at, spans, strict=True))]
+    for axis, start in starts.items():
+        part = each(functions.select, start, *np.split(part, spans[axis], axis))
+    return np.asarray(part, object).item()
+
+
+def _gathered(x: Nodes, indices: Nodes, params: dict[str, Any], position: Shape) -> Node:
+    """One element of the result of `lax.gather`."""
+    spec, sizes = params["dimension_numbers"], params["slice_sizes"]
+    listed = [at for axis, at in enumerate(position) if axis not in spec.offset_dims]
+    kept = [axis for axis in range(x.ndim) if axis not in (*spec.collapsed_slice_dims, *spec.operand_batching_dims)]
+    at = {axis: position[own] for axis, own in zip(kept, spec.offset_dims, strict=True)}
+    at |= {a: listed[b] for a, b in zip(spec.operand_batching_dims, spec.start_indices_batching_dims, strict=True)}
+    starts = dict(zip(spec.start_index_map, indices[tuple(listed)], strict=True))
+    found = _looked_up(x, [at.get(axis, 0) for axis in range(x.ndim)], starts, sizes)
+    for axis, start in starts.items() if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP else ():
+        found = where((start >= 0) & (start <= x.shape[axis] - sizes[axis]), found, params["fill_value"])
+    return found
+
+
 def _results(name: str, params: dict[str, Any], arrays: Sequence[Nodes], shape: Shape) -> Sequence[Any]:
     """The results' elements in order, in any shape. That of the first result should be `shape`."""
     if name == "iota":
@@ -106,6 +143,17 @@ def _results(name: str, params: dict[str, Any], arrays: Sequence[Nodes], shape: 
             return [np.stack(arrays, params["axis"])]
         case "pad":
             return [_padded(x, arrays[1], params["padding_config"])]
+        case "argmax" | "argmin":
+            return [_winners(name.removeprefix("arg"), x, *params["axes"])]
+        case "cumsum" | "cumprod" | "cummax" | "cummin":
+            turned = (params["axis"],) if params["reverse"] else ()
+            combine = np.frompyfunc(COMBINE[name.removeprefix("cum")], 2, 1)
+            return [np.flip(combine.accumulate(np.flip(x, turned), params["axis"]), turned)]
+        case "gather":
+            return [[_gathered(x, arrays[1], params, position) for position in np.ndindex(shape)]]
+        case "dynamic_slice":
+            starts = {axis: start.item() for axis, start in enumerate(arrays[1:])}
+            return [[_looked_up(x, position, starts, shape) for position in np.ndindex(shape)]]
         case "dot_general":
             return [_product(x, arrays[1], params["dimension_numbers"])]
     function = functions.function_of(name, params)
@@ -172,7 +220,7 @@ def is_known(equation: Equation) -> bool:
     if name == "custom_jvp_call":
         body = jax_internals.open_jaxpr(jax_internals.body_of_call(equation.params))
         return body.outvars == body.invars[:1] and has_kinds(equation, equation.invars[:1])
-    is_listed = name in (*functions.IDENTITIES, *MOVES, *_REDUCTIONS, "dot_general", "iota")
+    is_listed = name in (*functions.IDENTITIES, *_ON_ARRAYS)
     is_function = is_listed or functions.function_of(name, equation.params) is not None
     return is_function and has_kinds(equation, operands_of(equation))
 
@@ -190,7 +238,14 @@ def _leading(equation: Equation) -> list[bool] | None:
         if batch[0]:
             return flags if batch[0][0] == batch[1][0] == 0 else None
         return [True, False] if flags[0] and 0 not in summed else None
-    if name in (*MOVES, *_REDUCTIONS):
+    if name == "gather":
+        spec = params["dimension_numbers"]
+        heads = dict(zip(spec.start_indices_batching_dims, spec.operand_batching_dims, strict=True))
+        if 0 not in spec.offset_dims:
+            return [False, True] if 0 not in heads else [True, True] if heads[0] == 0 else None
+        is_whole = 0 not in (*spec.collapsed_slice_dims, *spec.operand_batching_dims, *spec.start_index_map)
+        return [True, False] if flags[0] and is_whole else None
+    if name in _ALONG_AXES:
         touched = [
             *(params.get("dimensions") or ()),
             *params.get("axes", ()),
@@ -217,7 +272,7 @@ def leading(equation: Equation) -> list[bool] | None:
     if name == "broadcast_in_dim":
         keeps_columns = [*equation.params["broadcast_dimensions"]] == sorted(equation.params["broadcast_dimensions"])
     else:
-        keeps_columns = name in _RESHAPES or name not in (*MOVES, *_REDUCTIONS, "dot_general", "iota")
+        keeps_columns = name in _RESHAPES or name not in _ON_ARRAYS
     return flags if keeps_columns and sizes <= {1, *own} and min(own) > NARROW else None
 
 

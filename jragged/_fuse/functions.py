@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jragged._fuse import elementary
-from jragged._fuse.graph import BOOL, FLOAT, INT, KINDS, Node, cast, constant, from_libm, intrinsic, node, where
+from jragged._fuse.graph import BOOL, DOUBLE, FLOAT, INT, KINDS, Node, cast, constant, from_libm, intrinsic, node, where
 
 _LEAST_INT = -(2**31)
 
@@ -29,10 +29,28 @@ def _extreme(wins: Callable[[Node, Node], Node], a: Node, b: Node) -> Node:
 maximum, minimum = functools.partial(_extreme, operator.gt), functools.partial(_extreme, operator.lt)
 
 
+def beats(op: str, x: Node, best: Node) -> Node:
+    """Whether a later `x` takes over as the `"max"` or the `"min"`."""
+    return (x > best if op == "max" else x < best) | (x.differs(x) & best.equals(best))
+
+
+def _remainder(a: Node, b: Node) -> Node:
+    """Of floats. It is exact in doubles unless the quotient is huge."""
+    wide, divisor = (cast("fpext", x, DOUBLE) for x in (a, b))
+    rest = cast("fptrunc", wide - intrinsic("trunc", wide / divisor) * divisor, FLOAT)
+    is_unusual = ~((_abs(a) * 2.0**-24 < _abs(b)) & (_abs(b) < np.inf))
+    return where(is_unusual, from_libm("fmod", a, b, only=is_unusual), intrinsic("copysign", rest, a))
+
+
+def _shift(op: str, a: Node, b: Node) -> Node:
+    """A shift by 32 or more, or by a negative number, moves all bits out."""
+    return where((b >= 0) & (b < 32), node(op, INT, a, b & 31), a >> 31 if op == "ashr" else 0)
+
+
 def _dividing(op: str, a: Node, b: Node) -> Node:
     """The quotient or the remainder. An integer division that would trap is not made."""
     if a.kind == FLOAT:
-        return a / b if op == "div" else from_libm("fmod", a, b)
+        return a / b if op == "div" else _remainder(a, b)
     safe = where(b.equals(0) | (b.equals(-1) & a.equals(_LEAST_INT)), 1, b)
     return where(b.equals(0), -1 if op == "div" else a, node(op, INT, a, safe))
 
@@ -85,6 +103,9 @@ EXACT: dict[str, Callable[..., Node]] = {
     "and": operator.and_,
     "or": operator.or_,
     "not": operator.invert,
+    "shift_left": functools.partial(_shift, "shl"),
+    "shift_right_arithmetic": functools.partial(_shift, "ashr"),
+    "shift_right_logical": functools.partial(_shift, "lshr"),
     "abs": _abs,
     "max": maximum,
     "min": minimum,

@@ -129,11 +129,6 @@ def on_kind(op: str, kind: str) -> str:
     return op if kind != BOOL else "or" if op in ("sum", "max") else "and"
 
 
-def beats(op: str, x: Node, best: Node) -> Node:
-    """Whether a later `x` takes over as the `"max"` or the `"min"`."""
-    return (x > best if op == "max" else x < best) | (x.differs(x) & best.equals(best))
-
-
 @dataclasses.dataclass
 class Rules:
     """Each method named for a kernel takes its axes, then its other operands and its parameters.
@@ -187,7 +182,7 @@ class Rules:
         """The row's first extreme, and its position or -1."""
         state = self._state([x], axis, [constant(0, x.kind), constant(-1, INT)], False)
         best, at = state.carries
-        wins = beats(op, x, best) | (at < 0)
+        wins = functions.beats(op, x, best) | (at < 0)
         state.nexts = [where(wins, x, best), where(wins, graph.position(axis), at)]
         return state.finals
 

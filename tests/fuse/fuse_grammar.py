@@ -45,6 +45,7 @@ IN_A_ROW = {
         *("decayed(I, R, False)", "decayed(I, R, True)", "(I * (jnp.cumsum(jnp.ones_like(x), 0) % 5))", "I[::-1]"),
         *(
             "jnp.roll(I, 2, 0)",
+            "(I * (w * jnp.arange(4.0))[k])",
             "jnp.concatenate([R, I, I])[1::2][: x.shape[0]]",
             "jnp.concatenate([R, I]).at[-1].set(w)[1:]",
         ),

@@ -113,6 +113,18 @@ def test_functions_of_two_ordinary_floats_and_the_tail_of_the_normal_distributio
         np.testing.assert_allclose(in_a_loop(function, *arrays), want, rtol=5 * 2.0**-23, atol=2e-38)
 
 
+def test_remainders_are_exact():
+    a, b = floats(), np.random.default_rng(1).permutation(floats())
+    for dividends in (a, np.clip(b, -1e30, 1e30) * np.round(np.clip(a, -9e6, 9e6))):
+        np.testing.assert_allclose(in_a_loop(lax.rem, dividends, b), lax.rem(dividends, b), rtol=0, atol=2e-38)
+
+
+@pytest.mark.parametrize("name", ["shift_left", "shift_right_arithmetic", "shift_right_logical"])
+def test_shifts(name):
+    a, b = (array.ravel() for array in np.meshgrid(np.int32(INTEGERS), np.int32([*INTEGERS, 31, 32, 33])))
+    np.testing.assert_array_equal(in_a_loop(getattr(lax, name), a, b), getattr(lax, name)(a, b))
+
+
 def test_booleans():
     def function(a, b):
         return jnp.stack([a & b, a | b, a ^ b, ~a, a < b, a >= b, a == b, jnp.maximum(a, b), jnp.minimum(a, b)], 1)
@@ -128,6 +140,12 @@ ON_ITEMS = {
     "products": lambda m: m @ m.T + m @ MATRIX.T + jnp.einsum("ij,ij->i", m, m)[None],
     "reductions": lambda m: m.sum(0) * m.max() + (m > 0).all(0) + m.prod(1)[0],
     "iota": lambda m: m * jnp.eye(2, 3) + jnp.arange(3)[None],
+    "positions": lambda m: jnp.round(m).argmax(1) * 3 + jnp.where(m > 1, jnp.nan, m).argmin(1) + (m > 0).argmax(),
+    "running": lambda m: m.cumsum(1) + lax.cummax(m, 0, reverse=True) * lax.cumprod(m, 1, reverse=True),
+    "columns": lambda m: m[:, np.array([2, 0])] + m[np.array([1, 1]), 1:],
+    "a table": lambda m: jnp.asarray(MATRIX).at[(m > 0) * 1, (m * 2).astype(int)].get(mode="fill", fill_value=-1),
+    "own positions": lambda m: jnp.take_along_axis(m, (m[:, :2] * 2).astype(int), 1),
+    "own slice": lambda m: lax.dynamic_slice(m, (1, (m[0, 0] * 3).astype(int)), (1, 2)),
     "choice": lambda m: lax.select_n((m > 0).astype(jnp.int32) + (m > 1), m, -m, m * m),
 }
 

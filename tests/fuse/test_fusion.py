@@ -153,6 +153,18 @@ def test_columns_of_narrow_items_are_read_in_the_loop():
     assert_as_unfused(jrg.vmap(job), ragged(np.random.default_rng(0).integers(3, 300, 40), 3), count=1)
 
 
+def test_a_recurrence_may_look_items_up():
+    def viterbi(row):
+        moves, emissions = np.float32([[0, -1, -3], [-2, 0, -1], [-1, -4, 0]]), jnp.arange(6.0).reshape(3, 2) % 4
+
+        def step(scores, symbol):
+            return (scores[:, None] + moves).max(0) + emissions[:, symbol], (scores[:, None] + moves).argmax(0)
+
+        return lax.scan(step, jnp.zeros(3), (row > 0) * 1)
+
+    assert_as_unfused(jrg.vmap(viterbi), X, count=1)
+
+
 def test_small_windows_and_products_of_narrow_items():
     def job(points):
         centred = points - points.mean(0)[None]
