@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.polynomial import Chebyshev, Polynomial
 
 from jragged._fuse.graph import DOUBLE, FLOAT, INT, Node, cast, constant, from_libm, intrinsic, where
 
@@ -187,8 +186,8 @@ def _erfc_series() -> list[float]:
         z = 2 * (1 + u) / (1 - u)
         return math.erfc(z) * math.exp(z * z) * (1 + 2 * z)
 
-    fitted = Chebyshev.interpolate(np.vectorize(exact), 11, (-1, 2 / 3))
-    return [float(x) for x in fitted.convert(kind=Polynomial).coef]
+    fitted = np.polynomial.Chebyshev.interpolate(np.vectorize(exact), 11, (-1, 2 / 3))
+    return [float(x) for x in fitted.convert(kind=np.polynomial.Polynomial).coef]
 
 
 def _erfc(x: Node) -> Node:

@@ -112,7 +112,7 @@ def signature(equation: Equation) -> Signature | None:
     if name == "recurrence" and is_small_function((scan := params["scan"]).body):
         rows, items = scan.constants + scan.carries, len(equation.outvars) - scan.carries
         return Signature("o" + ("r" * rows).ljust(len(equation.invars) - 1, "0"), "r" * scan.carries + "0" * items)
-    widths = [dense.width(x.aval.shape, True) for x in (*equation.invars, *equation.outvars)]
+    widths = (dense.width(x.aval.shape, True) for x in (*equation.invars, *equation.outvars))
     if name in _ON_WHOLE_ITEMS and max(widths) > dense.NARROW:
         return None
     return _of_pairs(equation) if name == "pairs" else SIGNATURES.get(name)

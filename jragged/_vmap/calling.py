@@ -123,6 +123,7 @@ def _in_stages(call: Call, options: Options, caller: Any, mask: staging.Pending 
         operands = mapping.map_rows(function(pending), arguments, before_a_site)
         operands = [x if is_ragged(x) else _as_rows(x, depth=len(arguments.rows) - 1) for x in operands]
         if source is not None and mask is not None:
+            # `_in_slots_of` would poison its result, and the fuser would then not see that these are the same flags.
             flags = K.shift(operands[0].values, operands[0].offsets, source.offsets, source.capacity, 0)
             operands.append(wrap(flags, source.offsets))
         stages.add(pending, operands)

@@ -30,7 +30,7 @@ def _is_static(part: Any) -> bool:
 def _sliced(array: Array, parts: Sequence[Any], ends: Sequence[int]) -> tuple[Array, list[Any]]:
     """`array` after the parts that are a slice or a reversal, and the parts that are left.
 
-    If any axis is a length, JAX looks each item up by its position. That is slower, and cannot be fused.
+    If any axis is a length, JAX looks each item up by its position. That is slower, and its gradient is not fused.
     """
     rest: list[Any] = []
     for part, end in zip(parts[::-1], ends[::-1], strict=True):

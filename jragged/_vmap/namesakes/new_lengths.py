@@ -24,10 +24,6 @@ def mask_site(mask: Array) -> list[Array]:
     return staging.staged(site, lambda: [mask.ravel().astype(bool)], same_for=mask)
 
 
-def _true_positions(mask: Array) -> Array:
-    return mask_site(mask)[0]
-
-
 def unravelled(flat: Array, shape: tuple[Any, ...]) -> list[Array]:
     """The position on each axis of `shape`, for the positions `flat`."""
     index = []
@@ -40,7 +36,7 @@ def unravelled(flat: Array, shape: tuple[Any, ...]) -> list[Array]:
 @stands_in(jnp.nonzero, lambda x: staging.is_own(x) or has_length(x))
 def _nonzero(a: Array, *, size: Any = None, fill_value: Any = None) -> Any:
     if size is None and staging.is_own(a) and a.ndim:
-        return tuple(unravelled(_true_positions(a).astype(int), a.shape))
+        return tuple(unravelled(mask_site(a)[0].astype(int), a.shape))
     if size is None or not has_length(a):
         return NotImplemented
     counts = jnp.cumsum(a.ravel().astype(bool), dtype=int)

@@ -84,11 +84,10 @@ def run_from(batch: Batch, x: Value, axis: int, start: Expression, size: Size, s
     ):
         first = x.hint.first(by + stride * (most - 1) + 1)
         return narrowed(batch, window(batch, first, axis, batch.value(by), most, stride), axis, size)
-    if by is None:
-        return window(batch, x, axis, batch.value(start), size, stride)
-    if stride == 1 and x.axes == (axis,) and is_length(size) and _fits_empty(by, size, x.shape[axis]):
+    is_shift = stride == 1 and x.axes == (axis,) and is_length(size)
+    if by is not None and is_shift and _fits_empty(by, size, x.shape[axis]):
         return shifted(batch, x, by, size)
-    return window(batch, x, axis, batch.value(by), size, stride)
+    return window(batch, x, axis, batch.value(start if by is None else by), size, stride)
 
 
 def is_corner(x: Value, shape: Shape) -> bool:
