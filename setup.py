@@ -13,7 +13,7 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
-SOURCES = Path("jragged/_kernels/native")
+SOURCES = Path("jragged/_kernels/native/src")
 # No -march=native, since a wheel must run anywhere, and no -ffast-math, which would break NaN and reorder sums.
 FLAGS = ["-std=c++17", "-O2", "-ftree-vectorize", "-g0", "-fwrapv", "-fno-strict-aliasing", "-fno-fast-math"]
 FLAGS += ["-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-fvisibility=hidden"]
@@ -89,7 +89,7 @@ class AnyPythonWheel(bdist_wheel):
 
 if __name__ == "__main__":
     sources = sorted(map(str, SOURCES.glob("*.cc")))
-    headers = sorted(map(str, SOURCES.glob("*.h")))
+    headers = sorted(map(str, SOURCES.rglob("*.h")))
     setup(
         ext_modules=[Extension("jragged._kernels.native.libjragged", sources, depends=headers, optional=True)],
         cmdclass={"build_ext": BuildKernels, "bdist_wheel": AnyPythonWheel},

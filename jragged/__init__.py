@@ -5,6 +5,7 @@ import sys as _sys
 import typing as _typing
 
 from jragged import _display, _pickles, _protocols, nn as nn, random as random, testing as testing  # noqa: F401
+from jragged._array import Ragged as Ragged
 from jragged._asarray import asarray as asarray
 from jragged._checked import CheckResult as CheckResult, checked as checked
 from jragged._core.options import kernels as kernels, options as options
@@ -189,11 +190,10 @@ from jragged._ops.selecting.filter import filter as filter
 from jragged._ops.selecting.slicing import diff as diff, flip as flip, roll as roll
 from jragged._ops.selecting.take import take as take
 from jragged._ops.selecting.take_along import pick as pick, take_along_axis as take_along_axis
-from jragged._ragged import Ragged as Ragged
 from jragged._sharding import shard as shard, unshard as unshard
 from jragged._vmap import map_flat as map_flat, vmap as vmap
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _protocols.install(_sys.modules[__name__])
 

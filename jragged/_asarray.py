@@ -9,14 +9,15 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from jragged._array import Capacity, Ragged, Values, is_ragged, levels, stack_ndim, wrap
+from jragged._array.structure import map_fields
+from jragged._array.validity import mark_valid, require_valid
 from jragged._core import dtypes, optional, placement
 from jragged._core.placement import Device
+from jragged._dispatch.sizing import with_capacity
 from jragged._interop import foreign, lists
+from jragged._ops.building import buffers
 from jragged._ops.building.from_values import from_equal_rows
-from jragged._ragged import Capacity, Ragged, Values, buffers, is_ragged, levels, stack_ndim, wrap
-from jragged._ragged.capacity import with_capacity
-from jragged._ragged.structure import map_fields
-from jragged._ragged.validity import mark_valid, require_valid
 
 _OP = "asarray"
 

@@ -12,11 +12,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from jragged._core import checks, failures, placement
-from jragged._core.collecting import collect
-from jragged._core.failures import Message
-from jragged._ragged import layers
-from jragged._ragged.dispatch import aliases
+from jragged._checks import checks, failures
+from jragged._checks.discharging import collect
+from jragged._checks.failures import Message
+from jragged._core import placement
+from jragged._dispatch import layers
+from jragged._dispatch.compiling import aliases
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -13,9 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jragged._core import checks, placement
-from jragged._ragged.array import Ragged, Values, implement, levels, stack_ndim
-from jragged._ragged.validity import require_valid_to_leave
+from jragged._array.ragged import Ragged, Values, implement, levels, stack_ndim
+from jragged._array.validity import require_valid_to_leave
+from jragged._checks import checks
+from jragged._core import placement
 
 _ROWS, _MEMBERS, _ITEMS, _FIELDS = 3, 1, 5, 4  # The most that are shown at each end.
 _WIDTH, _DEPTH, _BARS = 100, 5, 60

@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from jragged import _fuse
 from jragged._core import placement
-from jragged._ragged import layers
+from jragged._dispatch import layers
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -19,7 +19,7 @@ def _run(function: Callable[..., R], *trees: Any) -> tuple[None, R]:
 
 
 def fuse(f: Callable[P, R], /) -> Callable[P, R]:
-    """`f` with the same results, but with each stretch of work on the same rows as one loop on a CPU.
+    """`f` with the same results, but with each fusion of work on the same rows as one loop on a CPU.
 
     Put it inside `jax.jit`. Gradients are fused too, whether it is inside `jax.grad` or around it. `jragged.vmap` fuses
     without being asked. What cannot be fused runs as before, and so does everything on a GPU or TPU.

@@ -11,10 +11,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jragged._array.ragged import Ragged, implement
 from jragged._interop.arrow import to_arrow
+from jragged._ops.elements.applying import apply
 from jragged._ops.elements.matmul import matmul
-from jragged._ragged.array import Ragged, implement
-from jragged._ragged.elementwise import apply
 
 # Ours take other arguments or give other results than NumPy's.
 _FALSE_FRIENDS = frozenset(["arange", "asarray", "frombuffer", "full", "histogram", "load", "save", "split"])

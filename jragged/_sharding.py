@@ -10,9 +10,10 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jragged._array import is_ragged, stack_ndim
 from jragged._core import placement
 from jragged._core.placement import Device
-from jragged._ragged import host, is_ragged, stack_ndim
+from jragged._ops import host
 
 # A row weighs this fraction of an element, so that empty rows are spread too.
 _ROWS_AN_ELEMENT = 16

@@ -18,16 +18,8 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jragged import _kernels as K
-from jragged._core import checks, dtypes
-from jragged._ops.reducing.reduce import argmax
-from jragged._ops.selecting.take_along import take_inside_rows
-from jragged._ragged import Capacity, Ragged, elementwise, levels, wrap
-from jragged._ragged.broadcast import share_rows
-from jragged._ragged.dispatch import compiled
-from jragged._ragged.draws import Draws, keyed, takes_key
-from jragged._ragged.items import gather_items
-from jragged._ragged.sizing import Room
-from jragged._ragged.structure import (
+from jragged._array import Capacity, Ragged, levels, wrap
+from jragged._array.structure import (
     member_axis,
     numbers,
     ragged_member_axis,
@@ -36,6 +28,16 @@ from jragged._ragged.structure import (
     require_ragged,
     with_flat,
 )
+from jragged._checks import checks
+from jragged._core import dtypes
+from jragged._dispatch.broadcast import share_rows
+from jragged._dispatch.compiling import compiled
+from jragged._dispatch.keys import Draws, keyed, takes_key
+from jragged._dispatch.sizing import SizeResolver
+from jragged._ops.elements import applying
+from jragged._ops.items import gather_items
+from jragged._ops.reducing.reduce import argmax
+from jragged._ops.selecting.take_along import take_inside_rows
 
 __all__ = [
     "bernoulli",
@@ -89,7 +91,7 @@ def uniform(
         ([2, 0, 3], True)
     """
     op = "random.uniform"
-    return elementwise.apply(op, _scaled, _uniform(key, like, op=op, dtype=_float(op, dtype)), minval, maxval)
+    return applying.apply(op, _scaled, _uniform(key, like, op=op, dtype=_float(op, dtype)), minval, maxval)
 
 
 @keyed
@@ -141,7 +143,7 @@ def randint(key: Array, like: Ragged, /, minval: Any, maxval: Any, *, dtype: DTy
     """
     op = "random.randint"
     static = (dtypes.requested(int if dtype is None else dtype),)
-    return elementwise.apply(op, _integers, *_words(key, like, op=op), minval, maxval, static=static)
+    return applying.apply(op, _integers, *_words(key, like, op=op), minval, maxval, static=static)
 
 
 @takes_key
@@ -153,7 +155,7 @@ def gamma(key: Array, like: Ragged, /, a: Any, *, dtype: DTypeLike | None = None
         True
     """
     op = "random.gamma"
-    return elementwise.apply(op, _gamma, *_words(key, like, op=op), a, static=(_float(op, dtype),))
+    return applying.apply(op, _gamma, *_words(key, like, op=op), a, static=(_float(op, dtype),))
 
 
 @takes_key
@@ -166,7 +168,7 @@ def poisson(key: Array, like: Ragged, /, lam: Any, *, dtype: DTypeLike | None = 
     """
     op = "random.poisson"
     static = (dtypes.requested(int if dtype is None else dtype),)
-    return elementwise.apply(op, _poisson, *_words(key, like, op=op), lam, static=static)
+    return applying.apply(op, _poisson, *_words(key, like, op=op), lam, static=static)
 
 
 @keyed
@@ -200,7 +202,7 @@ def bernoulli(key: Array, like: Ragged, /, p: Any = 0.5) -> Ragged:
         [[False, False], [True]]
     """
     op = "random.bernoulli"
-    return elementwise.apply(op, _is_below, _uniform(key, like, op=op, dtype=_float(op, None)), p)
+    return applying.apply(op, _is_below, _uniform(key, like, op=op, dtype=_float(op, None)), p)
 
 
 def _dropped(x: Array, unit: Array, rate: Any) -> Array:
@@ -222,7 +224,7 @@ def dropout(key: Array, x: Ragged, /, rate: Any) -> Ragged:
     op = "random.dropout"
     if isinstance(rate, (int, float)) and not 0 <= rate <= 1:
         raise ValueError(f"jragged.{op}: rate is {rate}, but must lie between 0 and 1.")
-    return elementwise.apply(op, _dropped, x, _uniform(key, x, op=op, dtype=np.dtype(np.float32)), rate)
+    return applying.apply(op, _dropped, x, _uniform(key, x, op=op, dtype=np.dtype(np.float32)), rate)
 
 
 def _shuffled(draws: Draws, chain: list[Ragged]) -> Array:
@@ -237,7 +239,9 @@ def _shuffled(draws: Draws, chain: list[Ragged]) -> Array:
 @keyed
 def _permutation(draws: Draws, x: Ragged, *, depth: int) -> Ragged:
     chain = levels(x)[:depth]
-    return rebuild(chain, gather_items(chain[-1].values, _shuffled(draws, chain), Room(draws.op), depth, within=True))
+    return rebuild(
+        chain, gather_items(chain[-1].values, _shuffled(draws, chain), SizeResolver(draws.op), depth, within=True)
+    )
 
 
 def _depth(op: str, x: Ragged, axis: int | None) -> int:

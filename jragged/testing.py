@@ -11,10 +11,10 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from jragged._array import Ragged, Values, is_ragged, stack_ndim
+from jragged._array.validity import require_valid_to_leave
 from jragged._core import dtypes, placement
 from jragged._ops.building.from_values import from_offsets
-from jragged._ragged import Ragged, Values, is_ragged, stack_ndim
-from jragged._ragged.validity import require_valid_to_leave
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy

@@ -21,8 +21,11 @@ hypothesis.settings.load_profile("jragged")
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
+# Where the native kernels are in use, the XLA kernels are tested in CI only.
+_SECOND_CHOICE = [pytest.mark.thorough, pytest.mark.newest_jax] if jrg.kernels() == "native" else []
 
-@pytest.fixture(params=["native", pytest.param("xla", marks=[pytest.mark.thorough] * (jrg.kernels() == "native"))])
+
+@pytest.fixture(params=["native", pytest.param("xla", marks=_SECOND_CHOICE)])
 def kernels(request):
     if request.param == "native" and jrg.kernels() != "native":
         pytest.skip("the native kernels are not in use here")

@@ -1,1 +1,1 @@
-"""Layer 1: options, run-time checks, placement and dtypes."""
+"""Options, dtypes, placement, the evaluator of jaxprs, and what we assume about JAX."""

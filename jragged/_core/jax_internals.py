@@ -1,6 +1,6 @@
 """Everything that jragged assumes about JAX beyond its public API, each with its reason.
 
-`tests/test_jax_internals.py` has a test for each assumption, so a JAX that differs fails there first. No other module
+`tests/core/test_jax_internals.py` has a test for each assumption, so a JAX that differs fails there first. No other module
 may import `jax._src`.
 """
 

@@ -12,11 +12,12 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jragged import _sharding
+from jragged._array import Capacity
+from jragged._array.structure import map_fields
 from jragged._core import dtypes, placement
 from jragged._core.placement import Device
 from jragged._files import memmap, packing, shuffle
-from jragged._ragged import Capacity, host
-from jragged._ragged.structure import map_fields
+from jragged._ops import host
 
 _OP = "batches"
 

@@ -12,8 +12,9 @@ from typing import IO, Any
 import jax.numpy as jnp
 import numpy as np
 
+from jragged._array import is_ragged, stack_ndim, wrap
 from jragged._core import optional
-from jragged._ragged import host, is_ragged, stack_ndim, wrap
+from jragged._ops import host
 
 VERSION = 1
 

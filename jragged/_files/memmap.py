@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from jragged._array import is_ragged
+from jragged._array.structure import map_fields
 from jragged._core import dtypes
 from jragged._files import format
 from jragged._files.whole import Path
-from jragged._ragged import host, is_ragged
-from jragged._ragged.structure import map_fields
+from jragged._ops import host
 
 _OP = "open_memmap"
 

@@ -11,9 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jragged._array import capacity as capacities, is_ragged
 from jragged._core import dtypes
 from jragged._files.shuffle import Order
-from jragged._ragged import capacity as capacities, host, is_ragged
+from jragged._ops import host
 
 _OP = "batches"
 _RUN = 64  # The sample is this many runs of this many rows: few pages of a file, spread over all of it.

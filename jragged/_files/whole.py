@@ -16,10 +16,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jragged._array import Ragged
 from jragged._core import dtypes, optional, placement
 from jragged._core.placement import Device
 from jragged._files import format
-from jragged._ragged import Ragged, host
+from jragged._ops import host
 
 Path = str | os.PathLike[str]
 

@@ -1,13 +1,13 @@
-"""Finds stretches of segment kernels and elementwise work in a jaxpr, and compiles each to one loop for the CPU.
+"""Finds fusions of segment kernels and elementwise work in a jaxpr, and compiles each to one loop for the CPU.
 
 | file | job |
 |---|---|
-| `program.py` | Traces a function, and runs it with its stretches replaced |
+| `program.py` | Traces a function, and runs it with its fusions replaced |
 | `flatten.py` | Inlines calls, and merges equations that are equal |
 | `filters.py` | Turns reductions of filtered rows into masked reductions |
 | `offsets.py` | Finds which arrays of offsets are the same rows |
-| `partition.py` | Decides which equations make a stretch |
-| `stretch.py` | One stretch: its definition, its derivatives and its loop |
+| `partition.py` | Decides which equations make a fusion |
+| `fusion.py` | One fusion: its definition, its derivatives and its loop |
 | `graph.py` | The loop's language: scalars of one row |
 | `dense.py`, `functions.py`, `segments.py` | Turn primitives, elementwise work and kernels into that language |
 | `elementary.py` | `exp`, `log`, `sin` and their kin, in that language |

@@ -210,7 +210,7 @@ def evaluate(jaxpr: Any, arrays: Sequence[Nodes]) -> list[Nodes]:
 def operands_of(equation: Equation) -> Sequence[Any]:
     """Those that a loop reads."""
     name = equation.primitive.name
-    # A gate's flags count, so that they are in the stretch, where its gradient can see that they are always true.
+    # A gate's flags count, so that they are in the fusion, where its gradient can see that they are always true.
     return equation.invars[:1] if name in functions.IDENTITIES and name != "jragged_gate" else equation.invars
 
 

@@ -16,7 +16,7 @@ from jax import Array
 from jax.extend.core import Literal
 
 from jragged import _kernels as K
-from jragged._core import dtypes, kernel_sets, replaying
+from jragged._core import dtypes, jaxprs, kernel_sets
 from jragged._core.options import restored
 from jragged._fuse import dense, flatten, functions
 from jragged._fuse.dense import Equation
@@ -56,13 +56,13 @@ class _Twins:
     def run(self, operands: Sequence[Any]) -> list[Any]:
         self._known = dict(zip(self._jaxpr.invars, operands, strict=True))
         count = 1 + [own is self._ranks for own in self._jaxpr.eqns].index(True)
-        replaying.run_equations(self._jaxpr.eqns[:count], self._known)
-        mask, offsets = replaying.read(self._known, [self._mask, self._ranks.invars[1]])
+        jaxprs.run_equations(self._jaxpr.eqns[:count], self._known)
+        mask, offsets = jaxprs.read(self._known, [self._mask, self._ranks.invars[1]])
         self._flags, self._old[self._ranks.outvars[0]] = K.keep_live(mask.ravel(), offsets[-1]), offsets
         for equation in self._jaxpr.eqns[:count]:
             self._find_twins(equation)
-        replaying.run_equations(self._jaxpr.eqns[count:], self._known, self._apply)
-        return replaying.read(self._known, self._jaxpr.outvars)
+        jaxprs.run_equations(self._jaxpr.eqns[count:], self._known, self._apply)
+        return jaxprs.read(self._known, self._jaxpr.outvars)
 
     def _source(self, x: Any) -> Any:
         """The mask that `x` is a view of. They may differ in their spare slots."""
@@ -95,8 +95,8 @@ class _Twins:
         elif name in _VIEWS and given[0] in self._totals:
             self._totals.update(equation.outvars)
         elif given and given[0] in self._old and self._origins[equation.outvars[0]].root is self._ranks.outvars[0]:
-            [self._old[equation.outvars[0]]] = replaying.as_it_is(equation, [self._old[given[0]], *operands[1:]])
-        return replaying.as_it_is(equation, operands)
+            [self._old[equation.outvars[0]]] = jaxprs.as_it_is(equation, [self._old[given[0]], *operands[1:]])
+        return jaxprs.as_it_is(equation, operands)
 
     def _note_slice(self, equation: Equation, old: Array) -> None:
         params, [out], nrows = equation.params, equation.outvars, len(old) - 1
@@ -114,14 +114,14 @@ class _Twins:
 
     def _twins_of(self, equation: Equation) -> list[Array]:
         """Those of its results, or none."""
-        name, operands = name_of(equation), replaying.read(self._known, equation.invars)
+        name, operands = name_of(equation), jaxprs.read(self._known, equation.invars)
         first, second, *_ = *(None if isinstance(x, Literal) else x for x in equation.invars), None, None
         if any(equation is move for move in self.moves):
             return [self._flagged(operands[0])]
         if name == "expand" and second in self._old:
-            return [self._flagged(*replaying.as_it_is(equation, [operands[0], self._old[second]]))]
+            return [self._flagged(*jaxprs.as_it_is(equation, [operands[0], self._old[second]]))]
         if name in ("scan", "scan_back") and first in self._twins and second in self._old:
-            return replaying.as_it_is(
+            return jaxprs.as_it_is(
                 equation, [self._flagged(self._twins[first], equation.params["op"]), self._old[second]]
             )
         if name == "zero_spares" and first in self._twins and second in self._totals:
@@ -141,7 +141,7 @@ class _Twins:
         name, shape = equation.primitive.name, equation.outvars[0].aval.shape
         leads += [x.aval.shape[:1] == shape[:1] for x in equation.invars[len(leads) :]]
         if not any(leads):
-            return [*map(self._flagged, replaying.as_it_is(equation, operands))]
+            return [*map(self._flagged, jaxprs.as_it_is(equation, operands))]
         for i, x in enumerate(equation.invars):
             if leads[i] and not isinstance(x, Literal) and x in self._twins:
                 operands[i] = self._twins[x]
@@ -151,7 +151,7 @@ class _Twins:
                 if functions.function_of(name, equation.params) is None:
                     return []
                 operands[i] = self._flagged(jnp.broadcast_to(operands[i], shape))
-        return replaying.as_it_is(equation, operands)
+        return jaxprs.as_it_is(equation, operands)
 
 
 def _counts_slots(equation: Equation) -> bool:
@@ -165,12 +165,12 @@ def _decomposed(jaxpr: Any, operands: Sequence[Any]) -> list[Any]:
     def apply(equation: Equation, operands: list[Any]) -> list[Any]:
         name = name_of(equation)
         if name not in _COMPOSED or not any(origins[equation.invars[-1]].root is x for x in filtered):
-            return replaying.as_it_is(equation, operands)
+            return jaxprs.as_it_is(equation, operands)
         params = {key: value for key, value in equation.params.items() if key not in ("batch", "settings")}
         with restored(equation.params["settings"]):
             return [kernel_sets.definition(name)(*operands, **params)]
 
-    return replaying.run(jaxpr, operands, apply)
+    return jaxprs.run(jaxpr, operands, apply)
 
 
 def without_moves(jaxpr: Any, operands: Sequence[Any]) -> tuple[Any, Sequence[Any]]:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Sharding
 
-from jragged._core import dtypes, jax_internals, replaying
+from jragged._core import dtypes, jax_internals, jaxprs
 from jragged._fuse import dense, segments
 from jragged._fuse.dense import Equation
 
@@ -27,7 +27,7 @@ def traced(function: Callable[[], Sequence[Any]]) -> tuple[Any, list[Any]]:
 def _with_derivative_of(equation: Equation, index: int) -> Callable[..., Any]:
     """A function of `(result, *operands)` that gives `result`, with the derivative of that result of `equation`."""
     function = jax.custom_jvp(lambda result, *operands: result)
-    function.defjvp(lambda xs, slopes: (function(*xs), replaying.own_slopes(equation, xs[1:], slopes[1:])[index]))
+    function.defjvp(lambda xs, tangents: (function(*xs), jaxprs.custom_tangents(equation, xs[1:], tangents[1:])[index]))
     return function
 
 
@@ -45,18 +45,18 @@ class _Inliner:
         self._done: dict[Hashable, tuple[list[Any], Sequence[Any]]] = {}
 
     def run(self, jaxpr: Any, operands: Sequence[Any]) -> list[Any]:
-        return replaying.run(jaxpr, operands, self._equation)
+        return jaxprs.run(jaxpr, operands, self._equation)
 
     def _equation(self, equation: Equation, operands: list[Any]) -> list[Any]:
         name, params = segments.name_of(equation), equation.params
         if name == "fused" and not params["batch"]:
-            stretch = params["stretch"]
-            known = dict(zip(stretch.operands, operands, strict=True))
-            replaying.run_equations(stretch.equations, known, self._equation)
-            return replaying.read(known, stretch.results)
+            fusion = params["fusion"]
+            known = dict(zip(fusion.operands, operands, strict=True))
+            jaxprs.run_equations(fusion.equations, known, self._equation)
+            return jaxprs.read(known, fusion.results)
         if name == "custom_jvp_call":
             if dense.is_known(equation) or not _is_all_fusible(body := jax_internals.body_of_call(params)):
-                return replaying.as_it_is(equation, operands)
+                return jaxprs.as_it_is(equation, operands)
             # The body is laid open, and an identity after it holds the derivative.
             results = self.run(
                 body, [lax.stop_gradient(x) if dtypes.is_inexact(jax.typeof(x).dtype) else x for x in operands]
@@ -76,9 +76,9 @@ class _Inliner:
             ]
             key = equation.primitive, *params.items(), *given
             if key not in self._done:
-                self._done[key] = replaying.as_it_is(equation, operands), operands  # The operands keep their ids.
+                self._done[key] = jaxprs.as_it_is(equation, operands), operands  # The operands keep their ids.
             return self._done[key][0]
-        return replaying.as_it_is(equation, operands)
+        return jaxprs.as_it_is(equation, operands)
 
 
 def flattened(jaxpr: Any, operands: Sequence[Any]) -> tuple[Any, list[Any]]:

@@ -32,7 +32,7 @@ class Buffer(NamedTuple):
     """An array that a loop reads or writes.
 
     Attributes:
-        position: Among the operands or the results of the stretch.
+        position: Among the operands or the results of the fusion.
         role: `"s"` if all rows share it, `"r"` if it has an entry for each, or else the digit of its items' axis.
         width: The number of nodes in an entry.
     """
@@ -230,7 +230,7 @@ class State:
         return self._nodes("final", self.depth - 1, self.step + (self.depth == 1))
 
     def _nodes(self, op: str, depth: int, step: int) -> list[Node]:
-        # The table of nodes would keep a state, and so itself, alive for good. So the stretch owns its states.
+        # The table of nodes would keep a state, and so itself, alive for good. So the fusion owns its states.
         return [
             node(op, x.kind, data=(weakref.ref(self), i), depth=depth, step=step, cost=COSTLY)
             for i, x in enumerate(self.starts)

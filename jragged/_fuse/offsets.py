@@ -1,6 +1,6 @@
 """Which arrays of offsets in a jaxpr are the same rows.
 
-An op that checks something gives new offsets, which are the old ones plus the check's zero. A stretch takes the oldest,
+An op that checks something gives new offsets, which are the old ones plus the check's zero. A fusion takes the oldest,
 with the zeros of all that it uses added, so that it runs after those checks and keeps them alive.
 """
 
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.core import Literal
 
-from jragged._core import checks
+from jragged._checks import checks
 from jragged._fuse.dense import Equation
 from jragged._fuse.segments import name_of
 

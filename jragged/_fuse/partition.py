@@ -1,8 +1,8 @@
 """Decides which equations of a flat jaxpr run together.
 
-The program runs in *stages*. Each has its plain equations, and then one stretch for each number of rows. A kernel that
-a loop can do starts a stretch or joins one, and so does whatever treats its results entry by entry. Anything else that
-needs such a result waits for the next stage. Last, each stretch takes in the elementwise work that leads up to it.
+The program runs in *stages*. Each has its plain equations, and then one fusion for each number of rows. A kernel that
+a loop can do starts a fusion or joins one, and so does whatever treats its results entry by entry. Anything else that
+needs such a result waits for the next stage. Last, each fusion takes in the elementwise work that leads up to it.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Literal
 
-from jragged._core import checks
+from jragged._checks import checks
 from jragged._fuse import dense, segments
 from jragged._fuse.dense import Equation
 from jragged._fuse.offsets import Origins
@@ -24,7 +24,7 @@ ROWS, SHARED = "r", "s"
 
 
 class Member(NamedTuple):
-    """An equation in a stretch, with the contexts of its operands and results. None is an operand that is not read.
+    """An equation in a fusion, with the contexts of its operands and results. None is an operand that is not read.
 
     Attributes:
         axes: The offsets that it uses, if it is a kernel or reads them.
@@ -49,7 +49,7 @@ class Member(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Group:
-    """The equations of a stretch.
+    """The equations of a fusion.
 
     Attributes:
         own: Those that only it can compute.
@@ -86,7 +86,7 @@ def _dense_member(equation: Equation, context: Any) -> Member | None:
 
 
 def _in_order(equations: Sequence[Equation], kernels: dict[int, Any]) -> list[Equation]:
-    """The equations that wait for no kernel of a stretch, and then the others."""
+    """The equations that wait for no kernel of a fusion, and then the others."""
     early, late, waiting = list[Equation](), list[Equation](), set[Any]()
     for equation in equations:
         waits = id(equation) in kernels or not waiting.isdisjoint(variables(equation.invars))
@@ -99,7 +99,7 @@ class Partition:
     """The stages of a flat jaxpr.
 
     Attributes:
-        breaks: The equations that needed a result of a stretch, and could not join it.
+        breaks: The equations that needed a result of a fusion, and could not join it.
     """
 
     def __init__(self, jaxpr: Any) -> None:
@@ -119,7 +119,7 @@ class Partition:
         self._gather(jaxpr.outvars)
 
     def steps(self) -> Iterator[Equation | Group]:
-        """What to run, in order. A plain equation that only stretches need is dead code."""
+        """What to run, in order. A plain equation that only fusions need is dead code."""
         for stage in range(1 + max(self._stages.values(), default=0)):
             yield from self._plain[stage]
             yield from (group for group in self.groups.values() if group.stage == stage)
@@ -136,7 +136,7 @@ class Partition:
         return Member(equation, operands, results, axes)
 
     def _place(self, equation: Equation) -> None:
-        """Find its stage, and its group if any. Its *fresh* operands come from a stretch of the latest stage."""
+        """Find its stage, and its group if any. Its *fresh* operands come from a fusion of the latest stage."""
         stage = max((self._stages[x] for x in variables(equation.invars)), default=0)
         fresh = [
             (i, *self._places[x])

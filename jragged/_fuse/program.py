@@ -1,4 +1,4 @@
-"""Runs a function with its stretches replaced by the kernel `fused`."""
+"""Runs a function with its fusions replaced by the kernel `fused`."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 
 from jragged import _kernels as K
-from jragged._core import jax_internals, kernel_sets, replaying
+from jragged._core import jax_internals, jaxprs, kernel_sets
 from jragged._core.options import current
 from jragged._fuse import dense, filters, flatten, machine, segments
+from jragged._fuse.fusion import Fusion
 from jragged._fuse.graph import UnfusibleError
 from jragged._fuse.partition import Group, Partition
-from jragged._fuse.stretch import Stretch
 
 R = TypeVar("R")
 
@@ -33,47 +33,47 @@ def _explain(text: str) -> None:
         logging.getLogger("jragged").warning("%s", text)
 
 
-def _stretch(group: Group, partition: Partition) -> Stretch | None:
+def _fusion(group: Group, partition: Partition) -> Fusion | None:
     steps = [own.equation for own in group.members if own.is_kernel or not dense.is_exact(own.equation)]
     names = ", ".join(dict.fromkeys(map(segments.name_of, steps)))
     try:
-        stretch = Stretch(group, partition.origins, run)
+        fusion = Fusion(group, partition.origins, run)
     except UnfusibleError as reason:
-        _explain(f"A stretch over {group.nrows} rows ({names}) is not fused: {reason}.")
+        _explain(f"A fusion over {group.nrows} rows ({names}) is not fused: {reason}.")
         return None
-    _explain(f"A stretch over {group.nrows} rows ({names}) is fused into one loop.")
-    return stretch
+    _explain(f"A fusion over {group.nrows} rows ({names}) is fused into one loop.")
+    return fusion
 
 
-def _call(stretch: Stretch, known: dict[Any, Any]) -> list[Any]:
+def _call(fusion: Fusion, known: dict[Any, Any]) -> list[Any]:
     def operand(x: Any) -> Any:
-        zeros = [known[zero][(0,) * zero.aval.ndim] for zero in stretch.zeros.get(x, ())]
+        zeros = [known[zero][(0,) * zero.aval.ndim] for zero in fusion.zeros.get(x, ())]
         return known[x] + functools.reduce(jax.lax.add, zeros) if zeros else known[x]
 
-    results = zip(stretch.results, K.fused(stretch, *map(operand, stretch.operands)), strict=True)
+    results = zip(fusion.results, K.fused(fusion, *map(operand, fusion.operands)), strict=True)
     return [jax_internals.weakly_typed(array) if x.aval.weak_type else array for x, array in results]
 
 
 def _fused(jaxpr: Any, operands: Sequence[Any]) -> list[Any] | None:
-    """The results of `jaxpr`, or None if it has no stretch."""
+    """The results of `jaxpr`, or None if it has no fusion."""
     types = [x.aval for x in jaxpr.invars]
     if jaxpr.effects or any(not hasattr(x, "sharding") or not x.sharding.mesh.empty for x in types):
         _explain("A function with a side effect or a sharded array is not fused.")
         return None
     jaxpr, operands = filters.without_moves(*flatten.flattened(jaxpr, operands))
     partition = Partition(jaxpr)
-    stretches = {group: _stretch(group, partition) for group in partition.groups.values()}
+    fusions = {group: _fusion(group, partition) for group in partition.groups.values()}
     for equation in partition.breaks:
-        _explain(f"A stretch ends at {segments.name_of(equation)}, which gives {equation.outvars[0].aval.str_short()}.")
-    if not any(stretches.values()):
+        _explain(f"A fusion ends at {segments.name_of(equation)}, which gives {equation.outvars[0].aval.str_short()}.")
+    if not any(fusions.values()):
         return None
     known = dict(zip(jaxpr.invars, operands, strict=True))
     for step in partition.steps():
-        if isinstance(step, Group) and (stretch := stretches[step]):
-            known.update(zip(stretch.results, _call(stretch, known), strict=True))
+        if isinstance(step, Group) and (fusion := fusions[step]):
+            known.update(zip(fusion.results, _call(fusion, known), strict=True))
         else:
-            replaying.run_equations(step.own if isinstance(step, Group) else [step], known)
-    return replaying.read(known, jaxpr.outvars)
+            jaxprs.run_equations(step.own if isinstance(step, Group) else [step], known)
+    return jaxprs.read(known, jaxpr.outvars)
 
 
 def run(function: Callable[[], R]) -> R:

@@ -17,7 +17,7 @@ from jragged._core.kernel_sets import Spec
 from jragged._fuse import dense, elementary, functions, graph
 from jragged._fuse.dense import Equation, Nodes, each
 from jragged._fuse.graph import BOOL, FLOAT, INT, KINDS, Elsewhere, Node, State, UnfusibleError, constant, where
-from jragged._kernels.pairs import LEFT, RIGHT, SHARED, Band
+from jragged._kernels.layers.pairs import LEFT, RIGHT, SHARED, Band
 
 _DTYPES = {kind: dtype for dtype, kind in KINDS.items()}
 
@@ -44,7 +44,7 @@ SIGNATURES = {
     "hold": Signature("00o", "0"),
     "hold_back": Signature("00o", "0"),
     "softmax": Signature("0o", "0"),
-    "softmax_slope": Signature("00o", "0"),
+    "softmax_jvp": Signature("00o", "0"),
     "shift": Signature("0oor", "1"),
     "pick": Signature("0or", "r"),
     "place": Signature("ror", "0"),
@@ -223,7 +223,7 @@ class Rules:
         total = self._total(axis, elementary.exp(gap), "sum")
         return gap - elementary.log(total) if log else elementary.exp(gap) * (1 / total)
 
-    def _softmax_slope(self, axis: int, tangent: Node, weight: Node, **_: Any) -> Node:
+    def _softmax_jvp(self, axis: int, tangent: Node, weight: Node, **_: Any) -> Node:
         return weight * (tangent - self._total(axis, weight * tangent, "sum"))
 
     def _shift(self, old: int, new: int, x: Node, by: Node, *, step: int, **_: Any) -> Node:

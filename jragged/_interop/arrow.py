@@ -10,10 +10,11 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from jragged._array import is_ragged, wrap
 from jragged._core import dtypes, optional, placement
 from jragged._core.placement import Device
 from jragged._interop import hugging_face, transfer
-from jragged._ragged import host, is_ragged, wrap
+from jragged._ops import host
 
 
 def is_arrow(obj: Any) -> bool:

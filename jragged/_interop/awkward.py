@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from jragged._array import is_ragged, wrap
 from jragged._core import optional
 from jragged._interop import transfer
-from jragged._ragged import host, is_ragged, wrap
+from jragged._ops import host
 
 
 def _read(op: str, ak: Any, layout: Any, path: tuple[str, ...], *, as_rows: bool = False) -> Any:

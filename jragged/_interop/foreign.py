@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from jragged._array import Ragged, wrap
 from jragged._core.optional import is_instance
 from jragged._core.placement import Device
 from jragged._interop import arrow, awkward, hugging_face, torch, transfer
-from jragged._ragged import Ragged, buffers, wrap
+from jragged._ops.building import buffers
 
 
 def _from_sparse(op: str, matrix: Any, dtype: Any, copy: bool | None, device: Device | None) -> Ragged:

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jragged._array import Ragged, Values, wrap
+from jragged._array.validity import require_valid
 from jragged._core import dtypes, optional, placement, sources
 from jragged._interop import arrow, transfer
-from jragged._ragged import Ragged, Values, wrap
-from jragged._ragged.validity import require_valid
 
 _MAX_DEPTH = 32
 _LISTS = (list, tuple, range)

@@ -11,14 +11,15 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jragged import _kernels as K
+from jragged._array import Ragged, Values, is_ragged, slot_count, wrap
 from jragged._core import dtypes, optional
 from jragged._core.placement import Device
+from jragged._dispatch.compiling import compiled
+from jragged._dispatch.sizing import SizeResolver
 from jragged._interop import arrow, transfer
-from jragged._ragged import Ragged, Values, host, is_ragged, slot_count, wrap
-from jragged._ragged.arguments import as_values, placed
-from jragged._ragged.dispatch import compiled
-from jragged._ragged.items import gather_items
-from jragged._ragged.sizing import Room
+from jragged._ops import host
+from jragged._ops.arguments import as_values, placed
+from jragged._ops.items import gather_items
 
 
 def _ranked(op: str, name: str, column: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -67,7 +68,7 @@ def _grouped(values: Values, rows: Array, *orders: Array, op: str, nrows: int) -
     for key in reversed(orders):
         starts = K.expand(offsets[:-1], offsets, len(order))
         order = K.gather(order, starts + K.argsort(K.gather(key, order), offsets))
-    return wrap(gather_items(values, order, Room(op), 1, within=True), offsets)
+    return wrap(gather_items(values, order, SizeResolver(op), 1, within=True), offsets)
 
 
 def _names(op: str, given: Any, columns: Mapping[str, Any]) -> list[str]:

@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jragged._array import Ragged, wrap
+from jragged._array.structure import has_ragged, require_ragged
 from jragged._core import optional
 from jragged._interop import lists, transfer
-from jragged._ragged import Ragged, buffers, host, wrap
-from jragged._ragged.structure import has_ragged, require_ragged
+from jragged._ops import host
+from jragged._ops.building import buffers
 
 
 def _view(op: str, tensor: Any) -> np.ndarray:

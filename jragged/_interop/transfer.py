@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from jragged._array import is_ragged, slot_count, wrap
+from jragged._array.structure import map_fields, require_ragged
 from jragged._core import dtypes
 from jragged._core.placement import Device
-from jragged._ragged import buffers, host, is_ragged, slot_count, wrap
-from jragged._ragged.structure import map_fields, require_ragged
+from jragged._ops import host
+from jragged._ops.building import buffers
 
 
 def name_of(path: Sequence[str]) -> str:

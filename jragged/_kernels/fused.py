@@ -1,7 +1,7 @@
-"""Kernels that stand for a function: a stretch of other kernels and elementwise work, and its derivative.
+"""Kernels that stand for a function: a fusion of other kernels and elementwise work, and its derivative.
 
-The derivative computes the function again from its operands. So nothing inside a stretch is saved for a gradient, and
-the gradient can be a stretch too.
+The derivative computes the function again from its operands. So nothing inside a fusion is saved for a gradient, and
+the gradient can be a fusion too.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ class Loop(NamedTuple):
         name: A hash of the code. Programs hold this and no address, so that they can be cached on disk.
         compile: Gives the address of one of its forms, for one of the native library's instruction sets.
         forms: It is 2 if there is a second form, whose lanes lie along one row, and else 1.
-        reads: The positions of the stretch's operands that it takes.
+        reads: The positions of the fusion's operands that it takes.
         roles: A character for each of those, for each result, and for each of the temporary `spills`.
         columns: The width of the items if each lane is a column, or 0 if it is a row.
         limit: The longest row that it takes.
@@ -52,17 +52,17 @@ class Differentiable(Protocol):
     def reached(self, moving: tuple[int, ...]) -> tuple[int, ...]:
         """The results that have a tangent if these operands do."""
 
-    def push(self, operands: Sequence[Array], tangents: Mapping[int, Array]) -> Sequence[Array]:
+    def jvp(self, operands: Sequence[Array], tangents: Mapping[int, Array]) -> Sequence[Array]:
         """The tangents of those results."""
 
-    def pull(
+    def vjp(
         self, operands: Sequence[Array], cotangents: Mapping[int, Array], wanted: tuple[int, ...]
     ) -> Sequence[Array]:
         """The cotangents of the `wanted` operands."""
 
 
 class Fusible(Differentiable, Protocol):
-    """A stretch."""
+    """A fusion."""
 
     loop: Loop
 
@@ -73,31 +73,33 @@ class Fusible(Differentiable, Protocol):
         """The results of the loop, which zeros spare slots, with what `define` would have there."""
 
 
-_fused = Kernel("fused", lambda *_, stretch: list(stretch.types))
-_slope = Kernel("slope", lambda *_, function, moving: [function.types[i] for i in function.reached(moving)])
+_fused = Kernel("fused", lambda *_, fusion: list(fusion.types))
+_jvp = Kernel("jvp", lambda *_, function, moving: [function.types[i] for i in function.reached(moving)])
 
 
-def fused(stretch: Fusible, *operands: Array) -> list[Array]:
-    """`stretch.define(*operands)`, which a kernel set may run as one loop."""
-    return _fused.bind(*operands, stretch=stretch)
+def fused(fusion: Fusible, *operands: Array) -> list[Array]:
+    """`fusion.define(*operands)`, which a kernel set may run as one loop."""
+    return _fused.bind(*operands, fusion=fusion)
 
 
-def slopes(function: Differentiable, primals: Sequence[Array], tangents: Sequence[Array | None]) -> list[Array | None]:
-    """The tangents of the results of `function`, in a form whose transpose is `function.pull`."""
+def tangents_of(
+    function: Differentiable, primals: Sequence[Array], tangents: Sequence[Array | None]
+) -> list[Array | None]:
+    """The tangents of the results of `function`, in a form whose transpose is `function.vjp`."""
     moving = tuple(i for i, tangent in enumerate(tangents) if tangent is not None)
     reached, given = function.reached(moving), [tangents[i] for i in moving]
-    found = _slope.bind(*primals, *given, function=function, moving=moving) if reached else []
+    found = _jvp.bind(*primals, *given, function=function, moving=moving) if reached else []
     by_position = dict(zip(reached, found, strict=True))
     return [by_position.get(i) for i in range(len(function.types))]
 
 
-def push(*operands: Array, function: Differentiable, moving: tuple[int, ...]) -> list[Array]:
+def jvp_definition(*operands: Array, function: Differentiable, moving: tuple[int, ...]) -> list[Array]:
     """The definition of the derivative."""
     count = len(operands) - len(moving)
-    return list(function.push(operands[:count], dict(zip(moving, operands[count:], strict=True))))
+    return list(function.jvp(operands[:count], dict(zip(moving, operands[count:], strict=True))))
 
 
-def pull_back(
+def vjp_of(
     function: Callable[..., Sequence[Array]],
     operands: Sequence[Any],
     cotangents: Mapping[int, Array],
@@ -123,20 +125,20 @@ def transposed(function: Differentiable, cotangents: Sequence[Array | None], *op
     """The transpose rule of a `function` that is linear in the operands that are asked for."""
     wanted, arrays = _linear(operands)
     given = {i: x for i, x in enumerate(cotangents) if x is not None}
-    return dict(zip(wanted, function.pull(arrays, given, wanted), strict=True))
+    return dict(zip(wanted, function.vjp(arrays, given, wanted), strict=True))
 
 
-_fused.defjvp(lambda primals, tangents, stretch: (fused(stretch, *primals), slopes(stretch, primals, tangents)))
-_fused.deftranspose(lambda cotangents, *operands, stretch: transposed(stretch, cotangents, *operands))
+_fused.defjvp(lambda primals, tangents, fusion: (fused(fusion, *primals), tangents_of(fusion, primals, tangents)))
+_fused.deftranspose(lambda cotangents, *operands, fusion: transposed(fusion, cotangents, *operands))
 
 
-@_slope.deftranspose
-def _slope_transpose(cotangents: Any, *operands: Any, function: Differentiable, moving: tuple[int, ...]) -> Any:
+@_jvp.deftranspose
+def _jvp_transpose(cotangents: Any, *operands: Any, function: Differentiable, moving: tuple[int, ...]) -> Any:
     (wanted, arrays), count = _linear(operands), len(operands) - len(moving)
     if wanted[0] < count:  # The function was linear already, and has been differentiated in something else.
         given = {i: x for i, x in enumerate(cotangents) if x is not None}
-        found = pull_back(lambda *xs: push(*xs, function=function, moving=moving), arrays, given, wanted)
+        found = vjp_of(lambda *xs: jvp_definition(*xs, function=function, moving=moving), arrays, given, wanted)
     else:
         given = {i: x for i, x in zip(function.reached(moving), cotangents, strict=True) if x is not None}
-        found = list(function.pull(operands[:count], given, tuple(moving[i - count] for i in wanted)))
+        found = list(function.vjp(operands[:count], given, tuple(moving[i - count] for i in wanted)))
     return dict(zip(wanted, found, strict=True))

@@ -135,8 +135,10 @@ class Kernel:
 
     def _apply_jvp(self, primals: Any, tangents: Any, *, batch: int, settings: Settings, **params: Any) -> Any:
         def member(primals: Any, tangents: Any) -> Any:
-            results, slopes = map(as_list, self._jvp(primals, tangents, **params))
-            return results, [t if dtypes.is_inexact(x.dtype) else None for x, t in zip(results, slopes, strict=True)]
+            results, tangents_out = map(as_list, self._jvp(primals, tangents, **params))
+            return results, [
+                t if dtypes.is_inexact(x.dtype) else None for x, t in zip(results, tangents_out, strict=True)
+            ]
 
         moving = [
             None if type(t) is ad.Zero or not dtypes.is_inexact(jax.typeof(x).dtype) else t
@@ -144,15 +146,17 @@ class Kernel:
         ]
         avals = self._abstract(*map(jax.typeof, primals), batch=batch, settings=settings, **params)
         if all(t is None for t in moving) or not any(dtypes.is_inexact(aval.dtype) for aval in avals):
-            results, slopes = (
+            results, tangents_out = (
                 self._primitive.bind(*primals, batch=batch, settings=settings, **params),
                 [None] * len(avals),
             )
         else:
             with restored(settings):
-                results, slopes = lowering.vmap_leading(member, batch)(list(primals), moving)
+                results, tangents_out = lowering.vmap_leading(member, batch)(list(primals), moving)
         zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
-        return results, [zero if slope is None else slope for zero, slope in zip(zeros, slopes, strict=True)]
+        return results, [
+            zero if tangent is None else tangent for zero, tangent in zip(zeros, tangents_out, strict=True)
+        ]
 
     def _apply_transpose(self, cotangents: Any, *operands: Any, batch: int, settings: Settings, **params: Any) -> Any:
         specs = [_member(x.aval, batch) if ad.is_undefined_primal(x) else None for x in operands]

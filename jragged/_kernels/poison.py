@@ -12,7 +12,8 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jragged._core import failures, kernel_sets, lowering
+from jragged._checks import failures
+from jragged._core import kernel_sets, lowering
 from jragged._core.kernel_sets import Settings, Spec
 from jragged._core.options import current
 from jragged._kernels.kernel import Kernel

@@ -9,7 +9,8 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jragged._core import checks, failures, jax_internals
+from jragged._checks import checks, failures
+from jragged._core import jax_internals
 from jragged._core.kernel_sets import Call, Implementation
 from jragged._kernels.in_jax import in_jax
 

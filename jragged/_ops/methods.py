@@ -10,15 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jragged._array import pickling, structure, validity
+from jragged._array.ragged import Axis, Ragged, implement, levels, stack_ndim
 from jragged._core import placement
+from jragged._dispatch import sizing, stacks
 from jragged._ops.along import cumulative, order
 from jragged._ops.building import from_values, records
 from jragged._ops.elements import elementwise, matmul
 from jragged._ops.reducing import reduce
 from jragged._ops.reshaping import dense, reshape
 from jragged._ops.selecting import at, indexing
-from jragged._ragged import capacity, pickling, structure, validity
-from jragged._ragged.array import Axis, Ragged, implement, levels, stack_ndim
 
 _OPERANDS = Ragged, *placement.SCALARS, np.ndarray, np.generic, list, tuple, jax.Array
 
@@ -88,7 +89,7 @@ def _quantile(x: Ragged, q: Any, axis: Axis = None, **options: Any) -> Any:
 
 
 _METHODS: dict[str, Callable[..., Any]] = {
-    "lengths": structure.lengths,
+    "lengths": stacks.lengths,
     "at": at.At,
     "tolist": dense.tolist,
     "astype": elementwise.astype,
@@ -96,7 +97,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "to_device": from_values.to_device,
     "with_values": from_values.with_values,
     "with_field": records.with_field,
-    "with_capacity": capacity.with_capacity,
+    "with_capacity": sizing.with_capacity,
     "quantile": _quantile,
     "size": _size,
     "cumsum": cumulative.cumsum,

@@ -10,9 +10,10 @@ import jax
 import numpy as np
 from jax import Array
 
+from jragged._array import Ragged, is_ragged, stack_ndim, wrap
+from jragged._array.structure import map_fields, require_ragged
 from jragged._core import dtypes
-from jragged._ragged import Ragged, is_ragged, stack_ndim, wrap
-from jragged._ragged.structure import lengths, map_fields, require_ragged
+from jragged._dispatch.stacks import lengths
 from jragged._vmap.tracing.search import Leaf
 
 

@@ -12,7 +12,8 @@ import numpy as np
 from jax import Array
 
 from jragged import _kernels as K
-from jragged._core import checks, dtypes
+from jragged._checks import checks
+from jragged._core import dtypes
 from jragged._core.jax_internals import Expression, expression_of
 from jragged._vmap import expressions, sizes
 from jragged._vmap.errors import NoRuleError

@@ -18,13 +18,14 @@ import numpy as np
 from jax import Array, lax
 
 from jragged import _kernels as K
-from jragged._core import checks, placement
+from jragged._array import Ragged
+from jragged._checks import checks
+from jragged._core import placement
 from jragged._core.options import current
-from jragged._ragged import Ragged
-from jragged._ragged.broadcast import nest
-from jragged._ragged.closures import run_once
-from jragged._ragged.max_length import require_length
-from jragged._ragged.structure import map_stack
+from jragged._dispatch.broadcast import nest
+from jragged._dispatch.closures import run_once
+from jragged._dispatch.max_length import require_length
+from jragged._dispatch.stacks import map_stack
 from jragged._vmap.arguments import Arguments
 from jragged._vmap.batch import SHORT_ROWS, moved
 from jragged._vmap.errors import MOST_LENGTHS

@@ -14,9 +14,11 @@ from jax import Array, lax
 from jax.extend.core import find_top_trace
 
 from jragged import _fuse, _kernels as K
-from jragged._ragged import Ragged, is_ragged, layers, stack_ndim, wrap
-from jragged._ragged.dispatch import compiled
-from jragged._ragged.structure import equal_offsets, lengths, map_fields, map_stack
+from jragged._array import Ragged, is_ragged, stack_ndim, wrap
+from jragged._array.structure import equal_offsets, map_fields
+from jragged._dispatch import layers
+from jragged._dispatch.compiling import compiled
+from jragged._dispatch.stacks import lengths, map_stack
 from jragged._vmap import frames, mapping, namesakes, staging
 from jragged._vmap.arguments import Arguments, Nested, mapped_flags
 from jragged._vmap.batch import moved

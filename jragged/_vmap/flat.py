@@ -18,12 +18,14 @@ from jax import Array
 from jax.extend.core import find_top_trace, set_current_trace
 
 from jragged import _kernels as K
+from jragged._array import Ragged, is_ragged, levels
+from jragged._array.structure import require_alike
 from jragged._core import jax_internals
-from jragged._ragged import Ragged, is_ragged, layers, levels
-from jragged._ragged.broadcast import nest, share_rows
-from jragged._ragged.closures import Trace
-from jragged._ragged.dispatch import compiled
-from jragged._ragged.structure import map_stack, require_alike
+from jragged._dispatch import layers
+from jragged._dispatch.broadcast import nest, share_rows
+from jragged._dispatch.closures import Trace
+from jragged._dispatch.compiling import compiled
+from jragged._dispatch.stacks import map_stack
 from jragged._vmap import frames, sizes
 from jragged._vmap.batch import Batch, Slots, moved
 from jragged._vmap.errors import NoRuleError, instead_of

@@ -20,7 +20,7 @@ from jax import Array
 from jax.extend.core import jaxprs_in_params
 
 from jragged import _kernels as K
-from jragged._core import checks
+from jragged._checks import checks
 from jragged._vmap.batch import SHORT_ROWS, Batch
 from jragged._vmap.sizes import unit
 from jragged._vmap.steps import ELEMENTWISE, Step

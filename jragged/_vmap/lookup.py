@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jragged import _kernels as K
-from jragged._core import checks, dtypes
+from jragged._checks import checks
+from jragged._core import dtypes
 from jragged._vmap import pairs
 from jragged._vmap.batch import SHORT_ROWS, Batch, moved
 from jragged._vmap.errors import NoRuleError

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jragged import _fuse
-from jragged._core import checks, dtypes, placement
+from jragged._array import Ragged, wrap
+from jragged._array.validity import require_valid
+from jragged._checks import checks
+from jragged._core import dtypes, placement
 from jragged._core.jax_internals import Expression, expression_of
-from jragged._ragged import Ragged, wrap
-from jragged._ragged.dispatch import compiled
-from jragged._ragged.guarding import guarded
-from jragged._ragged.max_length import max_lengths
-from jragged._ragged.validity import require_valid
+from jragged._dispatch.compiling import compiled
+from jragged._dispatch.max_length import max_lengths
+from jragged._dispatch.poisoning import guarded
 from jragged._vmap import by_length, expressions, program, sizes
 from jragged._vmap.arguments import Arguments
 from jragged._vmap.errors import NeedsBoundError, NeedsIntError, NoRuleError

@@ -128,11 +128,11 @@ def _across(vector: Array, like: Array) -> Array:
 
 
 @jax.custom_jvp
-def _with_slope_of(value: Array, other: Array) -> Array:
+def _with_tangent_of(value: Array, other: Array) -> Array:
     return value
 
 
-_with_slope_of.defjvp(lambda primals, tangents: (_with_slope_of(*primals), tangents[1]))
+_with_tangent_of.defjvp(lambda primals, tangents: (_with_tangent_of(*primals), tangents[1]))
 
 
 class Reducer:
@@ -203,15 +203,15 @@ class Reducer:
         has_items = slots.spread(self._batch.counts(self._x.shape[self._axis]) > 0)
         return self._result(K.keep(has_items, self._first(op), -1), dtype)
 
-    def total(self, op: str, *, slope: bool = True) -> Value:
-        """The `"sum"`, `"max"` or `"min"`. Without `slope`, the last two carry no gradient."""
+    def total(self, op: str, *, differentiable: bool = True) -> Value:
+        """The `"sum"`, `"max"` or `"min"`. Without `differentiable`, the last two carry no gradient."""
         dtype = self._x.dtype
         wide = dtypes.accumulator(dtype) if op == "sum" or dtype == jnp.bool_ else dtype
         if dtype == jnp.bool_:
             count = self._sweep(lambda items, _: (items == (op == "max")).astype(wide), "sum")
             return self._result((count > 0) == (op == "max"), dtype)
         found = self._sweep(lambda items, _: items.astype(wide), op)
-        if op != "sum" and slope and dtypes.is_inexact(dtype):
+        if op != "sum" and differentiable and dtypes.is_inexact(dtype):
             # Ties share the gradient. These sweeps are dead code unless it is asked for.
             def at_ties(items: Array, at: Array, best: Array, first: Array, *, count: bool) -> Array:
                 terms = jnp.where((items == best) | (at == first), 1 if count else items, 0)
@@ -219,5 +219,5 @@ class Reducer:
 
             known = found, self._first(op)
             total, ties = (self._sweep(functools.partial(at_ties, count=c), "sum", *known) for c in (False, True))
-            found = _with_slope_of(found, (total / jnp.maximum(ties, 1).astype(total.dtype)).astype(dtype))
+            found = _with_tangent_of(found, (total / jnp.maximum(ties, 1).astype(total.dtype)).astype(dtype))
         return self._result(found, dtype)

@@ -15,12 +15,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jragged import _fuse, _kernels as K
-from jragged._core import checks, dtypes
-from jragged._core.collecting import collect
-from jragged._ragged import Ragged, stack_ndim
-from jragged._ragged.capacity import resize
-from jragged._ragged.dispatch import compiled
-from jragged._ragged.structure import map_stack
+from jragged._array import Ragged, stack_ndim
+from jragged._array.capacity import resize
+from jragged._checks import checks
+from jragged._checks.discharging import collect
+from jragged._core import dtypes
+from jragged._dispatch.compiling import compiled
+from jragged._dispatch.stacks import map_stack
 from jragged._vmap import results
 from jragged._vmap.batch import SHORT_ROWS, Batch, moved
 from jragged._vmap.expressions import symbol

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jragged import _kernels as K
+from jragged._array import Ragged, wrap
+from jragged._array.capacity import resize
 from jragged._core import dtypes
+from jragged._dispatch.broadcast import nest
 from jragged._ops.reshaping.concatenate import concatenate
-from jragged._ragged import Ragged, wrap
-from jragged._ragged.broadcast import nest
-from jragged._ragged.capacity import resize
 from jragged._vmap import lookup, sizes
 from jragged._vmap.batch import Batch, moved
 from jragged._vmap.errors import NoRuleError

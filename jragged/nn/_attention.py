@@ -10,13 +10,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jragged import _kernels as K
+from jragged._array import Ragged, levels, stack_ndim
+from jragged._array.capacity import require_room
+from jragged._array.structure import numbers, require_ragged
 from jragged._core import dtypes
-from jragged._ragged import Ragged, levels, stack_ndim
-from jragged._ragged.broadcast import nest, share_rows
-from jragged._ragged.capacity import require_room
-from jragged._ragged.dispatch import compiled
-from jragged._ragged.draws import Draws, member_words, require_key
-from jragged._ragged.structure import map_stack, numbers, require_ragged
+from jragged._dispatch.broadcast import nest, share_rows
+from jragged._dispatch.compiling import compiled
+from jragged._dispatch.keys import Draws, member_words, require_key
+from jragged._dispatch.stacks import map_stack
 from jragged.nn import _scores
 
 

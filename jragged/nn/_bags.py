@@ -10,11 +10,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jragged import _kernels as K
-from jragged._core import checks, dtypes
-from jragged._ragged import Ragged, levels
-from jragged._ragged.broadcast import nest, share_rows
-from jragged._ragged.dispatch import compiled
-from jragged._ragged.structure import map_stack, numbers, require_ragged
+from jragged._array import Ragged, levels
+from jragged._array.structure import numbers, require_ragged
+from jragged._checks import checks
+from jragged._core import dtypes
+from jragged._dispatch.broadcast import nest, share_rows
+from jragged._dispatch.compiling import compiled
+from jragged._dispatch.stacks import map_stack
 
 
 def _checked_offsets(op: str, ids: Array, offsets: Array, size: int) -> Array:

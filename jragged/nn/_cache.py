@@ -16,13 +16,14 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jragged import _kernels as K
-from jragged._core import checks, dtypes, placement
+from jragged._array import Ragged, levels, stack_ndim, wrap
+from jragged._array.structure import numbers, require_ragged
+from jragged._checks import checks
+from jragged._core import dtypes, placement
 from jragged._core.placement import Device
+from jragged._dispatch.broadcast import share_rows
+from jragged._dispatch.compiling import compiled
 from jragged._ops.selecting.take import take
-from jragged._ragged import Ragged, levels, stack_ndim, wrap
-from jragged._ragged.broadcast import share_rows
-from jragged._ragged.dispatch import compiled
-from jragged._ragged.structure import numbers, require_ragged
 from jragged.nn._attention import attend
 
 

@@ -11,7 +11,7 @@ from jax import Array
 from jax.extend.core import Literal, subjaxprs
 
 from jragged._core import jax_internals, lowering
-from jragged._ragged.closures import Trace
+from jragged._dispatch.closures import Trace
 
 ScoreMod = Callable[[Array, Array, Array, Array, Array], Any]
 

@@ -42,7 +42,7 @@ def floats():
 
 
 def in_a_loop(function, *arrays):
-    """Each item is a row. Its running maximum is itself, and a stretch that starts there takes `function` in."""
+    """Each item is a row. Its running maximum is itself, and a fusion that starts there takes `function` in."""
     offsets = np.arange(len(arrays[0]) + 1, dtype=np.int32)
 
     @jrg.fuse
@@ -56,7 +56,7 @@ def in_a_loop(function, *arrays):
 
 @pytest.fixture(autouse=True)
 def _whatever_the_gain(monkeypatch):
-    monkeypatch.setattr("jragged._fuse.stretch.Stretch._require_gain", lambda self: None)
+    monkeypatch.setattr("jragged._fuse.fusion.Fusion._require_gain", lambda self: None)
 
 
 NAMESAKES = "exp expm1 log log1p sin cos tan sinh cosh tanh sqrt cbrt exp2 arcsin arccos arctan arcsinh arccosh arctanh"

@@ -14,8 +14,10 @@ from fuse_grammar import count_loops, fusing
 from jax import lax
 
 import jragged as jrg
-from jragged._fuse import stretch
+from jragged._fuse import fusion
 from jragged._kernels.native import library
+
+pytestmark = pytest.mark.newest_jax
 
 
 def ragged(lengths, *item, spare=5, seed=0):
@@ -190,7 +192,7 @@ def test_ops_on_two_arrays_are_one_loop_that_still_checks_their_rows():
 
 
 def test_centering_and_scaling_write_the_values_once():
-    x = jrg.from_lengths(jnp.ones(stretch._LONGEST_ALONG), np.full(16, 1000))
+    x = jrg.from_lengths(jnp.ones(fusion._LONGEST_ALONG), np.full(16, 1000))
     standardise = jax.jit(jrg.fuse(lambda x: (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True)))
     assert standardise.lower(x).compile().memory_analysis().temp_size_in_bytes < 1000
 
@@ -251,7 +253,7 @@ def test_sums_are_taken_in_blocks():
 
 
 def test_a_huge_row_runs_by_the_definition():
-    for job, limit in ((spread, stretch._LONGEST_ALONG), (lambda row: spread(row.cumsum()), stretch.LONGEST)):
+    for job, limit in ((spread, fusion._LONGEST_ALONG), (lambda row: spread(row.cumsum()), fusion.LONGEST)):
         for x in (ragged([limit + 1, 3]), ragged([limit, 4])):
             np.testing.assert_allclose(jrg.vmap(job)(x), [*map(job, rows_of(x))], rtol=1e-4)
 
@@ -285,7 +287,7 @@ def test_slices_and_differences_that_are_written_with_ops():
 
 
 def test_the_gradient_of_a_recurrence_runs_by_its_definition_too(monkeypatch):
-    monkeypatch.setattr(stretch, "_LONGEST_SEQUENTIAL", 8)
+    monkeypatch.setattr(fusion, "_LONGEST_SEQUENTIAL", 8)
     mapped = jrg.vmap(lambda rate, row: smoothed(row, rate).sum(), (None, 0))
     gradient = jax.grad(lambda rate, values, x: mapped(rate, x.with_values(values)).sum(), (0, 1))
     x = ragged([9, 0, 3])
@@ -304,7 +306,7 @@ def test_combinations_are_never_written_out():
     assert_as_unfused(jax.grad(lambda values, x: (gaps(x.with_values(values))[0] ** 2).sum()), x.values, x)
 
 
-def test_offsets_that_a_stretch_has_computed():
+def test_offsets_that_a_fusion_has_computed():
     @jrg.fuse
     def regrouped(x):
         starts = (x * 0 + 1).sum(1).astype(jnp.int32) * jnp.arange(4)

@@ -44,7 +44,7 @@ def _pairs(values, offsets):
     return K.pair_members(values, K.prefix(lengths), K.prefix(lengths * (lengths - 1) // 2), 4950 + 55 * len(lengths))
 
 
-def _tie_slopes(values, offsets, op):
+def _tie_jvps(values, offsets, op):
     """The later rows have ties. Rows are cut short, which keeps the definition's tree low."""
     tied = jnp.where(K.column(K.iota(len(values)) > 60, values), jnp.round(values), values)
     scan = functools.partial(K.scan_sharing_ties, offsets=_kept(offsets, 7), op=op, longest=7)
@@ -116,7 +116,7 @@ def rounded(values, offsets):
             )
             for op, reverse in [("add", False), ("multiply", True), *product(("subtract", "divide"), (False, True))]
         },
-        **{f"ties {op}": _tie_slopes(values, offsets, op) for op in ("max", "min")},
+        **{f"ties {op}": _tie_jvps(values, offsets, op) for op in ("max", "min")},
         "pair sums": vjp(lambda v: _pairs(v, offsets), values)[1](_pairs(jnp.sign(values), offsets)),
         "add rows": vjp(lambda v: _reversed_rows(v, offsets), values)[1](values)[0],
         "add flipped": vjp(lambda v: _flipped(v, offsets), values)[1](values)[0],

@@ -34,7 +34,7 @@ class Arm:
     """The server's process, and the loops that have been compiled for it."""
 
     def __init__(self, folder):
-        sources, flags = ROOT / "jragged/_kernels/native", runpy.run_path(ROOT / "setup.py")["FLAGS"]
+        sources, flags = ROOT / "jragged/_kernels/native/src", runpy.run_path(ROOT / "setup.py")["FLAGS"]
         flags += ["-DJRAGGED_ENTRY=RunBaseline", "-I", sources, "-isystem", jax.ffi.include_dir()]
         files = [sources / "kernels.cc", sources / "runtime.cc", Path(__file__).with_name("serve.cc")]
         subprocess.run([COMPILER, *flags, *files, "-o", folder / "serve"], check=True)

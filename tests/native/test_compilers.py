@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import pytest
 
-SOURCES = Path(__file__).parents[2] / "jragged" / "_kernels" / "native"
+SOURCES = Path(__file__).parents[2] / "jragged" / "_kernels" / "native" / "src"
 AVX2 = "-mavx2 -mfma -mbmi -mbmi2"
 AVX512 = f"{AVX2} -mavx512f -mavx512vl -mavx512bw -mavx512dq"
 COMMANDS = [f"{compiler} {flags}".strip() for compiler in ("g++", "clang++") for flags in ("", AVX2, AVX512)]

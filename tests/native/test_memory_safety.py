@@ -10,7 +10,7 @@ import jax
 import pytest
 
 HERE = Path(__file__).parent
-SOURCES = HERE.parents[1] / "jragged" / "_kernels" / "native"
+SOURCES = HERE.parents[1] / "jragged" / "_kernels" / "native" / "src"
 
 
 def sanitizer_libraries():

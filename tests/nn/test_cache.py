@@ -132,6 +132,7 @@ def test_it_follows_its_device_and_pickles(cpus):
         (lambda c, x: KVCache.empty(1, 1, 1, 1, dtype=int), TypeError, "dtype must be a float"),
     ],
 )
+@pytest.mark.both_jax
 def test_bad_calls(call, error, text):
     with pytest.raises(error, match=text):
         call(KVCache.empty(NROWS, CAPACITY, *ITEM), tokens(0, [3, 0, 4]))

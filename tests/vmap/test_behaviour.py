@@ -172,6 +172,7 @@ def test_no_rule_names_the_primitive_the_line_and_the_way_out(x, f, text):
         (lambda x: jrg.vmap(jnp.sum, min_length=-1), ValueError, "at least 0"),
     ],
 )
+@pytest.mark.both_jax
 def test_bad_calls(x, call, error, text):
     with pytest.raises(error, match=f"jragged.vmap: .*{text}"):
         call(x)

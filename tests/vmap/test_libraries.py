@@ -7,6 +7,8 @@ from row_oracle import WIDTH, Case, check, ragged
 
 import jragged as jrg
 
+pytestmark = pytest.mark.newest_jax
+
 KEY = jax.random.key(0)
 
 

@@ -8,6 +8,8 @@ import pytest
 from jax import lax
 from row_oracle import Case, check
 
+pytestmark = pytest.mark.newest_jax
+
 
 @jax.custom_vjp
 def clip_gradient(x):

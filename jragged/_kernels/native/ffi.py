@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jax.interpreters import mlir
 
-from jragged._core import failures
-from jragged._core.failures import Message
+from jragged._checks import failures
+from jragged._checks.failures import Message
 from jragged._core.kernel_sets import Call
 from jragged._kernels.native import library
 

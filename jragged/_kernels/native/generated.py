@@ -1,4 +1,4 @@
-"""Lowers a fused stretch to a call of its generated loop, which `generated.h` runs."""
+"""Lowers a fused fusion to a call of its generated loop, which `generated.h` runs."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from jragged._core import lowering
 from jragged._core.kernel_sets import Call, Declined, Implementation, Spec
 from jragged._core.options import restored
 from jragged._kernels.fused import Fusible
+from jragged._kernels.moving.rows import longest
 from jragged._kernels.native import ffi, library
-from jragged._kernels.rows import longest
 
 
 def _supports(call: Call) -> bool | Declined:
@@ -27,8 +27,8 @@ def _supports(call: Call) -> bool | Declined:
 
 
 def _lower(ctx: Any, call: Call, operands: Sequence[Any]) -> Any:
-    stretch: Fusible = call.params["stretch"]
-    loop, depth = stretch.loop, len(call.batch)
+    fusion: Fusible = call.params["fusion"]
+    loop, depth = fusion.loop, len(call.batch)
 
     def mapped(function: Any) -> Any:
         return lowering.vmap_leading(function, depth)
@@ -39,7 +39,7 @@ def _lower(ctx: Any, call: Call, operands: Sequence[Any]) -> Any:
         numbers = {name: np.int64(getattr(loop, name)) for name in ("forms", "spills", "limit", "columns")}
         run = jax.ffi.ffi_call(library.KERNEL_TARGET, types)
         results = run(*arrays, **ffi.common_attributes(call), loop=loop.name, roles=loop.roles, **numbers)
-        return mapped(stretch.with_spares)(operands, results)
+        return mapped(fusion.with_spares)(operands, results)
 
     def either(*operands: Array) -> list[Array]:
         with restored(call.settings):
@@ -47,7 +47,7 @@ def _lower(ctx: Any, call: Call, operands: Sequence[Any]) -> Any:
                 return looped(*operands)
             axes = [operands[i] for i in loop.reads[: loop.roles.count("o")]]
             fits = jnp.stack([mapped(longest)(offsets) for offsets in axes]).max() <= loop.limit
-            return lax.cond(fits, looped, mapped(stretch.define), *operands)
+            return lax.cond(fits, looped, mapped(fusion.define), *operands)
 
     runtime = library.load()
     assert runtime is not None

@@ -10,15 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jragged._core import checks, failures, jax_internals, kernel_sets
+from jragged._checks import checks, failures
+from jragged._core import jax_internals, kernel_sets
 from jragged._core.dtypes import MAX_SLOTS
 from jragged._core.kernel_sets import Call, Implementation, Spec
 from jragged._kernels import slots
-from jragged._kernels.copy import copy_ranges
+from jragged._kernels.along.segments import expand
 from jragged._kernels.in_jax import in_jax
+from jragged._kernels.moving.copy import copy_ranges
 from jragged._kernels.native import direct, ffi, generated
 from jragged._kernels.raising import raising_by
-from jragged._kernels.segments import expand
 
 _HALF = ("bfloat16", "float16")
 _ROUND = 64 * 3 * 5 * 7  # Whole vectors for each of most numbers of threads.
@@ -165,11 +166,11 @@ TABLE = {
     "reduce": _in_cpp(_can_compare),
     "argreduce": _in_cpp(_can_compare),
     "scan": _in_cpp(_can_compare),
-    "tie_slope": _in_cpp(),
+    "tie_jvp": _in_cpp(),
     "with_row": _in_cpp(_computes_in_float32, pays=_with_row),
     "centered": _in_cpp(),
     "softmax": _in_cpp(),
-    "softmax_slope": _in_cpp(),
+    "softmax_jvp": _in_cpp(),
     "draw": _in_cpp(_draw),
     "fused": generated.ENTRY,
     # Moving items

@@ -10,8 +10,8 @@ from jax import Array
 
 from jragged._core.kernel_sets import Call
 from jragged._kernels import slots
-from jragged._kernels.pairs import Band
-from jragged._kernels.segments import row_ids
+from jragged._kernels.along.segments import row_ids
+from jragged._kernels.layers.pairs import Band
 from jragged._kernels.tuned.sealing import unsafe_rows
 
 _SMALL = 2048  # Up to this capacity, a kernel that skips nothing is still quick.

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jragged._core.kernel_sets import Call
 from jragged._kernels import slots
-from jragged._kernels.segments import row_ids
+from jragged._kernels.along.segments import row_ids
 from jragged._kernels.tuned.sealing import unsafe_rows
 
 _TILE = 128

@@ -18,8 +18,8 @@ from jax import Array, lax
 from jax.extend import backend
 
 from jragged._kernels import slots
-from jragged._kernels.copy import copy_ranges
-from jragged._kernels.segments import prefix
+from jragged._kernels.along.segments import prefix
+from jragged._kernels.moving.copy import copy_ranges
 from jragged._kernels.tuned.attention import Layout
 
 DTYPES = ("bfloat16", "float16")

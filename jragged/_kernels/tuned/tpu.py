@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jragged._kernels import slots
-from jragged._kernels.pairs import Band
+from jragged._kernels.layers.pairs import Band
 from jragged._kernels.tuned.attention import Layout
 
 DTYPES = ("bfloat16",)

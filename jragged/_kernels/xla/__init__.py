@@ -9,10 +9,11 @@ from typing import Any
 import jax
 from jax import Array
 
-from jragged._core import checks, dtypes, failures
+from jragged._checks import checks, failures
+from jragged._core import dtypes
 from jragged._core.kernel_sets import DEFINITIONS, Implementation, KernelSet, register
 from jragged._kernels import slots
-from jragged._kernels.fused import push
+from jragged._kernels.fused import jvp_definition
 from jragged._kernels.in_jax import in_jax
 from jragged._kernels.kernel import Rule
 from jragged._kernels.xla import (
@@ -71,14 +72,14 @@ TABLE = {
     "scan_back": in_jax(scans.scan_back),
     "hold": in_jax(moves.hold),
     "hold_back": in_jax(moves.hold_back),
-    "tie_slope": in_jax(scans.tie_slope),
+    "tie_jvp": in_jax(scans.tie_jvp),
     "recurrence": in_jax(lambda *operands, scan: scan.run(scan, *operands)),
-    "fused": in_jax(lambda *operands, stretch: stretch.define(*operands)),
-    "slope": in_jax(push),
+    "fused": in_jax(lambda *operands, fusion: fusion.define(*operands)),
+    "jvp": in_jax(jvp_definition),
     "with_row": in_jax(statistics.with_row),
     "centered": in_jax(statistics.centered),
     "softmax": in_jax(statistics.softmax, gpu=statistics.softmax_in_one_fold),
-    "softmax_slope": in_jax(statistics.softmax_slope),
+    "softmax_jvp": in_jax(statistics.softmax_jvp),
     "draw": in_jax(statistics.draw),
     # Moving items
     "gather": in_jax(moves.gather_items),
@@ -109,7 +110,7 @@ TABLE = {
     "bag_max": _by_folding(reductions.bag_max),
     "bag_dots": in_jax(matmul.bag_dots, cpu=functools.partial(matmul.bag_dots, run=1024)),
     "attention": _with_products(attention.attention),
-    "attention_forward": _with_products(attention.slope),
+    "attention_forward": _with_products(attention.jvp),
     "attention_backward": _with_products(attention.backward),
 }
 

@@ -16,9 +16,9 @@ from jax import Array, lax
 
 from jragged._core import dtypes
 from jragged._kernels import slots
-from jragged._kernels.attention import dropout
 from jragged._kernels.kernel import jvp_of
-from jragged._kernels.pairs import Band, Tile, reduce_pairs
+from jragged._kernels.layers.attention import dropout
+from jragged._kernels.layers.pairs import Band, Tile, reduce_pairs
 
 
 def _product(subscripts: str, a: Array, b: Array) -> Array:
@@ -153,7 +153,7 @@ def attention(q: Array, k: Array, v: Array, q_offsets: Array, k_offsets: Array, 
     return result.astype(q.dtype), (peak + jnp.log(total)).reshape(q.shape[:2])
 
 
-def slope(dq: Array, dk: Array, dv: Array, *others: Array, moving: tuple[int, ...], **params: Any) -> Any:
+def jvp(dq: Array, dk: Array, dv: Array, *others: Array, moving: tuple[int, ...], **params: Any) -> Any:
     rule, d_constants = _Rule(**params), others[: len(moving)]
     q, k, v, result, log_total, q_offsets, k_offsets, *rest = others[len(moving) :]
     noise, constants = rule.split(rest)
@@ -167,9 +167,9 @@ def slope(dq: Array, dk: Array, dv: Array, *others: Array, moving: tuple[int, ..
             [(_dots(dq, k) + _dots(q, dk)) * rule.scale, *map(given.get, range(-len(constants), 0))],
         )
         weights = rule.weights(queries, keys, scores)
-        slopes = weights * jnp.where(rule.visible(queries, keys), d_scores, 0)
-        mixed = [_over_keys(rule.dropped(a, queries, keys), keys, b) for a, b in ((slopes, v), (weights, dv))]
-        return [mixed[0] + mixed[1], _per_query(slopes.sum(-1))]
+        d_weights = weights * jnp.where(rule.visible(queries, keys), d_scores, 0)
+        mixed = [_over_keys(rule.dropped(a, queries, keys), keys, b) for a, b in ((d_weights, v), (weights, dv))]
+        return [mixed[0] + mixed[1], _per_query(d_weights.sum(-1))]
 
     left = [_grouped(array, k.shape[1]) for array in (q, log_total, dq, *noise)]
     mixed, total = rule.for_each_query(sums, left, q_offsets, [k, v, dk, dv], k_offsets, [*constants, *d_constants])
@@ -186,23 +186,23 @@ def backward(
     # What all the weights of one query have in common in their cotangents.
     common = d_log_total - (d_result.astype(log_total.dtype) * result.astype(log_total.dtype)).sum(-1)
 
-    def pulled(queries: Tile, keys: Tile, constants: Sequence[Array]) -> tuple[Array, Array, list[Array]]:
+    def tile_vjp(queries: Tile, keys: Tile, constants: Sequence[Array]) -> tuple[Array, Array, list[Array]]:
         """The weights, the cotangents of the products of q and k, and those of the moving constants."""
         (_, _, d_result, common, *_), (_, v) = queries.arrays, keys.arrays
         visible = rule.visible(queries, keys)
-        scores, pull = jax.vjp(functools.partial(rule.modified, queries, keys), rule.logits(queries, keys), *constants)
+        scores, vjp = jax.vjp(functools.partial(rule.modified, queries, keys), rule.logits(queries, keys), *constants)
         weights = rule.weights(queries, keys, scores)
         d_scores = weights * (rule.dropped(_dots(d_result, v), queries, keys) + _across_keys(common))
-        found = pull(jnp.where(visible, d_scores, 0))
+        found = vjp(jnp.where(visible, d_scores, 0))
         totals = [found[i].astype(dtypes.accumulator(found[i].dtype)) for i in moving]
         return weights, jnp.where(visible, found[0] * rule.scale, 0), totals
 
     def to_queries(queries: Tile, keys: Tile, *constants: Array) -> list[Array]:
-        _, d_dots, totals = pulled(queries, keys, constants)
+        _, d_dots, totals = tile_vjp(queries, keys, constants)
         return [_over_keys(d_dots, keys, keys.arrays[0]), *totals]
 
     def to_keys(keys: Tile, queries: Tile, *constants: Array) -> list[Array]:
-        weights, d_dots, _ = pulled(queries, keys, constants)
+        weights, d_dots, _ = tile_vjp(queries, keys, constants)
         dk = _over_queries(d_dots, queries, queries.arrays[0])
         return [dk, _over_queries(rule.dropped(weights, queries, keys), queries, queries.arrays[2])]
 

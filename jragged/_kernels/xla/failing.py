@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import mlir
 
-from jragged._core import checks, dtypes, failures, jax_internals
-from jragged._core.failures import Failure
+from jragged._checks import checks, failures
+from jragged._checks.failures import Failure
+from jragged._core import dtypes, jax_internals
 from jragged._core.kernel_sets import Call, Implementation
 from jragged._kernels import slots
 from jragged._kernels.in_jax import in_jax

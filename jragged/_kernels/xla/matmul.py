@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from jragged._core import dtypes
 from jragged._kernels import slots
-from jragged._kernels.segments import reduce, row_ids
+from jragged._kernels.along.segments import reduce, row_ids
 from jragged._kernels.xla.offsets import near_mean_length
 from jragged._kernels.xla.tiling import Side, Tiling, cut
 

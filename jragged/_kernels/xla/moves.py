@@ -10,10 +10,10 @@ from jax import Array, lax
 
 from jragged._core import dtypes
 from jragged._kernels import slots
-from jragged._kernels.copy import copy_ranges
-from jragged._kernels.gather import gather, gather_columns, group, scatter_add
-from jragged._kernels.rows import interleaved
-from jragged._kernels.segments import expand, prefix, reduce, row_ids, scan
+from jragged._kernels.along.segments import expand, prefix, reduce, row_ids, scan
+from jragged._kernels.moving.copy import copy_ranges
+from jragged._kernels.moving.gather import gather, gather_columns, group, scatter_add
+from jragged._kernels.moving.rows import interleaved
 
 
 def gather_items(values: Array, index: Array, *, unique: bool) -> Array:

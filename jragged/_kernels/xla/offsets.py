@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array, lax
 
 from jragged._core.dtypes import MAX_SLOTS
-from jragged._kernels import segments
-from jragged._kernels.gather import gather
+from jragged._kernels.along import segments
+from jragged._kernels.moving.gather import gather
 from jragged._kernels.slots import iota, keep, keep_live, pick, put
 
 

@@ -16,7 +16,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jragged._core import dtypes
-from jragged._kernels import segments, slots
+from jragged._kernels import slots
+from jragged._kernels.along import segments
 from jragged._kernels.xla import sequential
 from jragged._kernels.xla.combining import COMBINE, Combine, Join, choose, joining
 from jragged._kernels.xla.offsets import at_heads
@@ -134,6 +135,6 @@ def scan_as_a_tree(values: Array, offsets: Array, *, op: str, longest: int) -> A
     return values
 
 
-def tie_slope(slopes: Array, values: Array, offsets: Array, *, op: str, longest: int, transposed: bool) -> Array:
+def tie_jvp(tangent: Array, values: Array, offsets: Array, *, op: str, longest: int, transposed: bool) -> Array:
     tree = functools.partial(scan_as_a_tree, offsets=offsets, op=op, longest=longest)
-    return jax.vjp(tree, values)[1](slopes)[0] if transposed else jax.jvp(tree, [values], [slopes])[1]
+    return jax.vjp(tree, values)[1](tangent)[0] if transposed else jax.jvp(tree, [values], [tangent])[1]

@@ -11,8 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 from jragged._core.dtypes import MAX_SLOTS
-from jragged._kernels import segments, slots
-from jragged._kernels.sort import argsort as argsort_kernel, read_rows
+from jragged._kernels import slots
+from jragged._kernels.along import segments
+from jragged._kernels.along.sort import argsort as argsort_kernel, read_rows
 
 
 def _sorted_by_row(offsets: Array, keys: Array, *payload: Array, descending: bool) -> Array:

@@ -7,9 +7,9 @@ from jax import Array
 
 from jragged._core import dtypes
 from jragged._kernels import slots
-from jragged._kernels.draws import random_words, with_gumbel
-from jragged._kernels.segments import argreduce, expand, positions, reduce
-from jragged._kernels.softmax import widened
+from jragged._kernels.along.segments import argreduce, expand, positions, reduce
+from jragged._kernels.along.softmax import widened
+from jragged._kernels.random.draws import random_words, with_gumbel
 from jragged._kernels.xla.folds import fold
 from jragged._kernels.xla.offsets import rounded_up
 
@@ -40,7 +40,7 @@ def softmax(values: Array, offsets: Array, *, log: bool) -> Array:
     return _normalised(gap, total, offsets, log).astype(values.dtype)
 
 
-def softmax_slope(tangent: Array, weights: Array, offsets: Array) -> Array:
+def softmax_jvp(tangent: Array, weights: Array, offsets: Array) -> Array:
     t, w = widened(tangent, offsets), widened(weights, offsets)
     return (w * (t - expand(reduce(w * t, offsets, "sum"), offsets, len(t)))).astype(tangent.dtype)
 

@@ -18,9 +18,9 @@ from jax import Array, lax
 
 from jragged._core import dtypes
 from jragged._kernels import slots
-from jragged._kernels.pairs import LEFT, RIGHT, SHARED, Band, Job, Tile
-from jragged._kernels.segments import prefix
-from jragged._kernels.sort import search
+from jragged._kernels.along.segments import prefix
+from jragged._kernels.along.sort import search
+from jragged._kernels.layers.pairs import LEFT, RIGHT, SHARED, Band, Job, Tile
 from jragged._kernels.xla.combining import COMBINE
 from jragged._kernels.xla.offsets import near_mean_length
 from jragged._kernels.xla.scans import scan_by

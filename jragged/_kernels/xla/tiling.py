@@ -10,8 +10,8 @@ from jax import Array, lax
 
 from jragged._core.dtypes import MAX_SLOTS
 from jragged._kernels import slots
-from jragged._kernels.pairs import Tile
-from jragged._kernels.segments import expand, prefix
+from jragged._kernels.along.segments import expand, prefix
+from jragged._kernels.layers.pairs import Tile
 from jragged._kernels.xla.offsets import latest_row
 
 

@@ -11,24 +11,23 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jragged import _kernels as K
-from jragged._core import dtypes
-from jragged._core.dtypes import namesake_dtype
-from jragged._ragged import Ragged, is_ragged, levels, slot_count
-from jragged._ragged.broadcast import nest, share_rows
-from jragged._ragged.closures import call_guarded, fill_spares, run_once
-from jragged._ragged.structure import (
+from jragged._array import Ragged, is_ragged, levels, slot_count
+from jragged._array.structure import (
     along,
     has_ragged,
-    map_stack,
     member_axis,
     numbers,
     ragged_member_axis,
     rebuild,
     require_innermost,
     require_ragged,
-    rowwise,
     with_flat,
 )
+from jragged._core import dtypes
+from jragged._core.dtypes import namesake_dtype
+from jragged._dispatch.broadcast import nest, share_rows
+from jragged._dispatch.closures import call_guarded, fill_spares, run_once
+from jragged._dispatch.stacks import map_stack, rowwise
 
 
 @rowwise

@@ -10,22 +10,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jragged import _kernels as K
-from jragged._core import dtypes
-from jragged._ops.reducing.formulas import root
-from jragged._ragged import Fill, Ragged, is_ragged, levels, wrap
-from jragged._ragged.items import move_items
-from jragged._ragged.runs import piece_offsets
-from jragged._ragged.sizing import Room
-from jragged._ragged.structure import (
+from jragged._array import Fill, Ragged, is_ragged, levels, wrap
+from jragged._array.structure import (
     as_fills,
     at_axis,
     map_filling,
     numbers,
     ragged_member_axis,
     require_ragged,
-    rowwise,
     with_flat,
 )
+from jragged._core import dtypes
+from jragged._dispatch.sizing import SizeResolver
+from jragged._dispatch.stacks import rowwise
+from jragged._ops.along.runs import piece_offsets
+from jragged._ops.items import move_items
+from jragged._ops.reducing.formulas import root
 
 _STATISTICS = ("sum", "mean", "min", "max", "std")
 
@@ -36,7 +36,7 @@ def _shift(x: Ragged, fill: Any, *, op: str, depth: int, n: int) -> Ragged:
         offsets, capacity = level.offsets, level.capacity
         by = max(-capacity, min(-n, capacity))
         move = functools.partial(K.shift, old=offsets, new=offsets, capacity=capacity, by=by)
-        [values] = move_items(level.values, lambda array: [move(array)], Room(op), depth, within=True)
+        [values] = move_items(level.values, lambda array: [move(array)], SizeResolver(op), depth, within=True)
         is_moved = move(jnp.ones(capacity, bool))
 
         def filled(field: Any, number: Any) -> Any:

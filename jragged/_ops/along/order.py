@@ -12,19 +12,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jragged import _kernels as K
+from jragged._array import Ragged, is_ragged, levels, wrap
+from jragged._array.structure import along, map_buffer, numbers, rebuild, require_innermost
 from jragged._core import dtypes, placement
-from jragged._ragged import Ragged, is_ragged, levels, wrap
-from jragged._ragged.arguments import as_index, require_not_negative
-from jragged._ragged.broadcast import for_each_row
-from jragged._ragged.runs import run_offsets, run_starts
-from jragged._ragged.structure import (
-    along,
-    map_buffer,
-    numbers,
-    rebuild,
-    require_innermost,
-    rowwise,
-)
+from jragged._dispatch.broadcast import for_each_row
+from jragged._dispatch.stacks import rowwise
+from jragged._ops.along.runs import run_offsets, run_starts
+from jragged._ops.arguments import as_index, require_not_negative
 
 
 @rowwise

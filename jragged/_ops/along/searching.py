@@ -12,21 +12,21 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jragged import _kernels as K
-from jragged._core import dtypes
-from jragged._ragged import Ragged, is_ragged, levels, stack_ndim, wrap
-from jragged._ragged.arguments import as_operand
-from jragged._ragged.broadcast import nest, share_rows
-from jragged._ragged.dispatch import compiled
-from jragged._ragged.structure import (
+from jragged._array import Ragged, is_ragged, levels, stack_ndim, wrap
+from jragged._array.structure import (
+    compose_offsets,
     equal_offsets,
     live_count,
-    map_stack,
     numbers,
     rebuild,
     require_ragged,
-    through,
     with_flat,
 )
+from jragged._core import dtypes
+from jragged._dispatch.broadcast import nest, share_rows
+from jragged._dispatch.compiling import compiled
+from jragged._dispatch.stacks import map_stack
+from jragged._ops.arguments import as_operand
 
 Lookup = Callable[[Any, Array, Array, Array], Array]
 """Takes a table's values and offsets, and the queries and theirs. It gives a result for each query."""
@@ -42,7 +42,7 @@ def _in_rows(op: str, lookup: Lookup, table: Ragged, queries: Any) -> Any:
                 f"jragged.{op}: operands of shapes {table.shape} and {queries.shape} must have the same rows."
             )
         outer, (asked, rows) = share_rows(op, [queries, table], len(chain) - 1)
-        found = lookup(rows.values, rows.offsets, asked.flat_values, through(levels(asked)))
+        found = lookup(rows.values, rows.offsets, asked.flat_values, compose_offsets(levels(asked)))
         return nest(outer, with_flat(asked, found))
     queries, rows = jnp.asarray(queries), chain[-1]
     if queries.ndim > 2 or (queries.ndim == 2 and len(queries) != 1 and (len(queries) != table.nrows or chain[1:])):

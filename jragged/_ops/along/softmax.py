@@ -6,12 +6,10 @@ import jax
 from jax import Array
 
 from jragged import _kernels as K
+from jragged._array import Ragged
+from jragged._array.structure import along
 from jragged._core import dtypes
-from jragged._ragged import Ragged
-from jragged._ragged.structure import (
-    along,
-    rowwise,
-)
+from jragged._dispatch.stacks import rowwise
 
 
 @rowwise

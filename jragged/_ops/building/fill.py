@@ -10,19 +10,19 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jragged import _kernels as K
+from jragged._array import Capacity, Ragged, is_ragged, wrap
+from jragged._array.structure import as_fills, map_filling, require_ragged
 from jragged._core import dtypes
 from jragged._core.placement import Device
-from jragged._ragged import Capacity, Ragged, is_ragged, wrap
-from jragged._ragged.arguments import as_vector, checked_offsets, placed
-from jragged._ragged.capacity import with_capacity
-from jragged._ragged.dispatch import compiled
-from jragged._ragged.elementwise import apply
-from jragged._ragged.sizing import Room, sized
-from jragged._ragged.structure import as_fills, map_filling, map_stack, require_ragged
+from jragged._dispatch.compiling import compiled
+from jragged._dispatch.sizing import SizeResolver, sized, with_capacity
+from jragged._dispatch.stacks import map_stack
+from jragged._ops.arguments import as_vector, checked_offsets, placed
+from jragged._ops.elements.applying import apply
 
 
 @sized
-def _generate(item: Array | None, lengths: Array, *, room: Room, dtype: Any) -> Ragged:
+def _generate(item: Array | None, lengths: Array, *, room: SizeResolver, dtype: Any) -> Ragged:
     offsets, capacity = room.fit(checked_offsets(room.op, lengths), 1, "the rows hold")
     if item is None:
         values = K.positions(offsets, capacity).astype(dtype)

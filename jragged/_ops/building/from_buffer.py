@@ -11,14 +11,15 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jragged import _kernels as K
-from jragged._core import checks, dtypes, placement
+from jragged._array import Capacity, Ragged, wrap
+from jragged._checks import checks
+from jragged._core import dtypes, placement
 from jragged._core.placement import Device
+from jragged._dispatch.compiling import compiled
+from jragged._dispatch.sizing import SizeResolver, sized
+from jragged._ops.arguments import as_vector, checked_offsets
+from jragged._ops.building.buffers import as_array, cannot_share, copy_for, import_array
 from jragged._ops.building.from_values import over_lengths
-from jragged._ragged import Capacity, Ragged, wrap
-from jragged._ragged.arguments import as_vector, checked_offsets
-from jragged._ragged.buffers import as_array, cannot_share, copy_for, import_array
-from jragged._ragged.dispatch import compiled
-from jragged._ragged.sizing import Room, sized
 
 
 @compiled
@@ -29,7 +30,7 @@ def _is_packed(lengths: Array, starts: Array | None, strides: Any) -> Array:
 
 
 @sized
-def _strided(values: Array, lengths: Array, starts: Array | None, strides: Any, *, room: Room) -> Ragged:
+def _strided(values: Array, lengths: Array, starts: Array | None, strides: Any, *, room: SizeResolver) -> Ragged:
     offsets, size = checked_offsets(room.op, lengths), values.shape[0]
     counts = jnp.diff(offsets)
     steps = jnp.broadcast_to(dtypes.to_int32(jnp.asarray(strides)), counts.shape)

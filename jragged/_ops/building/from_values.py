@@ -11,17 +11,19 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jragged import _kernels as K
-from jragged._core import checks, dtypes, placement
+from jragged._array import Capacity, Ragged, Values, is_ragged, slot_count, stack_ndim, wrap
+from jragged._array.capacity import resize
+from jragged._array.ragged import Known
+from jragged._array.structure import equal_offsets, has_ragged, map_fields, seal
+from jragged._array.validity import require_valid
+from jragged._checks import checks
+from jragged._core import dtypes, placement
 from jragged._core.placement import Device
-from jragged._ragged import Capacity, Ragged, Values, is_ragged, slot_count, stack_ndim, wrap
-from jragged._ragged.arguments import as_values, as_vector, checked_offsets, placed
-from jragged._ragged.array import Known
-from jragged._ragged.capacity import resize, with_capacity
-from jragged._ragged.dispatch import compiled
-from jragged._ragged.items import copy_items, gather_items
-from jragged._ragged.sizing import Room, sized
-from jragged._ragged.structure import equal_offsets, has_ragged, map_fields, map_stack, seal
-from jragged._ragged.validity import require_valid
+from jragged._dispatch.compiling import compiled
+from jragged._dispatch.sizing import SizeResolver, sized, with_capacity
+from jragged._dispatch.stacks import map_stack
+from jragged._ops.arguments import as_values, as_vector, checked_offsets, placed
+from jragged._ops.items import copy_items, gather_items
 
 
 def _over(op: str, values: Values, offsets: Array, what: str) -> Ragged:
@@ -130,7 +132,7 @@ def _from_segment_ids(values: Values, ids: Array, *, nrows: int) -> Ragged:
     )
     order, offsets = K.group(ids + zero, nrows)
     order = K.keep_live(order, offsets[-1], -1)
-    return wrap(gather_items(values, order, Room("from_segment_ids"), 1, within=True), offsets + zero)
+    return wrap(gather_items(values, order, SizeResolver("from_segment_ids"), 1, within=True), offsets + zero)
 
 
 def from_segment_ids(
@@ -157,7 +159,7 @@ def from_segment_ids(
 
 
 @sized
-def _from_padded(dense: Values, lengths: Array | None, mask: Array | None, *, room: Room) -> Ragged:
+def _from_padded(dense: Values, lengths: Array | None, mask: Array | None, *, room: SizeResolver) -> Ragged:
     nrows, width = jax.tree.leaves(dense)[0].shape[:2]
     flat = jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), dense)
     if mask is not None:

@@ -10,15 +10,15 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jragged import _kernels as K
+from jragged._array import Capacity, Ragged, is_ragged, levels, wrap
+from jragged._array.structure import as_fills, map_fields, map_filling, require_ragged, with_flat
 from jragged._core.placement import Device
-from jragged._ragged import Capacity, Ragged, is_ragged, levels, wrap
-from jragged._ragged.arguments import as_operand, placed
-from jragged._ragged.broadcast import nest, share_rows, spread_like
-from jragged._ragged.capacity import with_capacity
-from jragged._ragged.dispatch import compiled
-from jragged._ragged.items import join_rows, require_alike, take_rows
-from jragged._ragged.sizing import Room
-from jragged._ragged.structure import as_fills, map_fields, map_filling, map_stack, require_ragged, rowwise, with_flat
+from jragged._dispatch.broadcast import nest, share_rows, spread_like
+from jragged._dispatch.compiling import compiled
+from jragged._dispatch.sizing import SizeResolver, with_capacity
+from jragged._dispatch.stacks import map_stack, rowwise
+from jragged._ops.arguments import as_operand, placed
+from jragged._ops.items import join_rows, require_alike, take_rows
 
 
 @rowwise
@@ -96,7 +96,7 @@ def _choose(condition: Any, x: Any, y: Any, *, op: str) -> Ragged:
             if not is_ragged(a):
                 return jnp.where(K.column(flags, a), a, b)
             index = K.keep_live(K.iota(len(flags)) + jnp.where(flags, 0, len(flags)), offsets[-1][-1], -1)
-            return take_rows(join_rows([a, b], Room(op)), index, Room(op), within=True)
+            return take_rows(join_rows([a, b], SizeResolver(op)), index, SizeResolver(op), within=True)
 
         def or_fill(field: Any, fill: Any) -> Any:
             return between(

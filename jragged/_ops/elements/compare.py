@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jragged import _kernels as K
-from jragged._ragged import Ragged, Values, stack_ndim
-from jragged._ragged.capacity import resize
-from jragged._ragged.dispatch import compiled
-from jragged._ragged.structure import map_stack, require_ragged
+from jragged._array import Ragged, Values, stack_ndim
+from jragged._array.capacity import resize
+from jragged._array.structure import require_ragged
+from jragged._dispatch.compiling import compiled
+from jragged._dispatch.stacks import map_stack
 
 
 def _agree(a: Values, b: Values, count: Any, same: Any) -> Array:

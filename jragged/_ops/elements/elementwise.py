@@ -9,11 +9,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from jragged._array import Ragged
+from jragged._array.structure import require_ragged
 from jragged._core import dtypes
 from jragged._ops.building.records import choose_records, get_field, with_field
-from jragged._ragged import Ragged
-from jragged._ragged.elementwise import apply
-from jragged._ragged.structure import require_ragged
+from jragged._ops.elements.applying import apply
 
 Operand = Ragged | ArrayLike
 

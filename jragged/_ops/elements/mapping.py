@@ -8,11 +8,13 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from jragged._ragged import Ragged, is_ragged, layers, levels
-from jragged._ragged.arguments import as_operand
-from jragged._ragged.broadcast import nest, share_rows, spread_like
-from jragged._ragged.closures import call_guarded, fill_spares, run_once
-from jragged._ragged.structure import map_stack, require_alike
+from jragged._array import Ragged, is_ragged, levels
+from jragged._array.structure import require_alike
+from jragged._dispatch import layers
+from jragged._dispatch.broadcast import nest, share_rows, spread_like
+from jragged._dispatch.closures import call_guarded, fill_spares, run_once
+from jragged._dispatch.stacks import map_stack
+from jragged._ops.arguments import as_operand
 
 
 def map_elements(f: Callable[..., Any], /, *xs: Ragged | ArrayLike) -> Any:

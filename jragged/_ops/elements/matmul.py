@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jragged import _kernels as K
+from jragged._array import Ragged, is_ragged, levels, stack_ndim
+from jragged._array.structure import compose_offsets, live_count, numbers, require_ragged, with_flat
 from jragged._core import dtypes
-from jragged._ragged import Ragged, is_ragged, levels, stack_ndim
-from jragged._ragged.dispatch import compiled
-from jragged._ragged.structure import live_count, map_stack, numbers, require_ragged, through, with_flat
+from jragged._dispatch.compiling import compiled
+from jragged._dispatch.stacks import map_stack
 
 
 def _shared(x: Ragged, w: Array) -> Ragged:
@@ -30,7 +31,7 @@ def _per_row(x: Ragged, w: Array) -> Ragged:
     dtype, inner = jnp.result_type(values, w), math.prod(values.shape[1:-1])
     size = dtypes.static_int("matmul", "the number of vectors", len(values) * inner)
     vectors = values.astype(dtype).reshape(size, 1, values.shape[-1])
-    product = K.row_matmul(vectors, w.astype(dtype)[:, None], through(levels(x)) * inner)
+    product = K.row_matmul(vectors, w.astype(dtype)[:, None], compose_offsets(levels(x)) * inner)
     return with_flat(x, product.reshape(*values.shape[:-1], w.shape[-1]))
 
 

@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jragged._array import Axis, Ragged
+from jragged._array.structure import require_ragged
 from jragged._core import dtypes
 from jragged._ops.reducing import formulas
-from jragged._ragged import Axis, Ragged
-from jragged._ragged.grouping import reduce
-from jragged._ragged.structure import require_ragged
+from jragged._ops.reducing.axes import reduce
 
 Mask: TypeAlias = Ragged | ArrayLike | None
 

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jragged import _kernels as K
 from jragged._core import dtypes
 from jragged._core.dtypes import namesake_dtype
-from jragged._ragged.grouping import Formula
+from jragged._ops.reducing.axes import Formula
 
 Axes = tuple[int, ...]
 METHODS = ("linear", "lower", "higher", "midpoint", "nearest")

@@ -11,10 +11,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jragged import _kernels as K
-from jragged._core import checks, dtypes
-from jragged._ragged import Axis, Ragged, is_ragged
-from jragged._ragged.grouping import Formula, reduce
-from jragged._ragged.structure import equal_offsets
+from jragged._array import Axis, Ragged, is_ragged
+from jragged._array.structure import equal_offsets
+from jragged._checks import checks
+from jragged._core import dtypes
+from jragged._ops.reducing.axes import Formula, reduce
 
 
 def _counts(values: Array, offsets: Array, edges: Array, weights: Array | None = None) -> Array:

@@ -13,13 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jragged._core import checks, dtypes
+from jragged._array import Axis, Ragged
+from jragged._array.structure import require_ragged
+from jragged._checks import checks
+from jragged._core import dtypes
+from jragged._dispatch.compiling import compiled
 from jragged._ops.reducing import calls, formulas
+from jragged._ops.reducing.axes import columns, reduce
 from jragged._ops.reducing.calls import Mask
-from jragged._ragged import Axis, Ragged
-from jragged._ragged.dispatch import compiled
-from jragged._ragged.grouping import columns, reduce
-from jragged._ragged.structure import require_ragged
 
 
 def _one_axis(op: str, axis: Any) -> Any:

@@ -7,9 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from jragged._array import Axis, Ragged
 from jragged._ops.reducing import calls
 from jragged._ops.reducing.calls import Mask
-from jragged._ragged import Axis, Ragged
 
 
 def nansum(

@@ -12,15 +12,15 @@ import numpy as np
 from jax import Array
 
 from jragged import _kernels as K
+from jragged._array import Capacity, Ragged, levels, stack_ndim, wrap
+from jragged._array.structure import ragged_member_axis, rebuild, require_ragged
 from jragged._core import dtypes
 from jragged._core.dtypes import MAX_SLOTS
+from jragged._dispatch.broadcast import nest, share_rows
+from jragged._dispatch.poisoning import one_op
+from jragged._dispatch.sizing import SizeResolver, sized
 from jragged._ops.along.cumulative import positions
-from jragged._ragged import Capacity, Ragged, levels, stack_ndim, wrap
-from jragged._ragged.broadcast import nest, share_rows
-from jragged._ragged.guarding import one_op
-from jragged._ragged.items import move_items
-from jragged._ragged.sizing import Room, sized
-from jragged._ragged.structure import ragged_member_axis, rebuild, require_ragged
+from jragged._ops.items import move_items
 
 
 def _choose(lengths: Array, k: int, longest: int) -> Array:
@@ -35,7 +35,7 @@ def _choose(lengths: Array, k: int, longest: int) -> Array:
 
 
 @sized
-def _combinations(x: Ragged, *, room: Room, axis: int, k: int) -> tuple[Ragged, ...]:
+def _combinations(x: Ragged, *, room: SizeResolver, axis: int, k: int) -> tuple[Ragged, ...]:
     chain = levels(x)
     level = chain[axis - 1]
     offsets = K.prefix(_choose(jnp.diff(level.offsets), k, level.capacity))
@@ -85,7 +85,7 @@ def combinations(x: Ragged, /, k: int, axis: int | None = None, *, capacity: Cap
 
 
 @sized
-def _cartesian(data: tuple[Ragged, Ragged], *, room: Room, axis: int, nested: bool) -> tuple[Ragged, Ragged]:
+def _cartesian(data: tuple[Ragged, Ragged], *, room: SizeResolver, axis: int, nested: bool) -> tuple[Ragged, Ragged]:
     outer, (a, b) = share_rows(room.op, data, axis - 1)
     if a.nrows != b.nrows:
         raise ValueError(f"jragged.{room.op}: a has {a.nrows} rows and b has {b.nrows}. They must agree.")

@@ -12,18 +12,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jragged import _kernels as K
-from jragged._core import dtypes
-from jragged._ragged import Capacity, Ragged, Values, is_ragged, levels, wrap
-from jragged._ragged.broadcast import align, broadcasts_to, nest, pad_axes, share_rows
-from jragged._ragged.capacity import parse, refit
-from jragged._ragged.dispatch import compiled
-from jragged._ragged.items import compress_items, copy_items, join_rows, require_alike
-from jragged._ragged.sizing import Room, sized
-from jragged._ragged.structure import (
+from jragged._array import Capacity, Ragged, Values, is_ragged, levels, wrap
+from jragged._array.capacity import parse, refit
+from jragged._array.structure import (
     equal_offsets,
     has_ragged,
     map_fields,
-    map_stack,
     member_axis,
     numbers,
     ragged_member_axis,
@@ -31,6 +25,12 @@ from jragged._ragged.structure import (
     require_ragged,
     seal,
 )
+from jragged._core import dtypes
+from jragged._dispatch.broadcast import align, broadcasts_to, nest, pad_axes, share_rows
+from jragged._dispatch.compiling import compiled
+from jragged._dispatch.sizing import SizeResolver, sized
+from jragged._dispatch.stacks import map_stack
+from jragged._ops.items import compress_items, copy_items, join_rows, require_alike
 
 
 def _as_ragged(op: str, dense: Values, rank: int) -> Any:
@@ -64,7 +64,7 @@ def _per_row(op: str, dense: Values, outer: Sequence[Array], nrows: int) -> Valu
     return jax.tree.map(one, dense)
 
 
-def _interleave(parts: Sequence[Ragged], room: Room, axis: int, **fit: Any) -> Ragged:
+def _interleave(parts: Sequence[Ragged], room: SizeResolver, axis: int, **fit: Any) -> Ragged:
     """Rows made of the same row of each part in turn."""
     sources, offsets = [part.values for part in parts], [part.offsets for part in parts]
     require_alike(room.op, sources)
@@ -81,7 +81,7 @@ def _interleave(parts: Sequence[Ragged], room: Room, axis: int, **fit: Any) -> R
     return wrap(map_fields(one, *sources), joined)
 
 
-def _join_inside(op: str, xs: Sequence[Any], axis: int, room: Room) -> Ragged:
+def _join_inside(op: str, xs: Sequence[Any], axis: int, room: SizeResolver) -> Ragged:
     ragged = [x for x in xs if is_ragged(x)]
     outer, inner = share_rows(op, ragged, axis - 1)
     if len({level.nrows for level in inner}) > 1:
@@ -101,7 +101,7 @@ def _concatenate(*xs: Any, op: str, axis: int, capacity: Capacity) -> Ragged:
     rank = len(levels(lead))
 
     def member(*xs: Any) -> Ragged:
-        room = Room(op, capacity, axis=max(axis, 1))
+        room = SizeResolver(op, capacity, axis=max(axis, 1))
         if axis == 0:
             xs = tuple(x if is_ragged(x) else _as_ragged(op, x, rank) for x in xs)
             require_alike(op, [x.values for x in xs])
@@ -180,7 +180,7 @@ def _require_fit(op: str, items: Any, dtype: Any) -> None:
 
 
 @sized
-def _append(data: tuple[Ragged, Any], where: Any, *, room: Room, axis: int) -> Ragged:
+def _append(data: tuple[Ragged, Any], where: Any, *, room: SizeResolver, axis: int) -> Ragged:
     x, items = data
     op = room.op
     others = [one for one in (items, where) if axis > 1 and is_ragged(one)]
@@ -193,12 +193,12 @@ def _append(data: tuple[Ragged, Any], where: Any, *, room: Room, axis: int) -> R
     new = wrap(_as_items(op, items, level.values, level.nrows), equal_offsets(level.nrows, 1, live))
     if where is not None:
         flags = K.keep_live(jnp.broadcast_to(where, (level.nrows,)), live)
-        new = wrap(compress_items(new.values, flags, Room(op), axis), K.prefix(flags.astype(jnp.int32)))
+        new = wrap(compress_items(new.values, flags, SizeResolver(op), axis), K.prefix(flags.astype(jnp.int32)))
     result = _interleave([level, new], room, axis, default=level.capacity, floor=level.capacity)
     return nest(outer, wrap(_like(op, result.values, level.values, room), result.offsets))
 
 
-def _like(op: str, values: Values, like: Values, room: Room) -> Values:
+def _like(op: str, values: Values, like: Values, room: SizeResolver) -> Values:
     """Traced inner rows back in the capacities of `like`, so that a scan's carry keeps its type."""
 
     def one(field: Any, old: Any) -> Any:

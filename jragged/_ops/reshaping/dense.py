@@ -10,12 +10,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jragged import _kernels as K
-from jragged._core import checks, dtypes, placement
-from jragged._ragged import Fill, Ragged, Values, is_ragged, levels, stack_ndim
-from jragged._ragged.dispatch import compiled
-from jragged._ragged.max_length import MaxLength, max_lengths, require_length
-from jragged._ragged.structure import as_fills, map_filling, map_stack, require_ragged, rowwise, with_flat
-from jragged._ragged.validity import require_valid_to_leave
+from jragged._array import Fill, Ragged, Values, is_ragged, levels, stack_ndim
+from jragged._array.structure import as_fills, map_filling, require_ragged, with_flat
+from jragged._array.validity import require_valid_to_leave
+from jragged._checks import checks
+from jragged._core import dtypes, placement
+from jragged._dispatch.compiling import compiled
+from jragged._dispatch.max_length import MaxLength, max_lengths, require_length
+from jragged._dispatch.stacks import map_stack, rowwise
 
 Side = Literal["left", "right"]
 

@@ -10,14 +10,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jragged import _kernels as K
-from jragged._core import checks, dtypes
-from jragged._ragged import Capacity, Ragged, is_ragged, levels, wrap
-from jragged._ragged.arguments import checked_offsets
-from jragged._ragged.broadcast import nest, share_rows, spread_like
-from jragged._ragged.items import copy_items, move_items, take_rows
-from jragged._ragged.runs import piece_offsets, run_offsets, run_starts
-from jragged._ragged.sizing import Room, sized
-from jragged._ragged.structure import (
+from jragged._array import Capacity, Ragged, is_ragged, levels, wrap
+from jragged._array.structure import (
     at_axis,
     has_ragged,
     map_buffer,
@@ -25,8 +19,15 @@ from jragged._ragged.structure import (
     numbers,
     ragged_member_axis,
     require_ragged,
-    rowwise,
 )
+from jragged._checks import checks
+from jragged._core import dtypes
+from jragged._dispatch.broadcast import nest, share_rows, spread_like
+from jragged._dispatch.sizing import SizeResolver, sized
+from jragged._dispatch.stacks import rowwise
+from jragged._ops.along.runs import piece_offsets, run_offsets, run_starts
+from jragged._ops.arguments import checked_offsets
+from jragged._ops.items import copy_items, move_items, take_rows
 
 
 def _item_offsets(op: str, name: str, counts: Array, live: Array) -> Array:
@@ -38,7 +39,7 @@ def _item_offsets(op: str, name: str, counts: Array, live: Array) -> Array:
 
 
 @sized
-def _repeat(x: Ragged, counts: Any, *, room: Room, axis: int, times: int | None) -> Ragged:
+def _repeat(x: Ragged, counts: Any, *, room: SizeResolver, axis: int, times: int | None) -> Ragged:
     op, rank = room.op, len(levels(x))
     if axis > rank:
         numbers(op, x)
@@ -87,7 +88,7 @@ def repeat(x: Ragged, /, counts: Ragged | ArrayLike, axis: int, *, capacity: Cap
 
 
 @sized
-def _chunk(x: Ragged, *, room: Room, axis: int, size: int, step: int) -> Ragged:
+def _chunk(x: Ragged, *, room: SizeResolver, axis: int, size: int, step: int) -> Ragged:
     def inside(level: Ragged, _: Any) -> Ragged:
         offsets = K.prefix(-(-jnp.diff(level.offsets) // step))
         most = jax.core.min_dim(level.capacity // step + level.nrows, level.capacity)
@@ -137,7 +138,7 @@ def _require_marks(op: str, x: Ragged, marks: Ragged, name: str) -> int:
 
 
 @sized
-def _split(x: Ragged, starts: Ragged, *, room: Room) -> Ragged:
+def _split(x: Ragged, starts: Ragged, *, room: SizeResolver) -> Ragged:
     axis = _require_marks(room.op, x, starts, "starts")
     (*outer, offsets), (values, flags) = share_rows(room.op, [x, starts], axis)
     flags = K.keep_live(flags | K.head_flags(offsets, flags.shape[0]), offsets[-1])

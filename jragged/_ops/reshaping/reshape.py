@@ -12,38 +12,38 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jragged import _kernels as K
-from jragged._core import checks, dtypes
-from jragged._ops.reshaping.pieces import unflatten_rows
-from jragged._ragged import Ragged, Values, is_ragged, levels, slot_count, stack_ndim, wrap
-from jragged._ragged.arguments import as_values, as_vector, checked_offsets
-from jragged._ragged.capacity import resize
-from jragged._ragged.dispatch import compiled
-from jragged._ragged.items import as_one, gather_items, require_alike
-from jragged._ragged.sizing import Room, sized
-from jragged._ragged.structure import (
+from jragged._array import Ragged, Values, is_ragged, levels, slot_count, stack_ndim, wrap
+from jragged._array.capacity import resize
+from jragged._array.structure import (
     at_axis,
+    compose_offsets,
     equal_offsets,
     has_ragged,
     map_fields,
-    map_stack,
     numbers,
     ragged_member_axis,
     require_ragged,
-    rowwise,
-    through,
     with_flat,
 )
+from jragged._checks import checks
+from jragged._core import dtypes
+from jragged._dispatch.compiling import compiled
+from jragged._dispatch.sizing import SizeResolver, sized
+from jragged._dispatch.stacks import map_stack, rowwise
+from jragged._ops.arguments import as_values, as_vector, checked_offsets
+from jragged._ops.items import as_one, gather_items, require_alike
+from jragged._ops.reshaping.pieces import unflatten_rows
 
 
 @sized
-def _live_values(x: Ragged, *, room: Room) -> Values:
+def _live_values(x: Ragged, *, room: SizeResolver) -> Values:
     fix = "Flatten outside jit. Inside it, use jragged.to_padded and jragged.padding_mask with max_length=."
     return resize(x.values, room.read(x.offsets[-1], fix))
 
 
 @rowwise
 def _merge(x: Ragged, *, op: str, depth: int) -> Ragged:
-    return at_axis(x, depth - 1, lambda level, _: wrap(level.values.values, through([level, level.values])))
+    return at_axis(x, depth - 1, lambda level, _: wrap(level.values.values, compose_offsets([level, level.values])))
 
 
 def flatten(x: Ragged, /, axis: int | None) -> Any:
@@ -154,7 +154,7 @@ def unflatten(x: Values, lengths: Ragged | ArrayLike, /) -> Ragged:
 
 
 @sized
-def _windows(x: Ragged, *, room: Room, axis: int, size: int) -> Ragged:
+def _windows(x: Ragged, *, room: SizeResolver, axis: int, size: int) -> Ragged:
     def inside(level: Ragged, _: Any) -> Ragged:
         capacity = level.capacity
         offsets = K.prefix(jnp.maximum(jnp.diff(level.offsets) - (size - 1), 0))

@@ -12,17 +12,18 @@ import numpy as np
 from jax import Array
 
 from jragged import _kernels as K
+from jragged._array import Ragged, is_ragged, levels, stack_ndim, wrap
+from jragged._array.structure import numbers, with_flat
+from jragged._array.validity import require_valid
 from jragged._core import dtypes, placement
+from jragged._dispatch.broadcast import align, broadcasts_to, pad_axes
+from jragged._dispatch.compiling import compiled
+from jragged._dispatch.poisoning import one_op
+from jragged._dispatch.stacks import map_stack, rowwise
 from jragged._ops.building.records import get_field, with_field
 from jragged._ops.selecting.indexing import getitem
 from jragged._ops.selecting.take import take
 from jragged._ops.selecting.take_along import take_along_axis
-from jragged._ragged import Ragged, is_ragged, levels, stack_ndim, wrap
-from jragged._ragged.broadcast import align, broadcasts_to, pad_axes
-from jragged._ragged.dispatch import compiled
-from jragged._ragged.guarding import one_op
-from jragged._ragged.structure import map_stack, numbers, rowwise, with_flat
-from jragged._ragged.validity import require_valid
 
 
 @compiled

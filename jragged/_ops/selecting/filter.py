@@ -7,12 +7,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jragged import _kernels as K
+from jragged._array import Ragged, is_ragged, levels, stack_ndim
+from jragged._array.structure import require_ragged
 from jragged._core import dtypes
-from jragged._ragged import Ragged, is_ragged, levels, stack_ndim
-from jragged._ragged.broadcast import nest, share_rows
-from jragged._ragged.items import compress_items, take_rows, true_positions
-from jragged._ragged.sizing import Room, sized
-from jragged._ragged.structure import require_ragged, rowwise
+from jragged._dispatch.broadcast import nest, share_rows
+from jragged._dispatch.sizing import SizeResolver, sized
+from jragged._dispatch.stacks import rowwise
+from jragged._ops.items import compress_items, take_rows, true_positions
 
 
 @rowwise
@@ -25,11 +26,11 @@ def _filter_items(x: Ragged, mask: Ragged, *, op: str) -> Ragged:
         )
     (*outer, offsets), (values, flags) = share_rows(op, [x, mask], axis)
     flags = K.zero_spares(flags, offsets[-1])
-    return nest([*outer, K.ranks(flags, offsets)], compress_items(values, flags, Room(op), axis))
+    return nest([*outer, K.ranks(flags, offsets)], compress_items(values, flags, SizeResolver(op), axis))
 
 
 @sized
-def _filter_rows(x: Ragged, mask: Array, *, room: Room) -> Ragged:
+def _filter_rows(x: Ragged, mask: Array, *, room: SizeResolver) -> Ragged:
     count = room.read(
         mask.sum(dtype=jnp.int32),
         "To empty the unwanted rows instead, use x[:, :jnp.where(mask, x.lengths, 0)].",

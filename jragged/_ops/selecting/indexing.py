@@ -8,17 +8,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jragged._core import checks, dtypes, placement
+from jragged._array import Ragged, is_ragged, levels, stack_ndim
+from jragged._array.structure import has_ragged, map_fields, require_ragged, with_flat
+from jragged._checks import checks
+from jragged._core import dtypes, placement
+from jragged._dispatch.compiling import compiled
+from jragged._dispatch.poisoning import one_op
+from jragged._ops.arguments import as_index, in_range
 from jragged._ops.building.records import get_field
 from jragged._ops.selecting import slicing
 from jragged._ops.selecting.filter import filter
 from jragged._ops.selecting.take import row, take, take_points
 from jragged._ops.selecting.take_along import take_along_axis
-from jragged._ragged import Ragged, is_ragged, levels, stack_ndim
-from jragged._ragged.arguments import as_index, in_range
-from jragged._ragged.dispatch import compiled
-from jragged._ragged.guarding import one_op
-from jragged._ragged.structure import has_ragged, map_fields, require_ragged, with_flat
 
 _OP = "getitem"
 _ALL = slice(None)

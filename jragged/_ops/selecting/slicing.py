@@ -10,22 +10,15 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jragged import _kernels as K
-from jragged._core import checks, dtypes, placement
-from jragged._ragged import Ragged, levels, wrap
-from jragged._ragged.arguments import as_index
-from jragged._ragged.broadcast import for_each_row
-from jragged._ragged.items import copy_items, take_rows
-from jragged._ragged.sizing import Room, sized
-from jragged._ragged.structure import (
-    at_axis,
-    has_ragged,
-    map_buffer,
-    map_fields,
-    numbers,
-    require_innermost,
-    rowwise,
-    with_flat,
-)
+from jragged._array import Ragged, levels, wrap
+from jragged._array.structure import at_axis, has_ragged, map_buffer, map_fields, numbers, require_innermost, with_flat
+from jragged._checks import checks
+from jragged._core import dtypes, placement
+from jragged._dispatch.broadcast import for_each_row
+from jragged._dispatch.sizing import SizeResolver, sized
+from jragged._dispatch.stacks import rowwise
+from jragged._ops.arguments import as_index
+from jragged._ops.items import copy_items, take_rows
 
 
 def _step(key: slice) -> int:
@@ -37,7 +30,7 @@ def _step(key: slice) -> int:
 
 
 @sized
-def _slice_rows(x: Ragged, start: Any, *, room: Room, count: int, step: int) -> Ragged:
+def _slice_rows(x: Ragged, start: Any, *, room: SizeResolver, count: int, step: int) -> Ragged:
     return take_rows(x, start + K.iota(count) * step, room, within=True)
 
 
@@ -84,7 +77,9 @@ def _sliced(x: Ragged, start: Any, stop: Any, step: int, op: str, axis: int) -> 
     if abs(step) == 1 and not has_ragged(x.values):
         where = x.offsets, offsets, x.capacity, by if is_fixed else first, step
         return wrap(map_fields(lambda field: K.shift(field, *where), x.values), offsets)
-    values = copy_items([x.values], x.offsets[:-1] + first, offsets, x.capacity, Room(op), axis, step=step, within=True)
+    values = copy_items(
+        [x.values], x.offsets[:-1] + first, offsets, x.capacity, SizeResolver(op), axis, step=step, within=True
+    )
     return wrap(values, offsets)
 
 
@@ -106,7 +101,7 @@ def slice_inside(x: Ragged, key: slice, axis: int) -> Ragged:
 @rowwise
 def _flip(x: Ragged, *, op: str, axis: int) -> Ragged:
     if axis == 0:
-        return take_rows(x, K.iota(x.nrows)[::-1], Room(op), within=True)
+        return take_rows(x, K.iota(x.nrows)[::-1], SizeResolver(op), within=True)
     if axis > len(levels(x)):
         return with_flat(x, jnp.flip(x.flat_values, axis - len(levels(x))))
     return at_axis(x, axis, lambda level, _: _sliced(level, None, None, -1, op, axis))
@@ -136,7 +131,7 @@ def _roll(x: Ragged, shift: Any, *, op: str, axis: int) -> Ragged:
     if shift.ndim and (axis != 1 or shift.shape != (x.nrows,)):
         raise ValueError(f"jragged.{op}: shift must be a scalar, or for axis 1 one a row, but has shape {shift.shape}.")
     if axis == 0:
-        return take_rows(x, jnp.roll(K.iota(x.nrows), _modulo(shift, x.nrows)), Room(op), within=True)
+        return take_rows(x, jnp.roll(K.iota(x.nrows), _modulo(shift, x.nrows)), SizeResolver(op), within=True)
     if axis > len(levels(x)):
         return with_flat(x, jnp.roll(x.flat_values, _modulo(shift, x.shape[axis]), axis - len(levels(x))))
 
@@ -146,7 +141,8 @@ def _roll(x: Ragged, shift: Any, *, op: str, axis: int) -> Ragged:
         starts = jnp.stack([end - moved, begin], axis=1).ravel()
         parts = jnp.append(jnp.stack([begin, begin + moved], axis=1).ravel(), level.offsets[-1])
         return wrap(
-            copy_items([level.values], starts, parts, level.capacity, Room(op), axis, within=True), level.offsets
+            copy_items([level.values], starts, parts, level.capacity, SizeResolver(op), axis, within=True),
+            level.offsets,
         )
 
     return at_axis(x, axis, inside)

@@ -11,14 +11,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jragged import _kernels as K
-from jragged._core import checks, placement
-from jragged._ragged import Capacity, Fill, Ragged, Values, host, is_ragged, levels, stack_ndim, wrap
-from jragged._ragged.arguments import as_index, as_values, in_range
-from jragged._ragged.capacity import with_capacity
-from jragged._ragged.dispatch import compiled
-from jragged._ragged.items import gather_items, take_rows
-from jragged._ragged.sizing import Room, sized
-from jragged._ragged.structure import (
+from jragged._array import Capacity, Fill, Ragged, Values, is_ragged, levels, stack_ndim, wrap
+from jragged._array.structure import (
     as_fills,
     at_axis,
     equal_offsets,
@@ -26,12 +20,19 @@ from jragged._ragged.structure import (
     live_count,
     map_buffer,
     map_filling,
-    map_stack,
     member_axis,
     numbers,
     require_ragged,
     with_flat,
 )
+from jragged._checks import checks
+from jragged._core import placement
+from jragged._dispatch.compiling import compiled
+from jragged._dispatch.sizing import SizeResolver, sized, with_capacity
+from jragged._dispatch.stacks import map_stack
+from jragged._ops import host
+from jragged._ops.arguments import as_index, as_values, in_range
+from jragged._ops.items import gather_items, take_rows
 
 
 def filled(values: Values, index: Array, fill: Any) -> Values:
@@ -43,7 +44,7 @@ def filled(values: Values, index: Array, fill: Any) -> Values:
     return values if fill is None else map_filling(one, values, fill)
 
 
-def read_at(x: Ragged, index: Ragged, fill: Any, room: Room, axis: int) -> Values:
+def read_at(x: Ragged, index: Ragged, fill: Any, room: SizeResolver, axis: int) -> Values:
     """For each slot of `index`, the item at that position in the same row of `x`."""
     positions, count = index.values, index.offsets[-1]
     starts, lengths = (K.expand(a, index.offsets, index.capacity) for a in (x.offsets[:-1], jnp.diff(x.offsets)))
@@ -63,7 +64,7 @@ def read_at(x: Ragged, index: Ragged, fill: Any, room: Room, axis: int) -> Value
     return filled(K.gather_columns(values, slot), slot, fill)
 
 
-def read_one(x: Ragged, index: Array, live: Any, fill: Any, room: Room, axis: int) -> Values:
+def read_one(x: Ragged, index: Array, live: Any, fill: Any, room: SizeResolver, axis: int) -> Values:
     """`read_at` for one position in each row. Rows from `live` on are spare."""
     if index.ndim > 1 or has_ragged(x.values):
         return read_at(x, wrap(index, equal_offsets(x.nrows, 1, live)), fill, room, axis)
@@ -71,7 +72,7 @@ def read_one(x: Ragged, index: Array, live: Any, fill: Any, room: Room, axis: in
     return filled(jax.tree.map(lambda array: K.pick_in_rows(array, x.offsets, position), x.values), position, fill)
 
 
-def read_dense(x: Ragged, index: Array, live: Any, fill: Any, room: Room, axis: int) -> Values:
+def read_dense(x: Ragged, index: Array, live: Any, fill: Any, room: SizeResolver, axis: int) -> Values:
     """`read_at` for an index `[nrows, k, ...]`. The axis of size `k` is dense unless ragged ones follow it."""
     nrows, width = index.shape[:2]
     offsets = equal_offsets(nrows, width, live)
@@ -82,7 +83,7 @@ def read_dense(x: Ragged, index: Array, live: Any, fill: Any, room: Room, axis: 
 
 
 @sized
-def _take_rows(x: Ragged, index: Any, *, room: Room, check: bool) -> Ragged:
+def _take_rows(x: Ragged, index: Any, *, room: SizeResolver, check: bool) -> Ragged:
     what = f"{x.nrows} rows"
     if not is_ragged(index):
         return take_rows(x, in_range(room.op, index, x.nrows, what, check=check).ravel(), room)
@@ -91,7 +92,7 @@ def _take_rows(x: Ragged, index: Any, *, room: Room, check: bool) -> Ragged:
 
 
 @sized
-def _take_inside(x: Ragged, index: Array, fill: Any, *, room: Room, axis: int) -> Any:
+def _take_inside(x: Ragged, index: Array, fill: Any, *, room: SizeResolver, axis: int) -> Any:
     index = jnp.asarray(index)
 
     def inside(level: Ragged, live: Any) -> Values:
@@ -201,7 +202,7 @@ def take(
 
 
 @sized
-def take_points(x: Ragged, rows: Any, positions: Any, *, room: Room) -> Values:
+def take_points(x: Ragged, rows: Any, positions: Any, *, room: SizeResolver) -> Values:
     """`x[rows, positions]` for scalars or vectors that broadcast together."""
     rows, positions = jnp.broadcast_arrays(rows, positions)
     row = in_range(room.op, rows.ravel(), x.nrows, f"{x.nrows} rows")

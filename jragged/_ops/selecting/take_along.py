@@ -7,27 +7,18 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jragged._array import Capacity, Fill, Ragged, is_ragged, levels, wrap
+from jragged._array.structure import as_fills, compose_offsets, member_axis, numbers, rebuild, require_ragged, with_flat
+from jragged._dispatch.broadcast import align, nest, pad_axes, share_rows
+from jragged._dispatch.compiling import compiled
+from jragged._dispatch.sizing import SizeResolver, sized, with_capacity
+from jragged._dispatch.stacks import map_stack
+from jragged._ops.arguments import as_index, in_range
 from jragged._ops.selecting.take import filled, read_at, read_dense, read_one
-from jragged._ragged import Capacity, Fill, Ragged, is_ragged, levels, wrap
-from jragged._ragged.arguments import as_index, in_range
-from jragged._ragged.broadcast import align, nest, pad_axes, share_rows
-from jragged._ragged.capacity import with_capacity
-from jragged._ragged.dispatch import compiled
-from jragged._ragged.sizing import Room, sized
-from jragged._ragged.structure import (
-    as_fills,
-    map_stack,
-    member_axis,
-    numbers,
-    rebuild,
-    require_ragged,
-    through,
-    with_flat,
-)
 
 
 @sized
-def _take_along_rows(data: tuple[Ragged, Any], index: Any, *, room: Room, axis: int) -> Any:
+def _take_along_rows(data: tuple[Ragged, Any], index: Any, *, room: SizeResolver, axis: int) -> Any:
     x, fill = data
     if not is_ragged(index):
         if axis > 1 or index.ndim < 2 or len(index) not in (1, x.nrows):
@@ -41,7 +32,7 @@ def _take_along_rows(data: tuple[Ragged, Any], index: Any, *, room: Room, axis: 
     outer, (positions, rows) = share_rows(room.op, [index, x], axis - 1)
     if rank < axis:
         return nest(outer, read_dense(rows, positions, outer[-1][-1], fill, room, axis))
-    merged = wrap(positions.flat_values, through(levels(positions)))
+    merged = wrap(positions.flat_values, compose_offsets(levels(positions)))
     return nest(outer, with_flat(positions, read_at(rows, merged, fill, room, rank)))
 
 
@@ -96,7 +87,7 @@ def take_along_axis(
 
 
 @sized
-def _pick(data: tuple[Ragged, Any], index: Any, *, room: Room, axis: int) -> Any:
+def _pick(data: tuple[Ragged, Any], index: Any, *, room: SizeResolver, axis: int) -> Any:
     x, fill = data
     if axis > len(levels(x)):
         raise ValueError(f"jragged.{room.op}: i has shape {index.shape}, but needs fewer ragged axes than {x.shape}.")

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jragged._array import Ragged
 from jragged._core import placement
 from jragged._core.jax_internals import expression_of
 from jragged._ops.along.cumulative import positions
 from jragged._ops.reshaping.pieces import repeat
-from jragged._ragged import Ragged
 from jragged._vmap import frames, staging
 from jragged._vmap.namesakes.registry import has_length, max_length, stands_in
 

@@ -12,7 +12,7 @@ from jax import Array
 from jax.extend.core import InconclusiveDimensionOperation, jaxprs_in_params
 
 from jragged import _kernels as K
-from jragged._core import dtypes, jax_internals, replaying
+from jragged._core import dtypes, jax_internals, jaxprs
 from jragged._vmap.batch import Batch
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter import interpret, rule
@@ -101,7 +101,7 @@ class _Custom:
 
     def _of_moving(self, primals: Sequence[Array]) -> Callable[..., Any]:
         def function(*moving: Array) -> tuple[list[Array], list[Array]]:
-            results = replaying.as_it_is(self._step.equation, _merged(primals, self._moving, moving))
+            results = jaxprs.as_it_is(self._step.equation, _merged(primals, self._moving, moving))
             return [results[i] for i in self._smooth], results
 
         return function
@@ -114,14 +114,14 @@ class _Custom:
 
         def row(*xs: Array) -> Any:
             moving = [xs[i] for i in self._moving]
-            _, slopes, results = jax.jvp(self._of_moving(xs[:count]), moving, list(xs[count:]), has_aux=True)
-            return results, slopes
+            _, tangents_out, results = jax.jvp(self._of_moving(xs[:count]), moving, list(xs[count:]), has_aux=True)
+            return results, tangents_out
 
         given = [tangents[1][i] for i in self._moving]
         found = self._run(batch, row, [self._inputs[i] for i in self._moving], *operands, *given)
-        results, slopes = found[: len(self._step.results)], found[len(self._step.results) :]
+        results, tangents_out = found[: len(self._step.results)], found[len(self._step.results) :]
         zeros = jax.tree.map(jax.custom_derivatives.zero_from_primal, results)
-        return results, _merged(zeros, self._smooth, slopes)
+        return results, _merged(zeros, self._smooth, tangents_out)
 
     def _vjp(self, primals: Sequence[Array]) -> Any:
         return jax.vjp(self._of_moving(primals), *(primals[i] for i in self._moving), has_aux=True)

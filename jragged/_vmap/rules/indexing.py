@@ -14,8 +14,8 @@ from jax import Array
 from jax.lax import GatherScatterMode as Mode
 
 from jragged import _kernels as K
+from jragged._array.capacity import resize
 from jragged._core import dtypes, jax_internals
-from jragged._ragged.capacity import resize
 from jragged._vmap.batch import Batch, moved
 from jragged._vmap.bounded import bound_of, narrowed, widened
 from jragged._vmap.errors import NoRuleError

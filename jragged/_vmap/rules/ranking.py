@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jragged import _kernels as K
-from jragged._ragged.structure import equal_offsets
+from jragged._array.structure import equal_offsets
 from jragged._vmap.batch import Batch
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter import rule

@@ -102,7 +102,7 @@ def _softmax(batch: Batch, step: Step, x: Value) -> Value:
         return compute(batch, function, operands, x.shape, x.dtype)
 
     def over_axis(value: Value, op: str) -> Value:
-        return reshaped(batch, _reducer(batch, value, axis).total(op, slope=False), replaced(x.shape, axis, 1))
+        return reshaped(batch, _reducer(batch, value, axis).total(op, differentiable=False), replaced(x.shape, axis, 1))
 
     shifted = each(lax.sub, x, over_axis(x, "max"))
     weights = each(lax.exp, shifted)

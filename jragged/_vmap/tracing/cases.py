@@ -13,7 +13,7 @@ from jax.extend.core import subjaxprs
 
 from jragged._core import jax_internals
 from jragged._core.jax_internals import Expression, expression_of
-from jragged._ragged.closures import Trace
+from jragged._dispatch.closures import Trace
 from jragged._vmap.expressions import symbol
 from jragged._vmap.sizes import Shape, is_length, length_axes
 from jragged._vmap.tracing import refusals

@@ -11,7 +11,7 @@ import jax
 
 from jragged._core import jax_internals
 from jragged._core.jax_internals import expression_of
-from jragged._ragged.layers import MisusedLayerError
+from jragged._dispatch.layers import MisusedLayerError
 from jragged._vmap import expressions, frames, sizes
 from jragged._vmap.expressions import symbol
 from jragged._vmap.steps import equations, lengths_in

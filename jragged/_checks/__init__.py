@@ -1,0 +1,1 @@
+"""Run-time checks: the primitive, what a failure is, and discharging the checks of a traced function."""

@@ -1,0 +1,216 @@
+"""Takes the checks out of a traced function, so that it returns the record of its first failure.
+
+The function's jaxpr is run again, equation by equation. Only those that hold something of jragged's are changed, so
+whatever else JAX can trace passes through. A loop carries the record, and a branch or a call returns it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import jaxprs_in_params
+from jax.sharding import PartitionSpec, Sharding
+
+from jragged._checks import checks, failures
+from jragged._checks.failures import Message
+from jragged._core import jax_internals, jaxprs, lowering
+
+R = TypeVar("R")
+
+Outcome = tuple[list[Any], Array | None]
+"""Results, and a record unless nothing was checked."""
+
+
+def _is_ours(equation: Any, *, only_checks: bool) -> bool:
+    if equation.primitive.name.startswith("jragged_"):
+        return equation.primitive is checks.check_p if only_checks else "settings" in equation.params
+    inner = (own for jaxpr in jaxprs_in_params(equation.params) for own in jaxpr.eqns)
+    return any(_is_ours(own, only_checks=only_checks) for own in inner)
+
+
+def _earlier(record: Array | None, later: Array | None) -> Array | None:
+    if record is None or later is None:
+        return later if record is None else record
+    return failures.earlier(record, later)
+
+
+def _as_carry(record: Array | None) -> Array:
+    """A record of one type whatever was checked: inside `shard_map`, it varies over every axis."""
+    record = failures.no_failure() if record is None else record
+    missing = set(jax.sharding.get_abstract_mesh().manual_axes) - lowering.varying_axes(record)
+    return lax.pcast(record, tuple(missing), to="varying") if missing else record
+
+
+@dataclasses.dataclass
+class _Collector:
+    """Runs jaxprs. Each method named for a primitive takes its equation and operands, and gives an `Outcome`.
+
+    Attributes:
+        keeps: Whether the checks also stay in the program. Otherwise nothing in it raises or poisons.
+        messages: Those of the checks met so far, by code.
+    """
+
+    keeps: bool
+    messages: dict[int, Message] = dataclasses.field(default_factory=dict)
+
+    def run(self, jaxpr: Any, *operands: Any) -> Outcome:
+        record = None
+
+        def apply(equation: Any, operands: list[Any]) -> list[Any]:
+            nonlocal record
+            is_ours = _is_ours(equation, only_checks=self.keeps)
+            rule = getattr(self, f"_{equation.primitive.name}", self._other) if is_ours else self._as_it_is
+            results, own = rule(equation, *operands)
+            record = _earlier(record, own)
+            return results
+
+        # A check in dead code must not count. JAX leaves that of a while loop to XLA, so it goes at every level.
+        return jaxprs.run(jaxpr, operands, apply), record
+
+    def _carrying(self, jaxpr: Any, *operands: Any) -> tuple[list[Any], Array]:
+        results, record = self.run(jaxpr, *operands)
+        return results, _as_carry(record)
+
+    def _as_it_is(self, equation: Any, *operands: Any) -> Outcome:
+        return jaxprs.as_it_is(equation, operands), None
+
+    def _other(self, equation: Any, *operands: Any) -> Outcome:
+        """A kernel, or a primitive with a function inside that is not known here. Checks in that stay as they are."""
+        if self.keeps or "settings" not in equation.params:
+            return self._as_it_is(equation, *operands)
+        # After a failure the program runs on, and its kernels must not raise at what they meet.
+        params = {**equation.params, "settings": equation.params["settings"]._replace(checks=False)}
+        return jax_internals.bind_again(equation, operands, params), None
+
+    def _jragged_check(self, equation: Any, *arrays: Array) -> Outcome:
+        params, record = equation.params, None
+        if params["role"] == checks.EARLY:
+            self.messages.update({check.message.code: check.message for check in params["checks"]})
+            [record] = jax_internals.bind_again(equation, arrays, {**params, "role": checks.RECORD})
+        if params["role"] == checks.RECORD or (self.keeps and params["role"] == checks.EARLY):
+            return self._as_it_is(equation, *arrays)[0], record
+        return lowering.vary_together(failures.no_failure(), arrays[0])[:1], record
+
+    def _jragged_failure(self, equation: Any, offsets: Array) -> Outcome:
+        [records], _ = self._other(equation, offsets)
+        return [records], checks.first_of(records)
+
+    def _jragged_poison(self, equation: Any, array: Array, record: Array) -> Outcome:
+        return [array], None
+
+    def _jit(self, equation: Any, *operands: Any) -> Outcome:
+        def constrained(arrays: Sequence[Any], name: str) -> list[Any]:
+            pairs = zip(arrays, equation.params[name], strict=True)
+            return [lax.with_sharding_constraint(x, to) if isinstance(to, Sharding) else x for x, to in pairs]
+
+        results, record = self._closed_call(equation, *constrained(operands, "in_shardings"))
+        return constrained(results, "out_shardings"), record
+
+    def _closed_call(self, equation: Any, *operands: Any) -> Outcome:
+        return self.run(jax_internals.body_of_call(equation.params), *operands)
+
+    def _remat2(self, equation: Any, *operands: Any) -> Outcome:
+        params = equation.params
+        if params["differentiated"] and params["prevent_cse"] is not False:
+            # A new checkpoint has no barrier until it is differentiated, and XLA would undo the recomputation.
+            return self.run(params["jaxpr"], *lax.optimization_barrier(list(operands)))
+        body = functools.partial(self.run, params["jaxpr"])
+        return jax.checkpoint(body, policy=params["policy"], prevent_cse=params["prevent_cse"] is not False)(*operands)
+
+    def _custom_jvp_call(self, equation: Any, *operands: Any) -> Outcome:
+        """The function's body with its checks taken out, and the derivative that its author gave it."""
+        function = jax.custom_jvp(functools.partial(self._closed_call, equation))
+
+        @function.defjvp
+        def jvp(primals: Any, tangents: Any) -> tuple[Outcome, Any]:
+            results, record = function(*primals)
+            zero = jax.tree.map(jax.custom_derivatives.zero_from_primal, record)
+            return (results, record), (jaxprs.custom_tangents(equation, primals, tangents), zero)
+
+        return function(*operands)
+
+    _custom_vjp_call = _custom_jvp_call
+
+    def _cond(self, equation: Any, index: Array, *operands: Any) -> Outcome:
+        branches = [functools.partial(self._carrying, branch) for branch in equation.params["branches"]]
+        platforms = jax_internals.platforms_of_branches(equation.params)
+        if platforms is None:
+            return lax.switch(index, branches, *operands)
+        named = {name: branch for branch, names in zip(branches, platforms, strict=True) for name in names}
+        return lax.platform_dependent(*operands, **named)
+
+    def _scan(self, equation: Any, *operands: Any) -> Outcome:
+        params, (nconstants, ncarries) = equation.params, jax_internals.scan_counts(equation.params)
+        constants, carry = operands[:nconstants], list(operands[nconstants : nconstants + ncarries])
+
+        def step(state: Any, items: Any) -> Any:
+            results, record = self.run(params["jaxpr"], *constants, *state[0], *items)
+            return (results[:ncarries], _earlier(state[1], record)), results[ncarries:]
+
+        options = {name: params[name] for name in ("length", "reverse", "unroll")}
+        (carry, record), outputs = lax.scan(
+            step, (carry, _as_carry(None)), operands[nconstants + ncarries :], **options
+        )
+        return carry + outputs, record
+
+    def _while(self, equation: Any, *operands: Any) -> Outcome:
+        params = equation.params
+        a, b = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+
+        def tested(carry: list[Any], record: Array | None) -> tuple[Array, list[Any], Array]:
+            [goes_on], own = self.run(params["cond_jaxpr"], *operands[:a], *carry)
+            return jnp.asarray(goes_on), carry, _as_carry(_earlier(record, own))
+
+        def step(state: Any) -> Any:
+            goes_on, old, record = state
+            new, own = self.run(params["body_jaxpr"], *operands[a:b], *old)
+            if goes_on.ndim:  # The loop has been mapped, and the members that have finished keep their values.
+                flags = [lax.broadcast_in_dim(goes_on, x.shape, range(goes_on.ndim)) for x in old]
+                new = [*map(lax.select, flags, new, old)]
+            return tested(new, _earlier(record, own))
+
+        # What follows a failure is unspecified, and might never end the loop.
+        def goes_on(state: Any) -> Array:
+            is_alone = not lowering.varying_axes(state[2])
+            return state[0].any() & (state[2][0] == 0) if is_alone else state[0].any()
+
+        _, carry, record = lax.while_loop(goes_on, step, tested(list(operands[b:]), None))
+        return carry, record
+
+    def _shard_map(self, equation: Any, *operands: Any) -> Outcome:
+        options = jax_internals.shard_map_options(equation.params)
+        # Each device gives its own record, so they need not meet inside.
+        options["out_specs"] = list(options["out_specs"]), PartitionSpec(tuple(sorted(options["axis_names"])))
+
+        def on_each_device(*operands: Any) -> tuple[list[Any], Array]:
+            results, record = self._carrying(equation.params["jaxpr"], *operands)
+            return results, record[None]
+
+        with equation.ctx.manager:
+            results, records = jax.shard_map(on_each_device, **options)(*operands)
+            return results, checks.first_of(records)
+
+
+def collect(function: Callable[..., R], *arrays: Any, keep: bool = False) -> tuple[R, Array | None, dict[int, Message]]:
+    """`function(*arrays)`, the record of its first failure or None if it checks nothing, and its checks' messages.
+
+    As under `jit`, a check counts only if a result depends on it. With `keep`, the early checks also stay in place.
+    """
+    structures = []
+
+    def flat(*arrays: Any) -> list[Any]:
+        leaves, structure = jax.tree.flatten(function(*arrays))
+        structures.append(structure)
+        return leaves
+
+    traced = jax.make_jaxpr(flat)(*arrays)
+    jaxpr = traced.jaxpr.replace(constvars=[], invars=[*traced.jaxpr.constvars, *traced.jaxpr.invars])
+    collector = _Collector(keep)
+    results, record = collector.run(jaxpr, *traced.consts, *arrays)
+    return jax.tree.unflatten(structures[0], results), record, collector.messages

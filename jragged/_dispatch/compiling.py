@@ -1,0 +1,203 @@
+"""Runs an op that is called eagerly: as one compiled program, or on a CPU, without one until that would pay."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar, cast
+
+import jax
+from jax.tree_util import tree_flatten
+
+from jragged._array.validity import mark_valid, require_valid
+from jragged._checks import checks, failures
+from jragged._checks.discharging import collect
+from jragged._core import placement
+from jragged._core.options import use_checks
+from jragged._dispatch import eager
+from jragged._dispatch.poisoning import guarded
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# An op is compiled for some shapes once the host has spent about as long on them as compiling takes. Both are counted
+# in the time that the host takes for one element.
+_CALL, _COMPILING = 2**18, 2**25
+
+
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class _ResultLayout:
+    """How to build an op's result from the arrays that its program took and gave.
+
+    Attributes:
+        structure: The structure of the result.
+        sources: For each of its leaves, a position in the program's inputs followed by its outputs.
+        forwarded: Those positions that are inputs.
+        has_checks: Whether the program's last output is the record of a failure.
+    """
+
+    structure: Any
+    sources: tuple[int, ...]
+    forwarded: tuple[int, ...]
+    has_checks: bool
+
+    def __repr__(self) -> str:
+        return "recipe"  # It names the program's results, and an address there would defeat JAX's disk cache.
+
+
+def aliases(leaves: list[Any]) -> tuple[int, ...]:
+    """For each leaf, the position of the first that is the same object.
+
+    `jit` forgets which of its arguments were one array. It matters here, because offsets that are need no check.
+    """
+    ids = [*map(id, leaves)]
+    return (*map(ids.index, ids),)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Op:
+    """A function, and how to make its operands from flat inputs."""
+
+    function: Callable[..., Any]
+    structure: Any
+    firsts: tuple[int, ...]
+
+    def result(self, static: Any, *inputs: Any) -> Any:
+        with checks.new_scope():
+            return self.function(*self.structure.unflatten(inputs[i] for i in self.firsts), **dict(static))
+
+    def __call__(self, static: Any, inputs: Sequence[Any]) -> tuple[_ResultLayout, list[Any]]:
+        return _taken_apart(self.result(static, *inputs), inputs)
+
+
+def _taken_apart(result: Any, inputs: Sequence[Any], record: Any = None) -> tuple[_ResultLayout, list[Any]]:
+    """A program would copy an input that passes through, and give a result that appears twice as two arrays."""
+    results, structure = tree_flatten(result)
+    positions = {id(leaf): i for i, leaf in enumerate(inputs) if getattr(leaf, "ndim", 0)}
+    outputs = list({id(leaf): leaf for leaf in results if id(leaf) not in positions}.values())
+    positions.update({id(leaf): len(inputs) + i for i, leaf in enumerate(outputs)})
+    sources = tuple(positions[id(leaf)] for leaf in results)
+    recipe = _ResultLayout(
+        structure, sources, tuple(i for i in sources if i < len(inputs)), has_checks=record is not None
+    )
+    return recipe, [*outputs, record] if recipe.has_checks else outputs
+
+
+class _Program:
+    """An op with its static arguments, for inputs of certain shapes."""
+
+    def __init__(self, op: _Op, static: Any, shapes: tuple[tuple[int, ...], ...]) -> None:
+        self._op, self._static = op, static
+        self._host_calls_left = _COMPILING // (_CALL + sum(map(math.prod, shapes)) + sum(eager.sizes_in(static)))
+
+    @functools.cached_property
+    def _jitted(self) -> Any:
+        op, static = self._op, eager.plain(self._static)
+
+        def program(*inputs: Any) -> dict[_ResultLayout, list[Any]]:
+            # The host reads the record, so an eager call raises on every platform.
+            result, record, _ = collect(functools.partial(op.result, static), *inputs)
+            # The recipe is a key, the one static part of a result that `jit` hands back without calling Python.
+            return dict([_taken_apart(result, inputs, record)])
+
+        program.__name__ = op.function.__name__.lstrip("_")
+        # Without keep_unused, jit would put the results of empty input on the default device.
+        return jax.jit(program, keep_unused=True)
+
+    def __call__(self, leaves: list[Any]) -> tuple[_ResultLayout, list[Any]]:
+        """The recipe and the concrete outputs."""
+        if self._host_calls_left > 0:
+            self._host_calls_left -= 1
+            if found := eager.run(self._op, self._static, leaves):
+                return found
+        [(recipe, outputs)] = self._jitted(*leaves).items()
+        if outputs and isinstance(outputs[0], jax.core.Tracer):
+            # Concrete inputs give concrete results even inside a trace, so that sizes can still be read.
+            with placement.outside_traces():
+                [(recipe, outputs)] = self._jitted(*leaves).items()
+        return recipe, outputs
+
+
+# A program holds memory maps, of which a process may have only so many.
+@functools.lru_cache(maxsize=1024)
+def _program(function: Callable[..., Any], structure: Any, firsts: Any, static: Any, shapes: Any) -> _Program:
+    return _Program(_Op(function, structure, firsts), static, shapes)
+
+
+def _call(program: Any, leaves: list[Any]) -> tuple[_ResultLayout, list[Any]]:
+    """The program's recipe and concrete outputs. A failed check is raised as the exception that it names."""
+    try:
+        recipe, outputs = program(leaves)
+        record = jax.device_get(outputs[-1]) if recipe.has_checks else None
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        # The computation that was to give an operand may have failed a check.
+        original = checks.original_error(error)
+        if original is None:
+            raise
+        raise original from None
+    if record is not None and record[0]:
+        raise failures.exception(record)
+    return recipe, outputs
+
+
+def _run(program: Any, leaves: list[Any]) -> Any:
+    if jax.config.jax_transfer_guard_host_to_device in (None, "allow"):  # type: ignore[attr-defined]
+        recipe, outputs = _call(program, leaves)
+    else:
+        # Only Python scalars are left on the host. The caller passed them on purpose, and putting each on the device
+        # first would cost more than the op.
+        with jax.transfer_guard_host_to_device("allow"):
+            recipe, outputs = _call(program, leaves)
+    pool = leaves + outputs
+    for i in recipe.forwarded if outputs else ():
+        # An uncommitted input that passes through must end up beside the outputs, wherever JAX ran the program.
+        if not pool[i].committed and pool[i].sharding != outputs[0].sharding:
+            with placement.outside_traces():
+                pool[i] = jax.device_put(pool[i], outputs[0].sharding)
+    result = recipe.structure.unflatten([pool[i] for i in recipe.sources])
+    return mark_valid(result) if use_checks() else result
+
+
+def _is_ready(leaves: list[Any]) -> bool:
+    """Whether the leaves can go to a program as they are: concrete arrays in one device memory, and Python scalars."""
+    place = None
+    for leaf in leaves:
+        if type(leaf) in placement.SCALARS:
+            continue
+        if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array):
+            return False
+        if place is None:
+            place = leaf.sharding
+        elif leaf.sharding is not place and leaf.sharding != place:
+            return False
+    return place is None or place.memory_kind not in placement.HOST_MEMORY
+
+
+def compiled(function: Callable[P, R], *, eagerly: Mapping[str, Any] | None = None) -> Callable[P, R]:
+    """Decorate a function whose positional arguments are pytrees of arrays and whose keyword arguments are static.
+
+    On tracers it runs as written. Otherwise it runs as one program on its operands' device, with the further keyword
+    arguments `eagerly`, and a failed check is raised as the exception that it names. Errors name the keyword argument
+    `op`, or else the function.
+    """
+    name, extra = function.__name__.lstrip("_"), tuple((eagerly or {}).items())
+
+    @functools.wraps(function)
+    def call(*operands: Any, **static: Any) -> Any:
+        require_valid(static.get("op", name), *operands)
+        structure: Any
+        leaves, structure = tree_flatten(operands)
+        if not _is_ready(leaves):
+            given, leaves = leaves, placement.place(static.get("op", name), leaves)
+            if placement.is_traced(leaves):
+                # Rebuilding a `Ragged` would lose what is `Known` about it.
+                if not all(map(operator.is_, given, leaves)):
+                    operands = structure.unflatten(leaves)
+                return guarded(functools.partial(function, **static), *operands)
+        shapes = tuple([getattr(leaf, "shape", ()) for leaf in leaves])
+        return _run(_program(function, structure, aliases(leaves), (*static.items(), *extra), shapes), leaves)
+
+    return cast(Callable[P, R], call)

@@ -1,0 +1,1 @@
+"""Kernels that work along each row: folds, scans, sorts and their relatives."""

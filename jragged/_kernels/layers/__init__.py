@@ -1,0 +1,1 @@
+"""Kernels behind the layers of `jragged.nn`."""

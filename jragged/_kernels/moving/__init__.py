@@ -1,0 +1,1 @@
+"""Kernels that move items or whole rows."""

@@ -1,0 +1,134 @@
+// The four ways to combine numbers, along the lanes and across them, and the exponential.
+#pragma once
+
+#include "../vector.h"
+
+namespace jragged {
+namespace {
+
+// `extreme`, or NaN where `a` is. A comparison with NaN is false, so a NaN in the other operand has won already.
+template <class V>
+INLINE V KeepNan(V a, V extreme) {
+  if constexpr (std::is_arithmetic_v<V>) {
+    return a != a ? a : extreme;
+  } else {
+    using M = Vec<Bits<Lane<V>>>;
+    return V(M(extreme) | M(a != a));
+  }
+}
+
+template <class V>
+INLINE auto EitherNan(V a, V b) {
+#ifdef __AVX2__
+  if constexpr (std::is_same_v<V, Vec<float, 8>>)
+    return Vec<int32_t, 8>(_mm256_cmp_ps(a, b, _CMP_UNORD_Q));
+  else
+#endif
+    return (a != a) | (b != b);
+}
+
+struct Sum {
+  template <class T>
+  static constexpr T kIdentity = 0;
+  template <class V>
+  static INLINE V Apply(V a, V b) {
+    return a + b;
+  }
+};
+struct Product {
+  template <class T>
+  static constexpr T kIdentity = 1;
+  template <class V>
+  static INLINE V Apply(V a, V b) {
+    return a * b;
+  }
+};
+struct Max {
+  template <class T>
+  static constexpr T kIdentity = kLowest<T>;
+  template <class V>
+  static INLINE V Apply(V a, V b) {
+    return KeepNan(a, Most(a, b));
+  }
+};
+struct Min {
+  template <class T>
+  static constexpr T kIdentity = kHighest<T>;
+  template <class V>
+  static INLINE V Apply(V a, V b) {
+    return KeepNan(a, Least(a, b));
+  }
+};
+
+// An extreme that may lose a NaN, where there is none or it is found another way.
+template <class Op>
+struct OfNumbers : Op {
+  template <class V>
+  static INLINE V Apply(V a, V b) {
+    return std::is_same_v<Op, Max> ? Most(a, b) : Least(a, b);
+  }
+};
+using Peak = OfNumbers<Max>;
+
+// All the lanes combined, in every lane.
+template <class Op, int kDistance = 1, class V>
+INLINE V Across(V v) {
+  if constexpr (kDistance == kLanes<Lane<V>>) {
+    return v;
+  } else {
+    return Across<Op, 2 * kDistance>(Op::Apply(v, Shuffle<Partner<kDistance>>(v)));
+  }
+}
+
+// Each lane combined with all the lanes before it.
+template <class Op, int kSize = 1, class V>
+INLINE V Prefix(V v) {
+  if constexpr (kSize == kLanes<Lane<V>>) {
+    return v;
+  } else {
+    return Prefix<Op, 2 * kSize>(Shuffle<SecondWhere<kSize>>(v, Op::Apply(Shuffle<EndOfLowerHalf<kSize>>(v), v)));
+  }
+}
+
+// Lane i of the result combines the lanes of part(first + i), for kCount parts; one tree of shuffles serves them all.
+template <class Op, int kCount, class Part>
+INLINE auto FoldEach(Part&& part, int64_t first) {
+  if constexpr (kCount == 1) {
+    return part(first);
+  } else {
+    constexpr int kHalf = kCount / 2;
+    auto a = FoldEach<Op, kHalf>(part, first);
+    auto b = FoldEach<Op, kHalf>(part, first + kHalf);
+    TransposeStep<kHalf>(a, b);
+    return Op::Apply(a, b);
+  }
+}
+
+INLINE float Dot(const float* a, const float* b, int64_t count) {
+  Vec<float> sums = {};
+  int64_t i = 0;
+  for (; i + kLanes<float> <= count; i += kLanes<float>) sums += Load(a + i) * Load(b + i);
+  float total = Prefix<Sum>(sums)[kLanes<float> - 1];
+  for (; i < count; ++i) total += a[i] * b[i];
+  return total;
+}
+
+// exp(x) for x <= 0 or NaN, to about two ulps. Results below the normal range are 0, as in XLA.
+INLINE Vec<float> ExpOfNegative(Vec<float> x) {
+  using M = Vec<int32_t>;
+  constexpr float kRound = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
+  Vec<float> shifted = x * 0x1.715476p0f + kRound, n = shifted - kRound;
+  Vec<float> r = x - n * 0x1.62e4p-1f - n * 0x1.7f7d1cp-20f;
+  // A minimax fit of exp(r) - 1, in halves that do not wait for each other.
+  const Vec<float> square = r * r, high = r * 0.008312525f + 0.041890115f, low = r * 0.16667114f + 0.4999923f;
+  const Vec<float> p = (high * square + low) * square + r;
+  auto power = Vec<float>((Vec<uint32_t>(shifted) << 23) + 0x3f800000u);
+  return Vec<float>(M(p * power + power) & ~M(x < -87.3f));
+}
+INLINE Vec<double> ExpOfNegative(Vec<double> x) {
+  for (int i = 0; i < kLanes<double>; ++i) x[i] = __builtin_exp(x[i]);
+  return x;
+}
+
+}  // namespace
+}  // namespace jragged
