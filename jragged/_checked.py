@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -38,16 +39,44 @@ class CheckResult:
     _records: Array
     _messages: tuple[Message, ...] = dataclasses.field(metadata={"static": True})
 
-    def _exception(self) -> Exception | None:
+    @property
+    def failed(self) -> Array:
+        """Whether a check failed: a bool scalar. It can be traced, so a step can skip its update without a wait.
+
+        Examples:
+            >>> error, total = jrg.checked(lambda x: x[:, 1].sum())(jrg.asarray([[1, 2], [3]]))
+            >>> jnp.where(error.failed, -1, total).tolist()
+            -1
+        """
+        return jnp.any(self._records[..., 0] != 0)
+
+    @property
+    def needed_capacity(self) -> int | None:
+        """The `capacity=` that the failed check asks for, or None if it asks for none. It waits for the function.
+
+        Examples:
+            >>> error, _ = jrg.checked(lambda x: x.with_capacity(2))(jrg.asarray([[1, 2], [3]]))
+            >>> error.needed_capacity
+            3
+        """
+        record = self._record()
+        return failures.needed_capacity(record, self._by_code()) if record[0] else None
+
+    def _by_code(self) -> dict[int, Message]:
+        return {message.code: message for message in self._messages}
+
+    def _record(self) -> np.ndarray:
         if placement.is_traced(self._records):
             raise checks.TracedSizeError(
-                "jragged.checked: the error is being traced. Return it from the jitted function, and read it outside."
+                "jragged.checked: the error is being traced. Return it from the jitted function, and read it outside. "
+                "Inside, use error.failed."
             )
         # Mapping or scanning a checked function gives a record for each member or step.
-        records = jax.device_get(placement.gathered(self._records)).reshape(-1, failures.RECORD)
-        for record in records[records[:, 0] != 0][:1]:
-            return failures.exception(record, {message.code: message for message in self._messages})
-        return None
+        return failures.first(jax.device_get(placement.gathered(self._records)), np)
+
+    def _exception(self) -> Exception | None:
+        record = self._record()
+        return failures.exception(record, self._by_code()) if record[0] else None
 
     def get(self) -> str | None:
         """The failure's text, or None. It waits for the function to finish."""

@@ -32,6 +32,7 @@ DAMAGE_FIX = (
 )
 
 _IN_TEXT = re.compile(r"(ValueError|IndexError|OverflowError): (jragged[.:][^\n]*)")
+_ASKS_FOR_CAPACITY = re.compile(r"capacity=[(None, ]*\{(\d)\}\)? or more")
 
 
 class Message(NamedTuple):
@@ -90,14 +91,20 @@ def no_failure() -> Array:
     return jnp.zeros(RECORD, jnp.int32)
 
 
-def first(records: Array) -> Array:
-    """The first failure among records that have leading axes."""
+def first(records: Any, xp: Any = jnp) -> Any:
+    """The first failure among records that have leading axes. `xp` may be NumPy.
+
+    If several members fail that same check, the one with the greatest first number speaks for them. The capacity that
+    its message asks for is then enough for all.
+    """
     if records.ndim == 1:
         return records
     if records.size == 0:
-        return no_failure()
+        return xp.zeros(RECORD, xp.int32)
     table = records.reshape(-1, RECORD)
-    return table[jnp.argmax(table[:, 0] != 0)]
+    codes = table[:, 0]
+    is_alike = codes == codes[xp.argmax(codes != 0)]
+    return table[xp.argmax(xp.where(is_alike, xp.maximum(table[:, 1], 0), -1))]
 
 
 def earlier(record: Array, later: Array) -> Array:
@@ -119,6 +126,16 @@ def as_offsets(record: Array, size: int) -> Array:
     """Poisoned offsets with `size` entries. The record may have leading axes."""
     numbers = jnp.pad(record[..., 1:size], [(0, 0)] * (record.ndim - 1) + [(1, max(size - RECORD, 0))])
     return record[..., :1] + numbers
+
+
+def needed_capacity(record: np.ndarray, messages: Mapping[int, Message]) -> int | None:
+    """The capacity that a record's message tells the user to pass, if it does."""
+    message = messages.get(record[0]) or MESSAGES.get(record[0], _FOREIGN)
+    found = _ASKS_FOR_CAPACITY.search(message.text)
+    if found is None:
+        return None
+    number = int(record[1 + int(found[1])])
+    return None if number == UNKNOWN else number
 
 
 def exception(record: Any, messages: Mapping[int, Message] = MESSAGES) -> Exception:

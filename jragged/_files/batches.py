@@ -42,7 +42,10 @@ def _source(data: Any) -> tuple[Any, list[int]]:
 class Batches:
     """What `batches` returns: an iterable with a `len`, which gives the same batches on every pass."""
 
-    def __init__(self, data: Any, batch_size: int | None, key: Any, capacity: Any, device: Any, copies: bool) -> None:
+    def __init__(
+        self, data: Any, batch_size: int | None, key: Any, capacity: Any, device: Any, copies: bool, start: int
+    ) -> None:
+        self._start = start
         self._device = device
         self._files = [part for part in host.fields(data) if isinstance(part, memmap.MappedFile)]
         self._is_stack = isinstance(device, NamedSharding) and any(tuple(device.spec))
@@ -55,7 +58,7 @@ class Batches:
 
     def _parts(self) -> Iterator[list[np.ndarray]]:
         """The rows of each batch. A file can be truncated at any time, so each step looks before it reads."""
-        parts = self._packing.parts(self._order, self._quotas)
+        parts = self._packing.parts(self._order, self._quotas, self._start)
         while True:
             for file in self._files:
                 memmap.require_whole(file)
@@ -65,7 +68,9 @@ class Batches:
 
     @functools.cached_property
     def _length(self) -> int:
-        return sum(1 for _ in self._parts())
+        for file in self._files:
+            memmap.require_whole(file)
+        return max(self._packing.batch_count(self._order, self._quotas) - self._start, 0)
 
     def __len__(self) -> int:
         return self._length
@@ -97,6 +102,7 @@ def batches(
     capacity: Capacity | Mapping[str, Capacity] = None,
     device: Device | None = None,
     filler: Literal["copy", "empty"] | None = None,
+    start: int = 0,
 ) -> Batches:
     """Every row exactly once, in pairs `(batch, is_real_row)` of one shape, so that a jitted step compiles once.
 
@@ -114,6 +120,7 @@ def batches(
         filler: `"copy"`, the default with a `batch_size`, repeats a short, non-empty row, so that a masked loss has
             finite gradients. `"empty"`, the default without one, gives rows that take no slots, and zeros in dense
             columns.
+        start: How many batches to skip, to resume a run. Only the offsets of their rows are read.
 
     Examples:
         >>> x = jrg.asarray([[1, 2], [3], [4, 5, 6]])
@@ -131,4 +138,4 @@ def batches(
     if batch_size is not None:
         batch_size = dtypes.static_int(_OP, "batch_size", batch_size, 1)
     copies = batch_size is not None if filler is None else filler == "copy"
-    return Batches(data, batch_size, key, capacity, device, copies)
+    return Batches(data, batch_size, key, capacity, device, copies, dtypes.static_int(_OP, "start", start))

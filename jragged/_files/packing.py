@@ -18,7 +18,7 @@ from jragged._ops import host
 
 _OP = "batches"
 _RUN = 64  # The sample is this many runs of this many rows: few pages of a file, spread over all of it.
-_STRETCH = 2048
+_STRETCH = 2**15
 
 
 def _sample(count: int) -> np.ndarray:
@@ -82,6 +82,32 @@ def _names(tree: Any) -> list[str]:
     return [f"data{jax.tree_util.keystr(path)}" for path, field in named for _ in host.ragged_axes(field)]
 
 
+def _furthest(totals: np.ndarray, room: np.ndarray, quota: int) -> np.ndarray:
+    """Where a part that begins at each position ends, or -1 where `_last_fit` must find that.
+
+    `totals` are running totals of the rows' extra slots, one line for each ragged axis. They can fall, since a row may
+    be shorter than the filler whose place it takes. Their least value from each position on never falls, so it can be
+    searched, and no part ends after the position that is found. Nearly all parts end there.
+    """
+    size = totals.shape[1]
+    ends = np.minimum(np.arange(quota, size + quota), size - 1)
+    limits = totals + room[:, None]
+    for total, limit in zip(totals, limits, strict=True):
+        over = np.flatnonzero(total[ends] > limit)
+        floor = np.minimum.accumulate(total[::-1])[::-1]
+        ends[over] = np.minimum(ends[over], floor.searchsorted(limit[over], "right") - 1)
+    for total, limit in zip(totals, limits, strict=True):
+        ends[total[ends] > limit] = -1
+    return ends
+
+
+def _last_fit(totals: np.ndarray, room: np.ndarray, quota: int, begin: int) -> int:
+    """Where the part that begins at `begin` ends."""
+    window = totals[:, begin : begin + quota + 1]
+    fits = (window - window[:, :1] <= room[:, None]).all(0)
+    return begin + int(np.flatnonzero(fits).max(initial=0))
+
+
 @dataclasses.dataclass(frozen=True)
 class Packing:
     """Packs `count` rows into parts of `nrows` rows: a whole batch, or one shard of it.
@@ -97,29 +123,50 @@ class Packing:
     filler: int | None
     capacities: list[int]
 
-    def parts(self, order: Order, quotas: Sequence[int]) -> Iterator[list[np.ndarray]]:
-        """For each batch, each part's real rows: the next in `order`, as many as its quota and its slots allow."""
+    def _stretches(self, order: Order, quotas: Sequence[int]) -> Iterator[tuple[np.ndarray, list[int]]]:
+        """Stretches of `order` that hold whole batches, each with the bounds of its parts. It reads only offsets."""
         if not self.count:
             return
         filler = _filler_sizes(self.tree, self.filler)
         room = np.array(self.capacities, np.int64) - self.nrows * filler
-        rows, extra, seen = np.zeros(0, np.int64), np.zeros((0, len(room)), np.int64), 0
-        while len(rows) or seen < self.count:
-            if len(rows) < sum(quotas) and seen < self.count:
-                # Stretches begin short, so that the first batches touch few pages of a file.
-                fresh = order(seen, min(seen + max(min(seen, _STRETCH), sum(quotas)), self.count))
-                extra = np.concatenate([extra, host.sizes(_OP, self.tree, fresh) - filler])
-                rows, seen = np.concatenate([rows, fresh]), seen + len(fresh)
-            batch = []
-            for quota in quotas:
-                # Each real row takes the place of a filler, so an empty one can make room.
-                fits = np.flatnonzero((extra[:quota].cumsum(0) <= room).all(1))
-                if not len(fits) and len(rows) and quota:
-                    raise ValueError(f"jragged.{_OP}: the offsets are damaged: row {rows[0]} is longer than recorded.")
-                taken = fits[-1] + 1 if len(fits) else 0
-                batch.append(rows[:taken])
-                rows, extra = rows[taken:], extra[taken:]
-            yield batch
+        batch_size = sum(quotas)
+        done = 0
+        while done < self.count:
+            # Stretches begin short, so that the first batches touch few pages of a file.
+            stop = min(done + batch_size + min(done, max(_STRETCH, batch_size)), self.count)
+            rows = order(done, stop)
+            totals = np.zeros((len(room), len(rows) + 1), np.int64)
+            np.cumsum((host.sizes(_OP, self.tree, rows) - filler).T, axis=1, out=totals[:, 1:])
+            ends = {quota: _furthest(totals, room, quota).data for quota in set(quotas)}
+            # A batch that might take rows from beyond this stretch is left to the next.
+            last_begin = len(rows) - (1 if stop == self.count else batch_size)
+            bounds = [0]
+            begin = 0
+            while begin <= last_begin:
+                for quota in quotas:
+                    end = ends[quota][begin]
+                    if end <= begin:
+                        end = _last_fit(totals, room, quota, begin)
+                        if end == begin < len(rows) and quota:
+                            raise ValueError(
+                                f"jragged.{_OP}: the offsets are damaged: row {rows[begin]} is longer than recorded."
+                            )
+                    bounds.append(end)
+                    begin = end
+            yield rows, bounds
+            done += begin
+
+    def batch_count(self, order: Order, quotas: Sequence[int]) -> int:
+        """How many batches there are."""
+        return sum(len(bounds) - 1 for _, bounds in self._stretches(order, quotas)) // len(quotas)
+
+    def parts(self, order: Order, quotas: Sequence[int], start: int = 0) -> Iterator[list[np.ndarray]]:
+        """For each batch from `start` on, each part's real rows: the next in `order` that its quota and slots allow."""
+        skipped = start * len(quotas)
+        for rows, bounds in self._stretches(order, quotas):
+            for first in range(skipped, len(bounds) - 1, len(quotas)):
+                yield [rows[a:b] for a, b in itertools.pairwise(bounds[first : first + len(quotas) + 1])]
+            skipped = max(skipped - (len(bounds) - 1), 0)
 
     def read(self, real: np.ndarray) -> tuple[Any, np.ndarray]:
         """The part that has these real rows, and which of its rows they are."""

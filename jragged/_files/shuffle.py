@@ -26,12 +26,13 @@ def _mix(numbers: np.ndarray, seed: np.uint64) -> np.ndarray:
     return bits ^ (bits >> np.uint64(31))
 
 
-def _feistel(numbers: np.ndarray, seeds: np.ndarray, half: np.uint64) -> np.ndarray:
-    """A permutation of the integers with `2 * half` bits."""
-    mask = (np.uint64(1) << half) - np.uint64(1)
-    left, right = numbers >> half, numbers & mask
-    for seed in seeds:
-        left, right = right, left ^ (_mix(right, seed) & mask)
+def _feistel(numbers: np.ndarray, rounds: list[np.ndarray], half: int) -> np.ndarray:
+    """A permutation of the integers with `2 * half` bits. Each round's function is a table of `half` bits."""
+    left = numbers >> half
+    right = numbers & (2**half - 1)
+    for table in rounds:
+        left ^= table.take(right, mode="wrap")
+        left, right = right, left
     return (left << half) | right
 
 
@@ -50,13 +51,18 @@ def order(op: str, key: Any, count: int) -> Order:
     if count <= _TABLE:
         table = np.argsort(_mix(np.arange(count, dtype=np.uint64), seeds[0]))
         return lambda start, stop: table[start:stop]
-    half = np.uint64(((count - 1).bit_length() + 1) // 2)
+    half = ((count - 1).bit_length() + 1) // 2
+    inputs = np.arange(2**half, dtype=np.uint64)
+    rounds = [(_mix(inputs, seed) % np.uint64(2**half)).astype(np.int64) for seed in seeds]
 
     def stretch(start: int, stop: int) -> np.ndarray:
-        rows = _feistel(np.arange(start, stop, dtype=np.uint64), seeds, half)
+        rows = _feistel(np.arange(start, stop, dtype=np.int64), rounds, half)
         # Following a number's cycle until it is in range again keeps the map one to one.
-        while (outside := np.flatnonzero(rows >= count)).size:
-            rows[outside] = _feistel(rows[outside], seeds, half)
-        return rows.astype(np.int64)
+        outside = np.flatnonzero(rows >= count)
+        while outside.size:
+            moved = _feistel(rows[outside], rounds, half)
+            rows[outside] = moved
+            outside = outside[moved >= count]
+        return rows
 
     return stretch

@@ -209,3 +209,26 @@ def test_wrong_uses_show_the_fix():
         jrg.checked(np.ones(2))
     with pytest.raises(TypeError, match="Return it from the jitted function"):
         jax.jit(lambda x: jrg.checked(firsts)(1.0, x)[0].throw())(jrg.asarray(GOOD))
+
+
+def test_a_step_can_skip_its_update_and_learn_the_capacity():
+    @jax.jit
+    def step(w, x):
+        error, total = jrg.checked(lambda: x.with_capacity(4).sum())()
+        return error, jnp.where(error.failed, w, w + total)
+
+    error, w = step(1.0, jrg.asarray(GOOD))
+    assert (bool(error.failed), error.needed_capacity, float(w)) == (True, 5, 1)
+    error, w = step(1.0, jrg.asarray([[1.0], [2.0], []], capacity=5))
+    assert (bool(error.failed), error.needed_capacity, float(w)) == (False, None, 4)
+    assert jrg.checked(firsts)(1.0, jrg.asarray(BAD))[0].needed_capacity is None
+    nested = jrg.asarray([[[1, 2], [3]]])
+    assert jrg.checked(lambda x: x.with_capacity((None, 2)))(nested)[0].needed_capacity == 3
+
+
+def test_the_needed_capacity_is_enough_for_every_member():
+    stack = jrg.stack([jrg.asarray([[1] * n], capacity=9) for n in (2, 5, 8, 6)])
+    shrink = jrg.checked(lambda x: x.with_capacity(4))
+    for error in (shrink(stack)[0], jax.vmap(shrink)(stack)[0]):
+        assert (error.failed.shape, error.needed_capacity) == ((), 8)
+        assert "Pass capacity=8 or more" in error.get()

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import jragged as jrg
-from jragged._files import shuffle
+from jragged._files import packing, shuffle
 
 
 def shapes(tree):
@@ -216,3 +216,41 @@ def test_three_epochs_of_sentences(data):
         assert sorted(real_rows(pairs, "id")) == list(range(5594))
         assert sum(int(step(*pair)) for pair in pairs) >= 0.85 * len(pairs) * pairs[0][0]["tokens"].capacity
     assert len(traces) == 1
+
+
+@pytest.mark.parametrize("options", [{"batch_size": 7}, {"capacity": 30}, {"batch_size": 5, "capacity": 16}])
+def test_start_gives_the_same_batches_from_there_on(options):
+    lengths = np.random.default_rng(0).choice([0, 0, 2, 3, 8], 200)
+    data = {"x": jrg.from_lengths(np.arange(lengths.sum()), lengths), "id": np.arange(200)}
+    for key in (None, jax.random.key(0)):
+        whole = [batch["id"].tolist() for batch, _ in jrg.batches(data, key=key, **options)]
+        for start in (1, 11, len(whole) - 1, len(whole), len(whole) + 3):
+            rest = jrg.batches(data, key=key, start=start, **options)
+            assert len(rest) == len(whole[start:])
+            assert [batch["id"].tolist() for batch, _ in rest] == whole[start:]
+
+
+def test_start_reads_no_earlier_values(monkeypatch):
+    reads = []
+    read = packing.Packing.read
+    monkeypatch.setattr(packing.Packing, "read", lambda self, rows: reads.append(rows.tolist()) or read(self, rows))
+    [(last, _)] = jrg.batches(jrg.asarray(np.arange(100_000)[:, None]), 2, start=49_999)
+    assert last.tolist() == [[99_998], [99_999]]
+    assert reads == [[99_998, 99_999]]
+
+
+@pytest.mark.parametrize("quotas", [[6], [3, 2], [1, 0]])
+def test_a_part_takes_as_many_rows_as_fit(quotas):
+    rng = np.random.default_rng(0)
+    lengths = rng.choice([0, 0, 2, 3, 9], (2, 600))
+    tree = jax.device_get([jrg.from_lengths(np.zeros(own.sum(), np.int8), own) for own in lengths])
+    plan = packing.plan(tree, [9, 9], quotas[0], None, copies=True)
+    begin = 0
+    for batch in plan.parts(shuffle.order("batches", None, 600), quotas):
+        for rows, quota in zip(batch, quotas, strict=True):
+            counts = range(min(quota, 600 - begin) + 1)
+            used = [lengths[:, begin : begin + n].sum(1) + (plan.nrows - n) * lengths[:, plan.filler] for n in counts]
+            most = max(n for n in counts if (used[n] <= plan.capacities).all())
+            assert rows.tolist() == list(range(begin, begin + most))
+            begin += most
+    assert begin == 600
