@@ -11,12 +11,13 @@ import functools
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
+from jragged._core.jaxprs import Equation
 from jragged._fuse import assembly, dense, graph, segments
 from jragged._fuse.assembly import Carried, Walk
-from jragged._fuse.dense import Equation, Nodes
+from jragged._fuse.dense import Nodes
 from jragged._fuse.functions import beats
 from jragged._fuse.graph import BOOL, INT, Buffer, Elsewhere, Node, UnfusibleError, where
-from jragged._fuse.instructions import INTS, LANES, Scope, label, stored, vector
+from jragged._fuse.instructions import INTS, LANES, LoopScope, label, stored, vector
 
 _WIDEST = 4  # Parting the elements of a wider item costs as much as a transposition.
 _AHEAD = 1024
@@ -74,7 +75,7 @@ class Rules(segments.Rules):
 
 
 @dataclasses.dataclass
-class _RowScope(Scope):
+class _RowScope(LoopScope):
     """Outside the passes, where memory holds a scalar for all lanes."""
 
     def _element(self, port: int, index: int, position: str) -> str:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from jragged._fuse import graph
 from jragged._fuse.functions import maximum
 from jragged._fuse.graph import COSTLY, DOUBLE, INT, Buffer, Node, State
-from jragged._fuse.instructions import INTS, LANES, Function, Scope, label, literal, vector
+from jragged._fuse.instructions import INTS, LANES, Function, LoopScope, label, literal, vector
 
 _BLOCK = 128  # Steps that are summed in sequence.
 AXIS_FIELDS = ("start", "length", "total")
@@ -47,7 +47,7 @@ class Carried(NamedTuple):
 class Walk(NamedTuple):
     """How a loop goes through its positions: `counter` takes each value below `steps`, in the direction of `sign`."""
 
-    body: Scope
+    body: LoopScope
     is_inside: Node
     counter: str
     steps: str
@@ -88,7 +88,7 @@ class Writer:
     Without `has_strides`, the positions of each array lie close together.
     """
 
-    row_scope = Scope
+    row_scope = LoopScope
 
     def __init__(
         self, axes: int, reads: Sequence[Buffer], results: Mapping[Buffer, Sequence[Node]], *, has_strides: bool
@@ -99,7 +99,7 @@ class Writer:
         self._ports = {buffer: axes + i for i, buffer in enumerate(reads)}
         self._results = {port: (x.role, results[x]) for port, x in enumerate(results, axes + len(reads))}
         self._scopes = [self.row_scope(self._function)]  # The open ones, by their depth.
-        self._homes: dict[Node, Scope] = {}  # The first pass to compute a node.
+        self._homes: dict[Node, LoopScope] = {}  # The first pass to compute a node.
         self._longest: dict[int, str] = {}
         self._carried: dict[State, list[Node]] = collections.defaultdict(list)
         for x in (x for x in self._live if x.op == "carry"):
@@ -123,7 +123,7 @@ class Writer:
             self._longest[axis] = self._scopes[0](f"zext i32 {most} to i64")
         return self._longest[axis]
 
-    def _elsewhere(self, x: Node, scope: Scope, args: Sequence[str]) -> str:
+    def _elsewhere(self, x: Node, scope: LoopScope, args: Sequence[str]) -> str:
         if args and not self._function.has_strides:
             return scope.gather(x.kind, *self._place(x.data.source), args[0], self._steps(x.data.axis))
         # Lanes that are columns have one row, and so all read at one position.
@@ -131,7 +131,7 @@ class Writer:
         at = scope.bounded(scope.bounded(at, "sgt", "0"), "slt", scope(f"sub i64 {self._steps(x.data.axis)}, 1"))
         return scope.load(x.kind, *self._place(x.data.source), at)
 
-    def _instruction(self, x: Node, scope: Scope, args: Sequence[str]) -> str:
+    def _instruction(self, x: Node, scope: LoopScope, args: Sequence[str]) -> str:
         match x.op:
             case "start" | "length" | "total":
                 return scope.load(INT, x.data, AXIS_FIELDS.index(x.op), "0")
@@ -171,7 +171,7 @@ class Writer:
     def _walk(self, axis: int, depth: int, reverse: bool) -> Walk:
         outer, steps, position = self._scopes[-1], self._steps(axis), graph.position(axis, depth)
         (at, positions), sign = self._function.names(2), -1 if reverse else 1
-        body = Scope(self._function, at, values={position: positions})
+        body = LoopScope(self._function, at, values={position: positions})
         first = outer.repeated(outer(f"sub i64 {steps}, 1") if reverse else "0")
         moving = Carried.moving(INTS, first, positions, body(f"add {INTS} {positions}, {literal(sign, INT)}"))
         return Walk(body, position < graph.of_axis("length", axis), at, steps, sign, [moving])
@@ -193,7 +193,7 @@ class Writer:
             self._store(port)
 
         # After a block the carries have other values than at any position, so no spill may stand in for a node here.
-        self._scopes[-1] = ending = Scope(self._function, values=dict(zip(own.carries, nexts, strict=True)))
+        self._scopes[-1] = ending = LoopScope(self._function, values=dict(zip(own.carries, nexts, strict=True)))
         homes, self._homes = self._homes, {}
         folds = [self._value((state.folds or state.carries)[i]) for state, i in states]
         self._homes = homes
@@ -219,7 +219,7 @@ class Writer:
             passes[min(able, default=(step, int(role)))].stores.append(port)
         return passes
 
-    def write(self) -> tuple[Function, Scope]:
+    def write(self) -> tuple[Function, LoopScope]:
         """The function and its body."""
         for (step, axis), own in sorted(self._passes().items()):
             self._loop(axis, own, reverse=bool(step % 2))
@@ -228,7 +228,7 @@ class Writer:
         return self._function, self._scopes[0]
 
 
-def _in_blocks(outer: Scope, walk: Walk, ending: Scope) -> None:
+def _in_blocks(outer: LoopScope, walk: Walk, ending: LoopScope) -> None:
     """Run the body at each step, and `ending` after each block. Blocks do not depend on the rows in the lanes."""
     body, _, counter, steps, sign, carried = walk
     entry, head, top, bottom, tail, done, block, next_block, later = outer.function.names(9)

@@ -14,20 +14,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from jax import lax
-from jax.extend.core import Var
+from jax.core import ShapedArray, Tracer
 
-from jragged._core import jax_internals
+from jragged._core import jax_internals, jaxprs
+from jragged._core.jaxprs import AnyJaxpr, Equation
 from jragged._fuse import functions
 from jragged._fuse.graph import INT, KINDS, Node, UnfusibleError, constant, where
-
-Equation: TypeAlias = Any
-"""A `JaxprEqn`, whose own annotations give variables no shape or dtype."""
 
 Nodes: TypeAlias = np.ndarray
 Shape: TypeAlias = tuple[int, ...]
 
 NARROW = 16
-CALLS = ("jit", "closed_call", "core_call", "custom_jvp_call")
 COMBINE: dict[str, Callable[[Node, Node], Node]] = {
     "sum": operator.add,
     "prod": operator.mul,
@@ -176,35 +173,29 @@ def has_kinds(equation: Equation, operands: Sequence[Any]) -> bool:
     return all(getattr(x, "dtype", None) in KINDS and all(isinstance(n, int) and n for n in x.shape) for x in types)
 
 
-def evaluate(jaxpr: Any, arrays: Sequence[Nodes]) -> list[Nodes]:
-    """The results of a function whose arrays are all narrow."""
-    given, jaxpr = getattr(jaxpr, "consts", ()), jax_internals.open_jaxpr(jaxpr)
-    if any(not isinstance(x, np.ndarray) or x.dtype not in KINDS or x.size > NARROW for x in given):
+def _lift_narrow(value: Any, aval: ShapedArray) -> Nodes:
+    if isinstance(value, Tracer) or aval.size > NARROW:
         raise UnfusibleError("an array that a function closes over")
-    known = dict(
-        zip([*jaxpr.constvars, *jaxpr.invars], [*(constants(x, x.dtype) for x in given), *arrays], strict=True)
-    )
+    if aval.dtype not in KINDS:
+        raise UnfusibleError(f"a constant of {aval.dtype}")
+    return constants(value, aval.dtype)
 
-    def read(variables: Sequence[Any]) -> list[Nodes]:
-        if any(getattr(x.aval, "dtype", None) not in KINDS for x in variables):
-            raise UnfusibleError("a dtype other than float32, int32 and bool")
-        return [known[x] if isinstance(x, Var) else constants(x.val, x.aval.dtype) for x in variables]
 
-    for equation in jaxpr.eqns:
-        name, operands = equation.primitive.name, read(equation.invars)
-        if equation.effects or not has_kinds(equation, equation.invars):
-            raise UnfusibleError(name)
-        if any(x.aval.size > NARROW for x in equation.outvars):
-            raise UnfusibleError(f"{name} with more than {NARROW} elements")
-        if name in CALLS:
-            results = evaluate(jax_internals.body_of_call(equation.params), operands)
-        elif name == "cond" and jax_internals.platforms_of_branches(equation.params) is None:
-            cases = [evaluate(branch, operands[1:]) for branch in equation.params["branches"]]
-            results = [each(functions.select, operands[0], *own) for own in zip(*cases, strict=True)]
-        else:
-            results = apply(equation, operands, [x.aval.shape for x in equation.outvars])
-        known.update(zip(equation.outvars, results, strict=True))
-    return read(jaxpr.outvars)
+def _apply_narrow(equation: Equation, operands: list[Nodes]) -> list[Nodes]:
+    name = equation.primitive.name
+    if equation.effects or not has_kinds(equation, equation.invars):
+        raise UnfusibleError(name)
+    if any(x.aval.size > NARROW for x in equation.outvars):
+        raise UnfusibleError(f"{name} with more than {NARROW} elements")
+    if name == "cond" and jax_internals.platforms_of_branches(equation.params) is None:
+        cases = [evaluate(branch, operands[1:]) for branch in equation.params["branches"]]
+        return [each(functions.select, operands[0], *own) for own in zip(*cases, strict=True)]
+    return apply(equation, operands, [x.aval.shape for x in equation.outvars])
+
+
+def evaluate(jaxpr: AnyJaxpr, arrays: Sequence[Nodes]) -> list[Nodes]:
+    """The results of a function whose arrays are all narrow. A loop is never differentiated, so any call is inlined."""
+    return jaxprs.eval_jaxpr(jaxpr, arrays, _apply_narrow, lift=_lift_narrow, inline=jaxprs.is_call)
 
 
 def operands_of(equation: Equation) -> Sequence[Any]:
@@ -218,7 +209,7 @@ def is_known(equation: Equation) -> bool:
     """Whether `apply` can do `equation`."""
     name = equation.primitive.name
     if name == "custom_jvp_call":
-        body = jax_internals.open_jaxpr(jax_internals.body_of_call(equation.params))
+        body = jax_internals.open_jaxpr(jaxprs.body_of(equation))
         return body.outvars == body.invars[:1] and has_kinds(equation, equation.invars[:1])
     is_listed = name in (*functions.IDENTITIES, *_ON_ARRAYS)
     is_function = is_listed or functions.function_of(name, equation.params) is not None

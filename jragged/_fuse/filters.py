@@ -17,9 +17,9 @@ from jax.extend.core import Literal
 
 from jragged import _kernels as K
 from jragged._core import dtypes, jaxprs, kernel_sets
+from jragged._core.jaxprs import Equation, Jaxpr
 from jragged._core.options import restored
 from jragged._fuse import dense, flatten, functions
-from jragged._fuse.dense import Equation
 from jragged._fuse.offsets import Origins
 from jragged._fuse.segments import name_of
 
@@ -28,7 +28,7 @@ _COMPOSED = ("with_row", "centered", "softmax")  # Their offsets come last, and 
 _OF_LENGTHS = ("sub", "lt", "le", "gt", "ge", "eq", "ne")
 
 
-def _named(jaxpr: Any, name: str) -> list[Equation]:
+def _named(jaxpr: Jaxpr, name: str) -> list[Equation]:
     return [own for own in jaxpr.eqns if name_of(own) == name and own.params.get("batch") == 0]
 
 
@@ -42,7 +42,7 @@ class _Twins:
         _totals: The variables that hold the number of items that it keeps.
     """
 
-    def __init__(self, jaxpr: Any, ranks: Equation) -> None:
+    def __init__(self, jaxpr: Jaxpr, ranks: Equation) -> None:
         self._jaxpr, self._ranks, self._origins = jaxpr, ranks, Origins(jaxpr.invars, jaxpr.eqns)
         self._makers = {out: own for own in jaxpr.eqns for out in own.outvars}
         self._mask, self._capacity = self._source(ranks.invars[0]), ranks.invars[0].aval.size
@@ -56,12 +56,12 @@ class _Twins:
     def run(self, operands: Sequence[Any]) -> list[Any]:
         self._known = dict(zip(self._jaxpr.invars, operands, strict=True))
         count = 1 + [own is self._ranks for own in self._jaxpr.eqns].index(True)
-        jaxprs.run_equations(self._jaxpr.eqns[:count], self._known)
+        jaxprs.eval_equations(self._jaxpr.eqns[:count], self._known)
         mask, offsets = jaxprs.read(self._known, [self._mask, self._ranks.invars[1]])
         self._flags, self._old[self._ranks.outvars[0]] = K.keep_live(mask.ravel(), offsets[-1]), offsets
         for equation in self._jaxpr.eqns[:count]:
             self._find_twins(equation)
-        jaxprs.run_equations(self._jaxpr.eqns[count:], self._known, self._apply)
+        jaxprs.eval_equations(self._jaxpr.eqns[count:], self._known, self._apply)
         return jaxprs.read(self._known, self._jaxpr.outvars)
 
     def _source(self, x: Any) -> Any:
@@ -95,8 +95,8 @@ class _Twins:
         elif name in _VIEWS and given[0] in self._totals:
             self._totals.update(equation.outvars)
         elif given and given[0] in self._old and self._origins[equation.outvars[0]].root is self._ranks.outvars[0]:
-            [self._old[equation.outvars[0]]] = jaxprs.as_it_is(equation, [self._old[given[0]], *operands[1:]])
-        return jaxprs.as_it_is(equation, operands)
+            [self._old[equation.outvars[0]]] = jaxprs.bind(equation, [self._old[given[0]], *operands[1:]])
+        return jaxprs.bind(equation, operands)
 
     def _note_slice(self, equation: Equation, old: Array) -> None:
         params, [out], nrows = equation.params, equation.outvars, len(old) - 1
@@ -119,11 +119,9 @@ class _Twins:
         if any(equation is move for move in self.moves):
             return [self._flagged(operands[0])]
         if name == "expand" and second in self._old:
-            return [self._flagged(*jaxprs.as_it_is(equation, [operands[0], self._old[second]]))]
+            return [self._flagged(*jaxprs.bind(equation, [operands[0], self._old[second]]))]
         if name in ("scan", "scan_back") and first in self._twins and second in self._old:
-            return jaxprs.as_it_is(
-                equation, [self._flagged(self._twins[first], equation.params["op"]), self._old[second]]
-            )
+            return jaxprs.bind(equation, [self._flagged(self._twins[first], equation.params["op"]), self._old[second]])
         if name == "zero_spares" and first in self._twins and second in self._totals:
             return [self._twins[first]]
         if name == "lt" and second in self._totals and first in self._makers and _counts_slots(self._makers[first]):
@@ -141,7 +139,7 @@ class _Twins:
         name, shape = equation.primitive.name, equation.outvars[0].aval.shape
         leads += [x.aval.shape[:1] == shape[:1] for x in equation.invars[len(leads) :]]
         if not any(leads):
-            return [*map(self._flagged, jaxprs.as_it_is(equation, operands))]
+            return [*map(self._flagged, jaxprs.bind(equation, operands))]
         for i, x in enumerate(equation.invars):
             if leads[i] and not isinstance(x, Literal) and x in self._twins:
                 operands[i] = self._twins[x]
@@ -151,29 +149,29 @@ class _Twins:
                 if functions.function_of(name, equation.params) is None:
                     return []
                 operands[i] = self._flagged(jnp.broadcast_to(operands[i], shape))
-        return jaxprs.as_it_is(equation, operands)
+        return jaxprs.bind(equation, operands)
 
 
 def _counts_slots(equation: Equation) -> bool:
     return equation.primitive.name == "iota" and equation.params["dimension"] == 0
 
 
-def _decomposed(jaxpr: Any, operands: Sequence[Any]) -> list[Any]:
+def _decomposed(jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any]:
     """The results of `jaxpr`, with the definitions of the `_COMPOSED` kernels on filtered rows."""
     origins, filtered = Origins(jaxpr.invars, jaxpr.eqns), [own.outvars[0] for own in _named(jaxpr, "ranks")]
 
     def apply(equation: Equation, operands: list[Any]) -> list[Any]:
         name = name_of(equation)
         if name not in _COMPOSED or not any(origins[equation.invars[-1]].root is x for x in filtered):
-            return jaxprs.as_it_is(equation, operands)
+            return jaxprs.bind(equation, operands)
         params = {key: value for key, value in equation.params.items() if key not in ("batch", "settings")}
         with restored(equation.params["settings"]):
             return [kernel_sets.definition(name)(*operands, **params)]
 
-    return jaxprs.run(jaxpr, operands, apply)
+    return jaxprs.eval_jaxpr(jaxpr, operands, apply)
 
 
-def without_moves(jaxpr: Any, operands: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+def without_moves(jaxpr: Jaxpr, operands: Sequence[Any]) -> tuple[Jaxpr, Sequence[Any]]:
     """A flat jaxpr with the same results, and its operands. A filter stays if anything needs its items side by side."""
     for i in reversed(range(len(_named(jaxpr, "ranks")))):
         before, given = flatten.flattened(*flatten.traced(functools.partial(_decomposed, jaxpr, operands)))

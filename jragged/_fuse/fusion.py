@@ -16,10 +16,11 @@ from jax.extend.core import Literal
 
 from jragged import _kernels as K
 from jragged._core import dtypes, jax_internals, jaxprs
+from jragged._core.jaxprs import Equation
 from jragged._core.kernel_sets import Spec
 from jragged._core.options import use_checks
 from jragged._fuse import along, assembly, dense, functions, graph, instructions, machine, segments
-from jragged._fuse.dense import Equation, Nodes
+from jragged._fuse.dense import Nodes
 from jragged._fuse.graph import INT, KINDS, Buffer, Node, UnfusibleError
 from jragged._fuse.offsets import Origins
 from jragged._fuse.partition import ROWS, SHARED, Group, Member, variables
@@ -92,7 +93,7 @@ class Fusion:
     Args:
         group: Its equations.
         origins: Which offsets are the same.
-        fuse: `fuse(function)` gives `function()` with its fusions fused.
+        fuse: `fuse(function)` gives `function()` with a loop for each of its fusions.
 
     Attributes:
         zeros: For those of its `operands` that are offsets, the results of checks that must be added to them.
@@ -198,7 +199,7 @@ class Fusion:
             return jax_internals.bind_again(own, operands, params)
 
         known = dict(zip(self.operands, operands, strict=True))
-        jaxprs.run_equations(self.equations, known, apply)
+        jaxprs.eval_equations(self.equations, known, apply)
         return [jnp.asarray(x, x.dtype) for x in jaxprs.read(known, self.results)]
 
     def define(self, *operands: Array) -> list[Array]:

@@ -65,7 +65,7 @@ class Function:
         """New names, for values or for blocks."""
         return [f"%v{next(self._numbers)}" for _ in range(count)]
 
-    def text(self, body: Scope) -> str:
+    def text(self, body: LoopScope) -> str:
         """The function's definition, from its arguments on."""
         lines = ["(ptr %data, ptr %stride) nounwind {"]
         for port, (name, kind) in itertools.product(range(len(self.widths)), [("data", "ptr"), ("stride", "i64")]):
@@ -74,14 +74,14 @@ class Function:
         return "\n".join([*lines, *_flattened(body.lines), "ret void", "}"])
 
 
-def module(functions: Sequence[tuple[Function, Scope]]) -> str:
+def module(functions: Sequence[tuple[Function, LoopScope]]) -> str:
     """A module of these functions and their bodies, which are named `loop0`, `loop1` and so on."""
     definitions = [f"define void @loop{i}{function.text(body)}" for i, (function, body) in enumerate(functions)]
     return "\n".join([*definitions, *dict.fromkeys(x for function, _ in functions for x in function.declarations)])
 
 
 @dataclasses.dataclass
-class Scope:
+class LoopScope:
     """The body of a function or of a loop. Its methods write lines, and most give the name of a result.
 
     Attributes:

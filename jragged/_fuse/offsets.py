@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jragged._checks import checks
-from jragged._fuse.dense import Equation
+from jragged._core.jaxprs import Equation
 from jragged._fuse.segments import name_of
 
 _KEEP_ZEROS = ("slice", "squeeze", "reshape", "broadcast_in_dim", "convert_element_type", "add", "min")

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from jax.extend.core import Literal
 
 from jragged._checks import checks
+from jragged._core.jaxprs import Equation, Jaxpr
 from jragged._fuse import dense, segments
-from jragged._fuse.dense import Equation
 from jragged._fuse.offsets import Origins
 
 ROWS, SHARED = "r", "s"
@@ -102,7 +102,7 @@ class Partition:
         breaks: The equations that needed a result of a fusion, and could not join it.
     """
 
-    def __init__(self, jaxpr: Any) -> None:
+    def __init__(self, jaxpr: Jaxpr) -> None:
         self._kernels = {id(own): found for own in jaxpr.eqns if (found := segments.signature(own))}
         self._equations = _in_order(jaxpr.eqns, self._kernels)
         self.origins = Origins(jaxpr.invars, self._equations)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from jragged import _kernels as K
 from jragged._core import jax_internals, jaxprs, kernel_sets
+from jragged._core.jaxprs import Jaxpr
 from jragged._core.options import current
 from jragged._fuse import dense, filters, flatten, machine, segments
 from jragged._fuse.fusion import Fusion
@@ -39,9 +40,9 @@ def _fusion(group: Group, partition: Partition) -> Fusion | None:
     try:
         fusion = Fusion(group, partition.origins, run)
     except UnfusibleError as reason:
-        _explain(f"A fusion over {group.nrows} rows ({names}) is not fused: {reason}.")
+        _explain(f"Work on {group.nrows} rows ({names}) is not fused: {reason}.")
         return None
-    _explain(f"A fusion over {group.nrows} rows ({names}) is fused into one loop.")
+    _explain(f"Work on {group.nrows} rows ({names}) is fused into one loop.")
     return fusion
 
 
@@ -54,7 +55,7 @@ def _call(fusion: Fusion, known: dict[Any, Any]) -> list[Any]:
     return [jax_internals.weakly_typed(array) if x.aval.weak_type else array for x, array in results]
 
 
-def _fused(jaxpr: Any, operands: Sequence[Any]) -> list[Any] | None:
+def _fused(jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any] | None:
     """The results of `jaxpr`, or None if it has no fusion."""
     types = [x.aval for x in jaxpr.invars]
     if jaxpr.effects or any(not hasattr(x, "sharding") or not x.sharding.mesh.empty for x in types):
@@ -72,7 +73,7 @@ def _fused(jaxpr: Any, operands: Sequence[Any]) -> list[Any] | None:
         if isinstance(step, Group) and (fusion := fusions[step]):
             known.update(zip(fusion.results, _call(fusion, known), strict=True))
         else:
-            jaxprs.run_equations(step.own if isinstance(step, Group) else [step], known)
+            jaxprs.eval_equations(step.own if isinstance(step, Group) else [step], known)
     return jaxprs.read(known, jaxpr.outvars)
 
 
@@ -90,6 +91,6 @@ def run(function: Callable[[], R]) -> R:
         return [x for x in found if isinstance(x, jax.core.Tracer)]
 
     jaxpr, operands = flatten.traced(arrays)
-    supply = iter(_fused(jaxpr, operands) or jax.core.eval_jaxpr(jaxpr, [], *operands))
+    supply = iter(_fused(jaxpr, operands) or jaxprs.eval_jaxpr(jaxpr, operands))
     results = [jnp.asarray(next(supply)) if isinstance(x, jax.core.Tracer) else x for x in leaves]
     return jax.tree.unflatten(structures[0], results)

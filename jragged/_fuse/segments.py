@@ -13,9 +13,10 @@ import numpy as np
 
 from jragged import _kernels as K
 from jragged._core import dtypes, jax_internals
+from jragged._core.jaxprs import AnyJaxpr, Equation
 from jragged._core.kernel_sets import Spec
 from jragged._fuse import dense, elementary, functions, graph
-from jragged._fuse.dense import Equation, Nodes, each
+from jragged._fuse.dense import Nodes, each
 from jragged._fuse.graph import BOOL, FLOAT, INT, KINDS, Elsewhere, Node, State, UnfusibleError, constant, where
 from jragged._kernels.layers.pairs import LEFT, RIGHT, SHARED, Band
 
@@ -67,7 +68,7 @@ def _placeholders(types: Sequence[Any]) -> list[Nodes]:
     return [np.full(x.shape, graph.node("any", KINDS[x.dtype]), object) for x in types]
 
 
-def is_small_function(jaxpr: Any) -> bool:
+def is_small_function(jaxpr: AnyJaxpr) -> bool:
     """Whether a loop can do all that `jaxpr` does."""
     try:
         dense.evaluate(jaxpr, _placeholders([x.aval for x in jax_internals.open_jaxpr(jaxpr).invars]))

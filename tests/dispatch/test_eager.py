@@ -58,7 +58,7 @@ def as_compiled(monkeypatch, function):
 
 
 @pytest.mark.parametrize("op", OPS, ids=str)
-def test_a_plan_serves_other_sizes_and_agrees_with_the_compiled_program(op, monkeypatch):
+def test_a_schedule_serves_other_sizes_and_agrees_with_the_compiled_program(op, monkeypatch):
     op.fn(sample(40, 50))
     x = sample(31, 23)
     with compilations() as names:

@@ -12,8 +12,8 @@ import numpy as np
 from jragged import _kernels as K
 from jragged._core import dtypes, jax_internals, options, placement
 from jragged._core.kernel_sets import Spec
-from jragged._dispatch.eager.plan import Plan
 from jragged._dispatch.eager.rules import DTYPES, Unable
+from jragged._dispatch.eager.schedule import Schedule
 
 # Ops treat small sizes specially, as broadcasting does 1. So those stay numbers, and a symbol is known to be larger.
 _LEAST_SYMBOL = 17
@@ -85,8 +85,8 @@ def _dimension(symbol: int) -> Any:
 
 
 @functools.lru_cache(maxsize=2048)
-def _plan(traced: Traced, static: Any, types: tuple[Any, ...], context: Any) -> tuple[Any, ...] | None:
-    """What is static about the result, the plan, and which outputs are weakly typed.
+def _schedule(traced: Traced, static: Any, types: tuple[Any, ...], context: Any) -> tuple[Any, ...] | None:
+    """What is static about the result, the schedule, and which outputs are weakly typed.
 
     That is empty if the host lacks a rule, and None if the op cannot be traced with these types.
     """
@@ -97,15 +97,15 @@ def _plan(traced: Traced, static: Any, types: tuple[Any, ...], context: Any) -> 
     found = []
 
     def outputs(*inputs: Any) -> list[Any]:
-        recipe, arrays = traced(_map_sizes(as_dimension, static), inputs)
-        found.append(recipe)
+        layout, arrays = traced(_map_sizes(as_dimension, static), inputs)
+        found.append(layout)
         return arrays
 
     specs = [Spec(tuple(map(as_dimension, shape)), dtype, weak_type=is_weak) for shape, dtype, is_weak in types]
     try:
         with placement.outside_traces():
             closed = jax.make_jaxpr(outputs)(*specs)
-            return found[0], Plan(closed), [aval.weak_type for aval in closed.out_avals]
+            return found[0], Schedule(closed), [aval.weak_type for aval in closed.out_avals]
     except Unable:
         return ()
     except Exception:
@@ -143,18 +143,18 @@ def run(traced: Traced, static: Any, leaves: list[Any]) -> tuple[Any, list[Any]]
     for named in (symbols, {}) if 0 < len(values) <= dtypes.BOUNDED_SYMBOLS else ({},):
         types = tuple([(tuple([named.get(n, n) for n in aval.shape]), aval.dtype, aval.weak_type) for aval in avals])
         symbolic = _map_sizes(lambda n, named=named: named.get(n, n), static)  # type: ignore[misc]
-        if (found := _plan(traced, symbolic, types, context)) is not None:
+        if (found := _schedule(traced, symbolic, types, context)) is not None:
             break
     if not found:
         return None
-    recipe, plan, are_weak = found
+    layout, schedule, are_weak = found
     try:
         with np.errstate(all="ignore"):
             arrays = [np.asarray(leaf, aval.dtype) for leaf, aval in zip(leaves, avals, strict=True)]
             with K.flushing_subnormals():
-                results = plan(arrays, values)
+                results = schedule(arrays, values)
     except (Unable, OverflowError):
         return None
-    # JAX may keep the memory that it is given, which must then be no part of an operand or of the plan.
+    # JAX may keep the memory that it is given, which must then be no part of an operand or of the schedule.
     owned = [np.require(x, requirements=["C", "O", "W"]) for x in results]
-    return recipe, [jax_internals.on_device(x, is_weak, *place) for x, is_weak in zip(owned, are_weak, strict=True)]
+    return layout, [jax_internals.on_device(x, is_weak, *place) for x, is_weak in zip(owned, are_weak, strict=True)]

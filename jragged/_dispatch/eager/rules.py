@@ -16,6 +16,7 @@ from jax import lax
 
 from jragged._checks import checks, failures
 from jragged._core import jax_internals, placement
+from jragged._core.jaxprs import Equation
 
 Rule = Callable[..., Any]
 """Gives an equation's result, or a list of them, from its operands and parameters."""
@@ -216,12 +217,12 @@ def _in_pieces(primitive: Any, *operands: Any, **params: Any) -> Any:
     return np.concatenate([np.asarray(own) for own in pieces])[:size].reshape(shape)
 
 
-def has_rule(equation: Any) -> bool:
+def has_rule(equation: Equation) -> bool:
     """Whether NumPy does this kernel itself."""
     return equation.primitive.name in _EXACT and not equation.params["batch"]
 
 
-def rule_for(equation: Any) -> Rule:
+def rule_for(equation: Equation) -> Rule:
     """The rule for an equation that is no call and no kernel."""
     name, params = equation.primitive.name, equation.params
     given, [result, *_] = [x.aval.dtype for x in equation.invars], [x.aval.dtype for x in equation.outvars]

@@ -1,4 +1,4 @@
-"""Lowers a fused fusion to a call of its generated loop, which `generated.h` runs."""
+"""Lowers a fusion to a call of its generated loop, which `generated.h` runs."""
 
 from __future__ import annotations
 
