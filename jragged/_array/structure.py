@@ -37,9 +37,12 @@ def require_ragged(op: str, x: Any, name: str = "x") -> Ragged:
 
 
 def _require_whole_rows(op: str, x: Ragged) -> None:
+    """Refuse a sharding of the offsets' last axis or of the slots. The item axes may be sharded in any way."""
     for leaf in jax.tree.leaves(x):
-        sharding = (jax.typeof(leaf) if isinstance(leaf, Tracer) else leaf).sharding
-        placement.require_whole_rows(op, sharding, stack_ndim(x))
+        # How the values lie on Auto axes is often XLA's choice, and no mistake of the caller's.
+        is_chosen = leaf is x._offsets and not isinstance(leaf, Tracer)
+        sharding = leaf.sharding if is_chosen else jax.typeof(leaf).sharding
+        placement.require_whole_rows(op, sharding, stack_ndim(x), has_items=True)
 
 
 def numbers(op: str, x: Ragged) -> Array:

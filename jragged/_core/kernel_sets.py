@@ -50,6 +50,7 @@ class Call(NamedTuple):
         params: The kernel's static parameters.
         is_partitioned: Whether XLA is to divide the call among devices.
         is_local: Whether the program is for one device, and is not being exported.
+        is_exported: Whether the program is being exported.
     """
 
     kernel: str
@@ -61,6 +62,7 @@ class Call(NamedTuple):
     params: Mapping[str, Any]
     is_partitioned: bool
     is_local: bool
+    is_exported: bool = False
 
 
 PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu", "tpu": "tpu", None: None}
@@ -154,18 +156,38 @@ def definition(kernel: str) -> Callable[..., Any]:
     return function
 
 
-def lower(
-    ctx: Any, operands: Sequence[Any], kernel: str, settings: Settings, platform: str | None, batch: int, params: Any
-) -> Any:
-    """Lower `kernel` by the chosen set if that can, and otherwise by its definition. `batch` counts leading axes."""
+def describe(ctx: Any, kernel: str, settings: Settings, platform: str | None, batch: int, params: Any) -> Call:
+    """The call that `ctx` is lowering. `batch` counts leading axes."""
 
     def members(avals: Sequence[Any]) -> list[Spec]:
         return [Spec(aval.shape[batch:], aval.dtype) for aval in avals]
 
-    sizes = ctx.avals_in[0].shape[:batch]
-    types = members(ctx.avals_in), members(ctx.avals_out)
-    is_local = jax_internals.is_on_one_device(ctx) and not jax_internals.is_exporting(ctx)
-    call = Call(kernel, settings, platform, sizes, *types, params, jax_internals.is_partitioned(ctx), is_local)
+    is_exported = jax_internals.is_exporting(ctx)
+    return Call(
+        kernel=kernel,
+        settings=settings,
+        platform=platform,
+        batch=ctx.avals_in[0].shape[:batch],
+        operands=members(ctx.avals_in),
+        results=members(ctx.avals_out),
+        params=params,
+        is_partitioned=jax_internals.is_partitioned(ctx),
+        is_local=jax_internals.is_on_one_device(ctx) and not is_exported,
+        is_exported=is_exported,
+    )
+
+
+def is_opaque(call: Call) -> bool:
+    """Whether `call` goes to an implementation that is not written in JAX, and that XLA cannot see into."""
+    entry = in_effect(call.settings.kernels, call.platform).table.get(call.kernel)
+    return entry is not None and entry.function is None and bool(entry.supports(call))
+
+
+def lower(
+    ctx: Any, operands: Sequence[Any], kernel: str, settings: Settings, platform: str | None, batch: int, params: Any
+) -> Any:
+    """Lower `kernel` by the chosen set if that can, and otherwise by its definition. `batch` counts leading axes."""
+    call = describe(ctx, kernel, settings, platform, batch, params)
     own = in_effect(settings.kernels, platform)
     verdict = kernel in own.table and own.table[kernel].supports(call)
     if settings.explain and kernel in own.table:

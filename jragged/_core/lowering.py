@@ -8,7 +8,9 @@ from typing import Any
 import jax
 from jax import Array, lax
 from jax.interpreters import batching, mlir
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jragged._core import meshes
 
 
 def vmap_leading(function: Callable[..., Any], count: int) -> Callable[..., Any]:
@@ -52,10 +54,10 @@ def lower_untyped(ctx: Any, function: Callable[..., Any], *operands: Any) -> Any
 
     The primitive's own type rule has spoken already, and gathers, scatters and loops would each need it repeated.
     """
-    meshes = [aval.sharding.mesh for aval in ctx.avals_in if not aval.sharding.mesh.empty]
-    if not meshes:
+    found = [aval.sharding.mesh for aval in ctx.avals_in if not aval.sharding.mesh.empty]
+    if not found:
         return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
-    mesh = meshes[0].update_axis_types(dict.fromkeys(meshes[0].explicit_axes, AxisType.Auto))
+    mesh = meshes.auto_mesh(found[0])
 
     def plain(aval: Any) -> Any:
         return jax.core.ShapedArray(aval.shape, aval.dtype, sharding=NamedSharding(mesh, PartitionSpec()))

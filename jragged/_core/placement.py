@@ -74,12 +74,24 @@ def require_device(op: str, device: Any) -> None:
         raise TypeError(f"jragged.{op}: device must be one of jax.devices() or a sharding, but is {device!r}.")
 
 
-def require_whole_rows(op: str, device: Device, stack_ndim: int) -> None:
-    """Refuse a sharding that splits any axis but the `stack_ndim` leading ones."""
-    if isinstance(device, NamedSharding) and device.mesh.size > 1 and any(tuple(device.spec)[stack_ndim:]):
+def require_whole_rows(op: str, device: Device, stack_ndim: int, *, has_items: bool = False) -> None:
+    """Refuse a sharding that splits the axis after the `stack_ndim` leading ones.
+
+    Only the sharding of one leaf, which `has_items`, may split later axes. One for a whole `Ragged` has to fit its
+    offsets too.
+    """
+    if not isinstance(device, NamedSharding) or device.mesh.size == 1:
+        return
+    slots, *items = tuple(device.spec)[stack_ndim:] or (None,)
+    if slots:
         raise ValueError(
             f"jragged.{op}: the sharding {device.spec} would cut through rows. "
             "Use jragged.shard(x, sharding), which gives each device whole rows."
+        )
+    if any(items) and not has_items:
+        raise ValueError(
+            f"jragged.{op}: the sharding {device.spec} splits an item axis, which the offsets do not have. "
+            "Give it to the values alone, as in x.with_values(jax.device_put(x.values, sharding))."
         )
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import PartitionSpec
 
 from jragged._array.ragged import Ragged, is_ragged, stack_ndim
 from jragged._array.structure import member_axis, require_ragged
 from jragged._checks import checks
 from jragged._dispatch.compiling import compiled
+from jragged._dispatch.on_mesh import with_auto_axes
 
 
 @compiled
@@ -29,19 +29,14 @@ def map_stack(op: str, function: Callable[..., Any], *operands: Any) -> Any:
     A `Ragged` with fewer stack axes, and a scalar, is shared. Other arrays begin with all the stack axes, each of the
     stack's size or of size 1.
     """
+    return with_auto_axes(functools.partial(_map_stack, op, function), has_closure=True)(*operands)
+
+
+def _map_stack(op: str, function: Callable[..., Any], *operands: Any) -> Any:
     leaves, tree = jax.tree.flatten(operands, is_leaf=is_ragged)
     deepest = max(filter(is_ragged, leaves), key=stack_ndim, default=None)
     if deepest is None or (depth := stack_ndim(deepest)) == 0:
         return function(*operands)
-    spec = tuple(jax.typeof(deepest.offsets).sharding.spec)[:depth]
-    if any(spec):
-        # On an Explicit mesh each gather and scatter would need its sharding spelled out.
-        mesh = jax.typeof(deepest.offsets).sharding.mesh
-        with jax.sharding.use_abstract_mesh(mesh):
-            automatic = functools.partial(
-                jax.sharding.auto_axes, axes=mesh.explicit_axes, out_sharding=PartitionSpec(*spec)
-            )
-            return checks.across(automatic, functools.partial(map_stack, op, function))(*operands)
     size = len(deepest)
     axes: list[int | None] = []
     for i, leaf in enumerate(leaves):
@@ -56,7 +51,7 @@ def map_stack(op: str, function: Callable[..., Any], *operands: Any) -> Any:
         axes.append(0 if mapped else None)
 
     def member(*leaves: Any) -> Any:
-        return map_stack(op, function, *jax.tree.unflatten(tree, leaves))
+        return _map_stack(op, function, *jax.tree.unflatten(tree, leaves))
 
     return checks.across(functools.partial(jax.vmap, in_axes=axes), member)(*leaves)
 

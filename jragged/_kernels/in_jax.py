@@ -16,16 +16,16 @@ from jragged._kernels.kernel import Rule, as_list
 
 
 def _on_each_device(function: Rule, size: int) -> Rule:
-    """`function` on each device's part of a stack, so that devices need not agree on when a loop ends."""
+    """`function` on each device's part of a stack, so that devices need not agree on when a loop ends.
+
+    On a mesh of several axes, nobody knows yet which of them divide the stack and which the items. XLA divides the loop
+    there, and the devices exchange one flag for each of its steps.
+    """
     mesh = jax.sharding.get_abstract_mesh()
-    names = []
-    for name in () if mesh.manual_axes else mesh.auto_axes:
-        if size % mesh.shape[name] == 0:
-            names.append(name)
-            size //= mesh.shape[name]
-    if not names:
+    names = [name for name in mesh.auto_axes if mesh.shape[name] > 1]
+    if mesh.manual_axes or len(names) != 1 or size % mesh.shape[names[0]]:
         return function
-    spec = PartitionSpec(tuple(names))
+    spec = PartitionSpec(*names)
     return jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
 
 

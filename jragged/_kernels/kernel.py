@@ -13,8 +13,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jragged._core import dtypes, kernel_sets, lowering
-from jragged._core.kernel_sets import Settings, Spec
+from jragged._core.kernel_sets import Call, Settings, Spec
 from jragged._core.options import current, restored
+from jragged._kernels import item_axes
 
 Rule = Callable[..., Any]
 
@@ -121,6 +122,7 @@ class Kernel:
             return self._jitted(tuple(params.items()))(*operands)
 
     def _abstract(self, *avals: Any, batch: int, settings: Settings, **params: Any) -> list[Any]:
+        params.pop("is_in_blocks", None)
         results = as_list(self._shapes(*(_member(aval, batch) for aval in avals), **params))
         # The results' batch axes are sharded like those of the operand that says most about them.
         like = max(avals, key=lambda aval: (any(tuple(aval.sharding.spec)[:batch]), not aval.sharding.mesh.empty))
@@ -177,4 +179,30 @@ class Kernel:
     def _lower(
         self, ctx: Any, *operands: Any, platform: str | None, batch: int, settings: Settings, **params: Any
     ) -> Any:
+        if not params.pop("is_in_blocks", False):
+            call = kernel_sets.describe(ctx, self.name, settings, platform, batch, params)
+            if call.is_partitioned and (divided := self._divided(call, item_axes.spare_devices(ctx, call.batch))):
+                return divided(ctx, *operands)
         return kernel_sets.lower(ctx, operands, self.name, settings, platform, batch, params)
+
+    def _divided(self, call: Call, devices: int) -> Rule | None:
+        """A lowering that XLA can divide along the item axes among so many devices, if the usual one is not."""
+        arrays = [*call.operands, *call.results]
+        if devices == 1 or all(array.ndim <= 1 for array in arrays) or not kernel_sets.is_opaque(call):
+            return None
+        named = item_axes.labels(self.name, arrays, call.params)
+        if named is None:
+            definition = kernel_sets.SETS[kernel_sets.DEFINITIONS].table[self.name]
+            return lambda ctx, *operands: definition.lower(ctx, call, operands)
+        counts = item_axes.block_counts(named, arrays, devices)
+        if not counts:
+            return None
+
+        def on_block(*operands: Array) -> list[Array]:
+            return self._primitive.bind(*operands, batch=0, settings=call.settings, is_in_blocks=True, **call.params)
+
+        function: Rule = on_block
+        for name, count in counts.items():
+            function = item_axes.in_blocks(function, name, count, named, arrays)
+        function = lowering.vmap_leading(function, len(call.batch))
+        return lambda ctx, *operands: lowering.lower_untyped(ctx, function, *operands)

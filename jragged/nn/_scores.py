@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Literal, subjaxprs
+from jax.extend.core import subjaxprs
 
-from jragged._core import jax_internals, lowering
+from jragged._core import jaxprs, lowering
 from jragged._dispatch.closures import Trace
 
 ScoreMod = Callable[[Array, Array, Array, Array, Array], Any]
@@ -20,29 +20,17 @@ class TracedScoreMod(Trace):
     """A `score_mod` whose first arguments are the arrays that it closed over."""
 
     def __call__(self, *arguments: Array) -> Array:
-        [score] = _run(self.jaxpr, *arguments)
+        [score] = jaxprs.eval_jaxpr(self.jaxpr, arguments, _bind_varying, inline=jaxprs.is_plain_call)
         return score
 
 
-def _run(jaxpr: Any, *arguments: Any) -> list[Any]:
-    """`eval_jaxpr` for arguments that may vary over other `shard_map` axes than they did in the trace.
+def _bind_varying(equation: jaxprs.Equation, operands: list[Any]) -> list[Any]:
+    """The results for operands that may vary over other `shard_map` axes than they did in the trace.
 
     A kernel makes all its operands vary together, so the casts in the trace are dropped, and made again where needed.
     """
-    constants, jaxpr = getattr(jaxpr, "consts", ()), jax_internals.open_jaxpr(jaxpr)
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
-
-    def read(variables: list[Any]) -> list[Any]:
-        return [x.val if isinstance(x, Literal) else known[x] for x in variables]
-
-    for equation in jaxpr.eqns:
-        results = lowering.vary_together(*read(equation.invars))
-        if equation.primitive.name == "jit":
-            results = _run(jax_internals.body_of_call(equation.params), *results)
-        elif equation.primitive.name != "pvary":
-            results = jax_internals.bind_again(equation, results, equation.params)
-        known.update(zip(equation.outvars, results, strict=True))
-    return read(jaxpr.outvars)
+    operands = lowering.vary_together(*operands)
+    return operands if equation.primitive.name == "pvary" else jaxprs.bind(equation, operands)
 
 
 def _uses_ragged_ops(jaxpr: Any) -> bool:
