@@ -21,6 +21,7 @@ from jragged._kernels.along.softmax import centered_sum as centered_sum, softmax
 from jragged._kernels.along.sort import argsort as argsort, search as search, sort as sort, top as top
 from jragged._kernels.along.ties import scan_sharing_ties as scan_sharing_ties
 from jragged._kernels.fused import Loop as Loop, fused as fused, vjp_of as vjp_of
+from jragged._kernels.item_axes import by_columns as by_columns
 from jragged._kernels.layers.attention import NOISE_BITS as NOISE_BITS, attention as attention
 from jragged._kernels.layers.bag import bag_max as bag_max, bag_sum as bag_sum
 from jragged._kernels.layers.matmul import row_matmul as row_matmul, row_outer as row_outer

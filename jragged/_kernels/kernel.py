@@ -181,7 +181,8 @@ class Kernel:
     ) -> Any:
         if not params.pop("is_in_blocks", False):
             call = kernel_sets.describe(ctx, self.name, settings, platform, batch, params)
-            if call.is_partitioned and (divided := self._divided(call, item_axes.spare_devices(ctx, call.batch))):
+            devices = item_axes.spare_devices(ctx.avals_in, call.batch) if call.is_partitioned else 1
+            if divided := self._divided(call, devices):
                 return divided(ctx, *operands)
         return kernel_sets.lower(ctx, operands, self.name, settings, platform, batch, params)
 
