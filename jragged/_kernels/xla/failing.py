@@ -59,3 +59,12 @@ def poison(array: Array, record: Array, *, is_offsets: bool) -> Array:
         return slots.keep(~has_failed, array, np.nan if dtypes.is_inexact(array.dtype) else 0)
     marks = lax.expand_dims(failures.as_offsets(record, array.shape[-1]), range(record.ndim - 1, array.ndim - 1))
     return jnp.where(slots.column(has_failed, array), marks, array)
+
+
+TABLE = {
+    checks.EARLY: EARLY,
+    checks.LATE: LATE,
+    checks.RECORD: RECORD,
+    "failure": in_jax(failures.in_offsets),
+    "poison": in_jax(poison),
+}
