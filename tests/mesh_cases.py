@@ -86,7 +86,7 @@ LAYERS = {
     "attention_biased": lambda x, shared: _attention(
         x, shared, score_mod=lambda s, r, h, i, j: s - jax.nn.relu(shared["slopes"][0] ** 2 * abs(i - j))
     ),
-    "map_elements": lambda x, shared: jrg.map_elements(_mlp(shared), x),
+    "map_elements_mlp": lambda x, shared: jrg.map_elements(_mlp(shared), x),
     "vmap": lambda x, shared: jrg.vmap(_row(shared))(x),
     "vmap_pooled": lambda x, shared: jrg.vmap(lambda row: _mlp(shared)(row).sum(0))(x),
     "map_flat": lambda x, shared: jrg.map_flat(_mlp(shared), x),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -23,16 +23,16 @@ def lengths(x: Ragged) -> Array:
     return jnp.diff(x.offsets, axis=stack_ndim(x))
 
 
-def map_stack(op: str, function: Callable[..., Any], *operands: Any) -> Any:
+def map_stack(op: str, function: Callable[..., Any], *operands: Any, axis_names: Sequence[Hashable] = ()) -> Any:
     """`function` on each member of the stacks among `operands`, which are pytrees.
 
     A `Ragged` with fewer stack axes, and a scalar, is shared. Other arrays begin with all the stack axes, each of the
-    stack's size or of size 1.
+    stack's size or of size 1. `axis_names` names the stack axes for collectives, outermost first.
     """
-    return with_auto_axes(functools.partial(_map_stack, op, function), has_closure=True)(*operands)
+    return with_auto_axes(functools.partial(_map_stack, op, function, axis_names), has_closure=True)(*operands)
 
 
-def _map_stack(op: str, function: Callable[..., Any], *operands: Any) -> Any:
+def _map_stack(op: str, function: Callable[..., Any], axis_names: Sequence[Hashable], *operands: Any) -> Any:
     leaves, tree = jax.tree.flatten(operands, is_leaf=is_ragged)
     deepest = max(filter(is_ragged, leaves), key=stack_ndim, default=None)
     if deepest is None or (depth := stack_ndim(deepest)) == 0:
@@ -51,9 +51,10 @@ def _map_stack(op: str, function: Callable[..., Any], *operands: Any) -> Any:
         axes.append(0 if mapped else None)
 
     def member(*leaves: Any) -> Any:
-        return _map_stack(op, function, *jax.tree.unflatten(tree, leaves))
+        return _map_stack(op, function, axis_names[1:], *jax.tree.unflatten(tree, leaves))
 
-    return checks.across(functools.partial(jax.vmap, in_axes=axes), member)(*leaves)
+    name = axis_names[0] if axis_names else None
+    return checks.across(functools.partial(jax.vmap, in_axes=axes, axis_name=name), member)(*leaves)
 
 
 def rowwise(function: Callable[..., Any]) -> Callable[..., Any]:
