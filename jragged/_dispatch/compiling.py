@@ -18,6 +18,7 @@ from jragged._checks.discharging import collect
 from jragged._core import placement
 from jragged._core.options import use_checks
 from jragged._dispatch import eager
+from jragged._dispatch.on_mesh import with_auto_axes
 from jragged._dispatch.poisoning import guarded
 
 P = ParamSpec("P")
@@ -184,6 +185,7 @@ def compiled(function: Callable[P, R], *, eagerly: Mapping[str, Any] | None = No
     `op`, or else the function.
     """
     name, extra = function.__name__.lstrip("_"), tuple((eagerly or {}).items())
+    function = with_auto_axes(function)
 
     @functools.wraps(function)
     def call(*operands: Any, **static: Any) -> Any:
