@@ -67,11 +67,10 @@ def _dots_transpose(cotangents: Any, table: Any, rows: Any, ids: Array, offsets:
 @_max.defjvp
 def _max_jvp(primals: Sequence[Array], tangents: Sequence[Array | None]) -> Any:
     peak, slot = _max.bind(*primals)
-    winners = jnp.where(slot < 0, -1, gather(primals[2], slot))
+    winners = jnp.where(slot < 0, -1, gather_columns(primals[2][:, None, None], slot))
 
     def won(table: Array, weights: Array) -> Array:
-        heads = weights.shape[1]
-        factors = gather(weights.ravel(), slot * heads + slots.iota(heads)[None, :, None])
+        factors = gather_columns(weights[:, :, None], slot)
         return (gather_columns(table, winners).astype(weights.dtype) * factors).astype(table.dtype)
 
     return (peak, slot), (jvp_of(won, primals[:2], tangents[:2])[1], None)

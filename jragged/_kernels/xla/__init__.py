@@ -9,7 +9,6 @@ from typing import Any
 import jax
 from jax import Array
 
-from jragged._checks import checks, failures
 from jragged._core import dtypes
 from jragged._core.kernel_sets import DEFINITIONS, Implementation, KernelSet, register
 from jragged._kernels import slots
@@ -52,11 +51,7 @@ def _with_products(function: Rule, *, cpu: Rule | None = None, tpu: Rule | None 
 
 TABLE = {
     # Checks
-    checks.EARLY: failing.EARLY,
-    checks.LATE: failing.LATE,
-    checks.RECORD: failing.RECORD,
-    "failure": in_jax(failures.in_offsets),
-    "poison": in_jax(failing.poison),
+    **failing.TABLE,
     # Offsets
     "prefix": in_jax(offsets.prefix, gpu=offsets.prefix_by_saturating),
     "row_ids": in_jax(offsets.row_ids),
