@@ -34,6 +34,7 @@ from jragged._kernels.moving.copy import (
     shift as shift,
     zero_spares as zero_spares,
 )
+from jragged._kernels.moving.exchange import exchange as exchange
 from jragged._kernels.moving.gather import (
     gather as gather,
     gather_columns as gather_columns,

@@ -1,9 +1,10 @@
-"""Splits rows into a stack with one member a device, and joins them again."""
+"""Splits rows into a stack with a member for each device or micro-batch, and joins them again."""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,9 +12,11 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jragged._array import is_ragged, stack_ndim
-from jragged._core import placement
+from jragged._array.structure import map_fields
+from jragged._core import dtypes, placement
 from jragged._core.placement import Device
 from jragged._ops import host
+from jragged._sharding import micro_batches, sizes
 
 # A row weighs this fraction of an element, so that empty rows are spread too.
 _ROWS_AN_ELEMENT = 16
@@ -28,7 +31,7 @@ def shard_count(op: str, sharding: Any) -> int:
     if any(others):
         raise ValueError(
             f"jragged.{op}: the sharding {sharding.spec} would cut through rows. Split only the first axis, "
-            "as in jax.P('data')."
+            "as in jax.P('data'). To shard item axes too, give their sharding to the values of the stack."
         )
     return math.prod(sharding.mesh.shape[name] for name in (first if isinstance(first, tuple) else [first]) if name)
 
@@ -62,46 +65,93 @@ def assemble(op: str, members: Mapping[int, Any], sharding: NamedSharding) -> An
         return host.with_keys(jax.tree.map(one, *(host.narrowed(op, tree) for tree in members.values())))
 
 
-def _balanced(before: np.ndarray, count: int) -> np.ndarray:
+def _balanced(before: np.ndarray, count: int, most_rows: int) -> np.ndarray:
     """The bounds of `count` runs of rows whose heaviest is as light as can be, given the weight before each row."""
 
     def greedy(limit: int) -> list[int]:
         bounds = [0]
         for _ in range(count):
-            bounds.append(int(np.searchsorted(before, before[bounds[-1]] + limit, side="right")) - 1)
+            stop = int(np.searchsorted(before, before[bounds[-1]] + limit, side="right")) - 1
+            bounds.append(min(stop, bounds[-1] + most_rows))
         return bounds
 
-    nrows, low, high = len(before) - 1, 0, int(before[-1])
+    low = 0
+    high = int(before[-1])
     while low < high:
         middle = (low + high) // 2
-        low, high = (low, middle) if greedy(middle)[-1] == nrows else (middle + 1, high)
+        if greedy(middle)[-1] == len(before) - 1:
+            high = middle
+        else:
+            low = middle + 1
     return np.array(greedy(low))
 
 
-def shard(tree: Any, sharding: NamedSharding, /) -> tuple[Any, jax.Array]:
-    """Give each device a run of whole rows, with about as many elements as the others: `(stack, is_real_row)`.
+def _on_devices(op: str, tree: Any, sharding: NamedSharding, limits: Sequence[sizes.Limit], nrows: int | None) -> Any:
+    tree = host.fetch(op, tree, keys=True)
+    total = host.row_count(op, tree)
+    rows = np.arange(total + 1)
+    weights = host.elements_before(tree, rows) * _ROWS_AN_ELEMENT + rows
+    bounds = _balanced(weights, shard_count(op, sharding), total if nrows is None else nrows)
+    capacities = []
+    for (size, depth), needed in zip(limits, host.longest(tree, bounds), strict=True):
+        if size is not None and size < needed:
+            fix = f"({'None, ' * depth}{needed})" if depth else needed
+            raise ValueError(
+                f"jragged.{op}: the fullest member holds {needed} items, but the capacity is {size}. "
+                f"Pass capacity={fix} or more."
+            )
+        capacities.append(needed if size is None else size)
+    if nrows is None:
+        nrows = int(np.diff(bounds).max(initial=0))
+    pair = tree, np.ones(total, bool)
+    members = {
+        i: host.take_ranges(op, pair, bounds[i : i + 1], bounds[i + 1 : i + 2], nrows, capacities)
+        for i in local_members(op, sharding)
+    }
+    return assemble(op, members, sharding)
 
-    Every array in the stack has a new leading axis, which `sharding` splits. Members with fewer rows end in filler
-    rows, which are empty, or zero in dense arrays. `is_real_row` is False on those, and is what `unshard` needs.
-    In a job of several processes, each passes the same tree.
+
+def shard(
+    tree: Any, sharding: NamedSharding | int, /, *, capacity: sizes.Capacities = None, nrows: int | None = None
+) -> tuple[Any, jax.Array]:
+    """Cut the rows into runs with about equally many items, as the members of a stack: `(stack, is_real_row)`.
+
+    Every array in the stack has a new leading axis. Members with fewer rows end in filler rows, which are empty, or
+    zero in dense arrays. `is_real_row` is False on those, and is what `unshard` needs.
 
     Args:
-        tree: A `Ragged`, an array, or a pytree of these with equally many rows. It must be concrete.
-        sharding: A `NamedSharding` that splits the first axis over one or more mesh axes.
+        tree: A `Ragged`, an array, or a pytree of these with equally many rows.
+        sharding: A `NamedSharding` that splits the first axis gives each device a member. The tree must then be
+            concrete, and in a job of several processes each passes the same one. An int gives that many members where
+            the tree lies, as micro-batches for `lax.scan`, and can be traced.
+        capacity: The slots in each member: an int, a tuple for nested axes, or a dict of these by column. By default
+            it is exact. When the lengths are traced it is required, and inner axes keep their capacity by default.
+        nrows: The rows in each member. By default it is exact, or that of `tree` when the lengths are traced.
 
     Examples:
+        >>> x = jrg.asarray([[1, 2, 3], [4], [], [5, 6]])
+        >>> stack, is_real_row = jrg.shard(x, 2)
+        >>> stack.tolist(), is_real_row.tolist()
+        ([[[1, 2, 3], [], []], [[4], [], [5, 6]]], [[True, False, False], [True, True, True]])
         >>> sharding = jax.NamedSharding(jax.make_mesh((jax.device_count(),), ("data",)), jax.P("data"))
-        >>> stack, is_real_row = jrg.shard(jrg.asarray([[1, 2, 3], [4], [], [5, 6], [7]]), sharding)
-        >>> len(stack) == jax.device_count(), int(is_real_row.sum())
-        (True, 5)
+        >>> len(jrg.shard(x, sharding)[0]) == jax.device_count()
+        True
     """
     op = "shard"
-    count = shard_count(op, sharding)
-    tree = host.fetch(op, tree, keys=True)
-    rows = np.arange(host.row_count(op, tree) + 1)
-    bounds = _balanced(host.elements_before(tree, rows) * _ROWS_AN_ELEMENT + rows, count)
-    members = host.cut(op, (tree, np.ones(len(rows) - 1, bool)), bounds, local_members(op, sharding))
-    return assemble(op, members, sharding)
+    is_count = isinstance(sharding, (int, np.integer, jax.Array))
+    count = dtypes.static_int(op, "the number of members", sharding, 1) if is_count else shard_count(op, sharding)
+    tree = map_fields(functools.partial(dtypes.as_operand, op), tree)
+    limits = list(sizes.limits(op, tree, capacity))
+    if nrows is not None:
+        nrows, total = dtypes.static_int(op, "nrows", nrows), host.row_count(op, tree)
+        if count * nrows < total:
+            raise ValueError(
+                f"jragged.{op}: {count} members of {nrows} rows cannot hold {total} rows. "
+                f"Pass nrows={-(-total // count)} or more."
+            )
+    if isinstance(sharding, NamedSharding):
+        return _on_devices(op, tree, sharding, limits, nrows)
+    return micro_batches.cut(op, tree, count, limits, nrows)
 
 
 def unshard(stack: Any, is_real_row: Any = None, /, *, device: Device | None = None) -> Any:
