@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.extend.core import Literal, subjaxprs
 
 from jragged import _kernels as K
-from jragged._core import dtypes, lowering, placement
+from jragged._core import dtypes, lowering, meshes, placement
 from jragged._dispatch.compiling import aliases, compiled
 from jragged._dispatch.poisoning import guarded
 
@@ -47,7 +47,8 @@ class Trace:
     """
 
     def __init__(self, jaxpr: Any) -> None:
-        self.jaxpr = jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+        jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+        self.jaxpr = jaxpr = meshes.with_auto_types(jaxpr)
         self._key = (str(jaxpr), tuple(_hidden_parts(jaxpr)))
 
     def __hash__(self) -> int:

@@ -17,7 +17,8 @@ from typing import Any
 import jax
 from jax.extend.core import find_top_trace, set_current_trace
 
-from jragged._core import jax_internals, optional
+from jragged._core import optional
+from jragged._core.jax_internals import tracing as jax_tracing
 
 _LIBRARIES = ("flax", "equinox")
 _LAYERS = ("flax.linen.", "flax.nnx.nn.", "equinox.nn.")
@@ -68,7 +69,7 @@ def _linen_children() -> int:
     return 0 if module is None else len(module._state.children)
 
 
-class Stateful(jax_internals.Interposer):
+class Stateful(jax_tracing.Interposer):
     """A trace in which a mapped function may update the NNX variables that it closes over."""
 
     def __init__(self, op: str, caller: Any) -> None:

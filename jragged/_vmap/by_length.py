@@ -27,8 +27,8 @@ from jragged._dispatch.closures import run_once
 from jragged._dispatch.max_length import require_length
 from jragged._dispatch.stacks import map_stack
 from jragged._vmap.arguments import Arguments
-from jragged._vmap.batch import SHORT_ROWS, moved
 from jragged._vmap.errors import MOST_LENGTHS
+from jragged._vmap.interpreter.batch import SHORT_ROWS, moved
 from jragged._vmap.results import fills_for
 from jragged._vmap.tracing import refusals
 

@@ -19,12 +19,13 @@ from jragged._array.structure import equal_offsets, map_fields
 from jragged._dispatch import layers
 from jragged._dispatch.compiling import compiled
 from jragged._dispatch.stacks import lengths, map_stack
-from jragged._vmap import frames, mapping, namesakes, staging
+from jragged._vmap import mapping, overrides, source_info
 from jragged._vmap.arguments import Arguments, Nested, mapped_flags
-from jragged._vmap.batch import moved
 from jragged._vmap.expressions import symbol
+from jragged._vmap.interpreter.batch import moved
+from jragged._vmap.interpreter.equations import uses_length
 from jragged._vmap.mapping import Options
-from jragged._vmap.steps import uses_length
+from jragged._vmap.tracing import sites
 
 _REDUCTIONS = ("sum", "prod", "min", "max", "mean", "var", "std", "any", "all", "argmin", "argmax")
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
@@ -60,14 +61,14 @@ class Call(NamedTuple):
         )
 
     def on_one_row(
-        self, arguments: Arguments, stages: staging.Stages, until: Any, most: int | None, caller: Any = None
+        self, arguments: Arguments, stages: sites.Stages, until: Any, most: int | None, caller: Any = None
     ) -> Any:
         """The function of an array for each leaf of the `arguments`. Layers keep their state in the trace `caller`."""
 
         def function(*arrays: Array) -> Any:
             given, derived = arguments.one_row(arrays, InnerRows)
             args, kwargs = self.structure.unflatten(self.with_mapped(given).leaves)
-            with namesakes.standing_in(self.f, most) as f:
+            with overrides.standing_in(self.f, most) as f:
                 results = stages.call(lambda: f(*args, **kwargs), derived, arrays[0], until)
             return jax.tree.map(lambda x: _Returned(x.number) if isinstance(x, Nested) else x, results)
 
@@ -106,9 +107,9 @@ def run(call: Call, options: Options) -> Any:
     return _in_stages(call, options, find_top_trace(()))
 
 
-def _in_stages(call: Call, options: Options, caller: Any, mask: staging.Pending | None = None) -> Any:
+def _in_stages(call: Call, options: Options, caller: Any, mask: sites.Pending | None = None) -> Any:
     """With a `mask`, that is the first site, and all stages are being fused as one."""
-    stages, pending = staging.Stages(), mask
+    stages, pending = sites.Stages(), mask
     before_a_site = options._replace(fill_value=None if options.fill_value is None else 0)
     while True:
         arguments = Arguments(call.mapped, list(stages.results))
@@ -116,7 +117,7 @@ def _in_stages(call: Call, options: Options, caller: Any, mask: staging.Pending 
         try:
             if pending is None:
                 return _with_nested(mapping.map_rows(function(None), arguments, options), arguments, options)
-        except staging.Pending as stop:
+        except sites.Pending as stop:
             pending = stop
         sources: dict[Any, Ragged] = {symbol(i): x for i, x in enumerate(arguments.ragged) if len(arguments.rows) == 1}
         source = sources.get(pending.site.mask_of)
@@ -164,20 +165,20 @@ def _run_inside(call: Call, options: Options) -> Any:
     rows = (*whole.offsets.shape[:-1], whole.capacity)
     arguments = Arguments(inner([jax.ShapeDtypeStruct((*rows, *x.shape[1:]), x.dtype) for x in dense]).mapped)
     try:
-        traced = mapping.trace(call.on_one_row(arguments, staging.Stages(), None, options.most), arguments, options)
+        traced = mapping.trace(call.on_one_row(arguments, sites.Stages(), None, options.most), arguments, options)
         used, key = [x for own in traced.constants for x in own], (traced.row, traced.row.results)
-    except staging.Pending:  # It has sites of its own, and so must be called again outside this trace.
+    except sites.Pending:  # It has sites of its own, and so must be called again outside this trace.
         traced, used, key = (
             None,
             [x for x, flag in zip(call.leaves, call.flags, strict=True) if not flag],
             _identity_of(call.f),
         )
-    own = [x for x in used if traced and staging.is_own(x)]
-    is_known = all(staging.is_outside(x) or staging.is_own(x) for x in dense)
-    if not is_known or not all(staging.is_outside(x) or any(x is y for y in own) for x in used):
+    own = [x for x in used if traced and sites.is_own(x)]
+    is_known = all(sites.is_outside(x) or sites.is_own(x) for x in dense)
+    if not is_known or not all(sites.is_outside(x) or any(x is y for y in own) for x in used):
         raise NotImplementedError(
-            f"jragged.vmap: the map over inner rows at {frames.current_line()} uses an array that a jit, a loop or "
-            "another transformation inside f has made, or shares one while it makes a new length. Move it out of "
+            f"jragged.vmap: the map over inner rows at {source_info.current_line()} uses an array that a jit, a loop "
+            "or another transformation inside f has made, or shares one while it makes a new length. Move it out of "
             "that, or repeat the array for each inner row and map it."
         )
 
@@ -198,8 +199,8 @@ def _run_inside(call: Call, options: Options) -> Any:
     def operands() -> list[Array]:
         return [jnp.ones(count, bool), *map(jnp.asarray, dense), *(lax.broadcast(x, (count,)) for x in own)]
 
-    outside = [x if staging.is_outside(x) else None for x in used]
-    return staging.staged(staging.Site((key, [x.number for x in nested], options, outside), resolve), operands)
+    outside = [x if sites.is_outside(x) else None for x in used]
+    return sites.staged(sites.Site((key, [x.number for x in nested], options, outside), resolve), operands)
 
 
 def _inside(function: Callable[..., Any], *operands: Any) -> Any:

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jragged._core import jax_internals
-from jragged._core.jax_internals import Expression
+from jragged._core.jax_internals import dimensions
+from jragged._core.jax_internals.dimensions import Expression
 
 T = TypeVar("T")
 Operations = Mapping[str, Callable[..., Any]]
@@ -36,7 +36,7 @@ _ON_DIMENSIONS: Operations = {
     **_ARITHMETIC,
     "min": jax.core.min_dim,
     "max": jax.core.max_dim,
-    "power": jax_internals.power,
+    "power": dimensions.power,
 }
 _ON_ARRAYS: Operations = {**_ARITHMETIC, "min": jnp.minimum, "max": jnp.maximum, "power": jnp.power}
 

@@ -21,21 +21,22 @@ from jragged import _kernels as K
 from jragged._array import Ragged, is_ragged, levels
 from jragged._array.structure import require_alike
 from jragged._core import jax_internals
+from jragged._core.jax_internals import tracing as jax_tracing
 from jragged._dispatch import layers
 from jragged._dispatch.broadcast import nest, share_rows
 from jragged._dispatch.closures import Trace
 from jragged._dispatch.compiling import compiled
 from jragged._dispatch.stacks import map_stack
-from jragged._vmap import frames, sizes
-from jragged._vmap.batch import Batch, Slots, moved
+from jragged._vmap import sizes, source_info
 from jragged._vmap.errors import NoRuleError, instead_of
 from jragged._vmap.expressions import symbol
-from jragged._vmap.interpreter import interpret
-from jragged._vmap.steps import equations, uses_length
+from jragged._vmap.interpreter.batch import Batch, Slots, moved
+from jragged._vmap.interpreter.equations import equations, uses_length
+from jragged._vmap.interpreter.evaluation import interpret
+from jragged._vmap.interpreter.values import Value, stored
 from jragged._vmap.tracing import refusals
 from jragged._vmap.tracing.lengths import Undecided, as_length, depth, taking_notes
 from jragged._vmap.tracing.regions import Region, scope_of
-from jragged._vmap.values import Value, stored
 
 _OP = "map_flat"
 _BY_ROW = "To work inside each row, use jragged.vmap."
@@ -135,7 +136,7 @@ class _Flat(layers.Stateful):
         self._batch = batch
 
     def _line(self) -> str | None:
-        return frames.users_line((frame.f_code, frame.f_lineno) for frame in self.stack())
+        return source_info.users_line((frame.f_code, frame.f_lineno) for frame in self.stack())
 
     def _require_apart(self, jaxpr: Any) -> None:
         """Refuse what can only be meant for one row, and would mix the rows."""
@@ -237,7 +238,7 @@ def map_flat(f: Callable[..., Any], /, *xs: Ragged) -> Any:
 
     def items(data: Array) -> _Items:
         shape = (total, *data.shape[2:])
-        return _Items(trace, jax_internals.with_shape(jax.typeof(data), shape), Value(data, shape, True, (0,)))
+        return _Items(trace, jax_tracing.with_shape(jax.typeof(data), shape), Value(data, shape, True, (0,)))
 
     def call(*arrays: Any) -> Any:
         return jax.tree.map(lambda x: jnp.asarray(x) if sizes.is_length(x) else x, f(*arrays))

@@ -15,7 +15,7 @@ from jragged._array import Ragged, wrap
 from jragged._array.validity import require_valid
 from jragged._checks import checks
 from jragged._core import dtypes, placement
-from jragged._core.jax_internals import Expression, expression_of
+from jragged._core.jax_internals.dimensions import Expression, expression_of
 from jragged._dispatch.compiling import compiled
 from jragged._dispatch.max_length import max_lengths
 from jragged._dispatch.poisoning import guarded
@@ -23,9 +23,9 @@ from jragged._vmap import by_length, expressions, program, sizes
 from jragged._vmap.arguments import Arguments
 from jragged._vmap.errors import NeedsBoundError, NeedsIntError, NoRuleError
 from jragged._vmap.expressions import symbol
+from jragged._vmap.interpreter.equations import equations
 from jragged._vmap.program import Plan
 from jragged._vmap.results import fills_for
-from jragged._vmap.steps import equations
 from jragged._vmap.tracing import cases
 
 _OP = "vmap"

@@ -23,14 +23,14 @@ from jragged._core import dtypes
 from jragged._dispatch.compiling import compiled
 from jragged._dispatch.stacks import map_stack
 from jragged._vmap import results
-from jragged._vmap.batch import SHORT_ROWS, Batch, moved
 from jragged._vmap.expressions import symbol
-from jragged._vmap.gate import gated
-from jragged._vmap.interpreter import interpret
+from jragged._vmap.interpreter.batch import SHORT_ROWS, Batch, moved
+from jragged._vmap.interpreter.evaluation import interpret
+from jragged._vmap.interpreter.gradient_mask import gated
+from jragged._vmap.interpreter.values import Value
 from jragged._vmap.sizes import Shape, is_length
 from jragged._vmap.tracing.cases import Case, Refused, RowFunction
 from jragged._vmap.tracing.regions import Region
-from jragged._vmap.values import Value
 
 _LONG_ROWS = "If such rows are expected, cut them first, as in x[:, :k], or give f a branch for them."
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import jax
 from jax.extend.core import subjaxprs
 
-from jragged._core import jax_internals
+from jragged._core.jax_internals import dimensions
 from jragged._vmap.errors import NoRuleError
 
 Size: TypeAlias = Any
@@ -80,7 +80,7 @@ def total_bound(size: Size, totals: Mapping[str, int], nrows: int) -> int:
         # A product or a power. It has no bound of its own, but a `min` or a `mod` around it may have one.
         return math.inf, math.inf if low or other_low else 0
 
-    bound = walk(jax_internals.expression_of(size))[0]
+    bound = walk(dimensions.expression_of(size))[0]
     if bound == math.inf:
         raise NoRuleError(f"it needs an axis of size {size}, a product of lengths. Keep the two axes apart")
     return int(bound)

@@ -20,6 +20,7 @@ from jax.interpreters import mlir
 
 import jragged as jrg
 from jragged._core import jax_internals as internals
+from jragged._core.jax_internals import dimensions, tracing
 
 pytestmark = pytest.mark.both_jax
 
@@ -53,25 +54,25 @@ def with_backward_rule(x):
 
 def test_dimensions_print_as_python():
     n, m = jax.export.symbolic_shape("n, m")
-    assert internals.expression_of(n) == "n"
-    assert internals.expression_of(2 * n**2 - 1) == ("Sub", ("Mult", 2, ("Pow", "n", 2)), 1)
-    assert internals.expression_of(3 - n) == ("Add", ("USub", "n"), 3)
-    assert internals.expression_of(n // 2) == ("floordiv", "n", 2)
-    assert internals.expression_of(n % m) == ("mod", "n", "m")
-    assert internals.expression_of(jax.core.min_dim(n, 3)) == ("min", "n", 3)
-    assert internals.expression_of(jax.core.max_dim(n, m)) == ("max", "n", "m")
+    assert dimensions.expression_of(n) == "n"
+    assert dimensions.expression_of(2 * n**2 - 1) == ("Sub", ("Mult", 2, ("Pow", "n", 2)), 1)
+    assert dimensions.expression_of(3 - n) == ("Add", ("USub", "n"), 3)
+    assert dimensions.expression_of(n // 2) == ("floordiv", "n", 2)
+    assert dimensions.expression_of(n % m) == ("mod", "n", "m")
+    assert dimensions.expression_of(jax.core.min_dim(n, 3)) == ("min", "n", 3)
+    assert dimensions.expression_of(jax.core.max_dim(n, m)) == ("max", "n", "m")
 
 
 def test_dimensions_have_bounds():
     [n] = jax.export.symbolic_shape("n", constraints=["n <= 5"])
-    assert internals.bounds(2 * n - 1) == (1, 9)
+    assert dimensions.bounds(2 * n - 1) == (1, 9)
 
 
 def test_operations_can_be_left_unsimplified():
     [n] = jax.export.symbolic_shape("n")
-    assert internals.expression_of(internals.at_most_one(n)) == ("min", "n", 1)
-    assert internals.bounds(n - internals.at_most_one(n))[0] == 0
-    assert internals.expression_of(internals.power(2, n) + 1) == ("Add", ("power", 2, "n"), 1)
+    assert dimensions.expression_of(dimensions.at_most_one(n)) == ("min", "n", 1)
+    assert dimensions.bounds(n - dimensions.at_most_one(n))[0] == 0
+    assert dimensions.expression_of(dimensions.power(2, n) + 1) == ("Add", ("power", 2, "n"), 1)
 
 
 def test_errors_about_dimensions_are_told_by_their_text():
@@ -80,27 +81,27 @@ def test_errors_about_dimensions_are_told_by_their_text():
         jax.eval_shape(lambda r: r.reshape(-1, 2), jax.ShapeDtypeStruct((n,), jnp.float32))
     with pytest.raises(ValueError, match="scope") as mixed:
         n + other
-    assert [internals.is_uneven_reshape(caught.value) for caught in (uneven, mixed)] == [True, False]
-    assert [internals.mixes_scopes(caught.value) for caught in (uneven, mixed)] == [False, True]
+    assert [dimensions.is_uneven_reshape(caught.value) for caught in (uneven, mixed)] == [True, False]
+    assert [dimensions.mixes_scopes(caught.value) for caught in (uneven, mixed)] == [False, True]
 
 
-class Watched(internals.Dimension):
+class Watched(dimensions.Dimension):
     """Notes, for each comparison with another dimension, whether the result of the code that asks depends on it."""
 
     __slots__ = ()
-    __hash__ = internals.Dimension.__hash__
+    __hash__ = dimensions.Dimension.__hash__
     askers = []  # noqa: RUF012
 
     def __eq__(self, other):
-        if isinstance(other, internals.Dimension):
-            self.askers.append(internals.branches_on_sizes(sys._getframe(1)))
+        if isinstance(other, dimensions.Dimension):
+            self.askers.append(tracing.branches_on_sizes(sys._getframe(1)))
         return super().__eq__(other)
 
 
 def watched_rows():
-    internals.admit_dimension_type(Watched)
+    dimensions.admit_dimension_type(Watched)
     Watched.askers.clear()
-    lengths = [internals.recast(size, Watched) for size in jax.export.symbolic_shape("n, m")]
+    lengths = [dimensions.recast(size, Watched) for size in jax.export.symbolic_shape("n, m")]
     return [jax.ShapeDtypeStruct((size,), jnp.float32) for size in lengths]
 
 
@@ -124,10 +125,10 @@ def test_code_that_branches_on_sizes_is_told_from_shape_rules(function, branches
 
 
 def test_whole_tracebacks_show_the_function_that_failed():
-    with internals.whole_tracebacks(), pytest.raises(ValueError, match="size") as caught:
+    with tracing.whole_tracebacks(), pytest.raises(ValueError, match="size") as caught:
         jax.eval_shape(lambda r: jnp.squeeze(r, 0), ROW)
     codes = [frame.f_code for frame, _ in traceback.walk_tb(caught.tb)]
-    assert next(code.co_name for code in codes if internals.is_array_function(code)) == "squeeze"
+    assert next(code.co_name for code in codes if tracing.is_array_function(code)) == "squeeze"
 
 
 def test_equations_keep_their_stack():
@@ -135,7 +136,7 @@ def test_equations_keep_their_stack():
         return lax.sin(r)
 
     [equation] = find(f, "sin")
-    assert (f.__code__, f.__code__.co_firstlineno + 1) in internals.stack_of(equation)
+    assert (f.__code__, f.__code__.co_firstlineno + 1) in tracing.stack_of(equation)
 
 
 @pytest.mark.parametrize(
@@ -147,18 +148,18 @@ def test_equations_keep_their_stack():
     ],
 )
 def test_indexing_is_told_from_a_dynamic_slice(function, expected):
-    assert [internals.comes_from_indexing(e) for e in find(function, "dynamic_slice")] == [expected]
+    assert [tracing.comes_from_indexing(e) for e in find(function, "dynamic_slice")] == [expected]
 
 
 # The parameters of primitives.
 
 
 def test_composites_have_a_name_and_an_expansion():
-    composites = find(lambda r: jnp.searchsorted(r, r), internals.COMPOSITE)
+    composites = find(lambda r: jnp.searchsorted(r, r), tracing.COMPOSITE)
     if not composites:
         pytest.skip("this JAX has no composites")
-    assert internals.name_of(composites[0]) == "searchsorted"
-    assert not find(lambda r: internals.expansion(composites[0])(r, r), internals.COMPOSITE)
+    assert tracing.name_of(composites[0]) == "searchsorted"
+    assert not find(lambda r: tracing.expansion(composites[0])(r, r), tracing.COMPOSITE)
 
 
 @pytest.mark.parametrize(
@@ -192,7 +193,7 @@ def test_shardings_have_two_names():
     for equation in find(lambda r: r[:, None].reshape(1, 3) @ r, "broadcast_in_dim", "reshape", "dot_general"):
         names = [name for name in equation.params if "sharding" in name]
         assert len(names) == 1
-        assert internals.without_shardings(dict.fromkeys(names, "set")) == dict.fromkeys(names)
+        assert tracing.without_shardings(dict.fromkeys(names, "set")) == dict.fromkeys(names)
 
 
 # JAX's own functions.
@@ -203,20 +204,20 @@ def bodies(function):
 
 
 def test_code_is_told_by_its_file():
-    assert internals.is_jax_code(bodies(jnp.sort)[0])
-    assert not internals.is_jax_code(bodies(jax.jit(lambda r: -r))[0])
+    assert tracing.is_jax_code(bodies(jnp.sort)[0])
+    assert not tracing.is_jax_code(bodies(jax.jit(lambda r: -r))[0])
 
 
 @pytest.mark.parametrize("function", [jnp.median, jnp.nanmedian, lambda r: jnp.percentile(r, 30)])
 def test_quantiles_are_recognised(function):
-    assert any(map(internals.is_quantile, bodies(function)))
-    assert not any(map(internals.is_quantile, bodies(jnp.sort)))
+    assert any(map(tracing.is_quantile, bodies(function)))
+    assert not any(map(tracing.is_quantile, bodies(jnp.sort)))
 
 
 def test_softmax_is_recognised():
     with jax.softmax_custom_jvp(True):
-        assert any(map(internals.is_softmax, bodies(jax.nn.softmax)))
-    assert not any(map(internals.is_softmax, bodies(jax.nn.relu)))
+        assert any(map(tracing.is_softmax, bodies(jax.nn.softmax)))
+    assert not any(map(tracing.is_softmax, bodies(jax.nn.relu)))
 
 
 @pytest.mark.parametrize(
@@ -231,7 +232,7 @@ def test_softmax_is_recognised():
 )
 def test_a_users_derivative_is_told_from_those_of_jax(function, expected):
     calls = find(function, "custom_jvp_call", "custom_vjp_call")
-    assert [internals.has_users_derivative(call) for call in calls] == [expected]
+    assert [tracing.has_users_derivative(call) for call in calls] == [expected]
 
 
 # What checks need.
@@ -274,7 +275,7 @@ def test_a_shard_map_can_be_made_again(cpus):
 
 
 def test_an_interposer_sees_every_operation_and_passes_for_its_caller():
-    class Counting(internals.Interposer):
+    class Counting(tracing.Interposer):
         count = 0
 
         def route(self, bind, operands, *, can_repeat):
@@ -296,7 +297,7 @@ def test_an_interposer_sees_every_operation_and_passes_for_its_caller():
 
 def test_types_can_be_changed():
     assert jax.typeof(internals.weakly_typed(jnp.ones(()))).weak_type
-    assert internals.with_shape(jax.typeof(ROW), (4, 5)).shape == (4, 5)
+    assert tracing.with_shape(jax.typeof(ROW), (4, 5)).shape == (4, 5)
 
 
 def test_a_lowering_knows_whether_it_will_be_partitioned_and_can_forget_varying_axes(cpus):
@@ -345,11 +346,11 @@ def test_a_linear_solve_holds_its_solver():
     traced = jax.make_jaxpr(lambda a, b: lax.custom_linear_solve(lambda x: a * x, b, lambda _, y: y / a))(2.0, 6.0)
     [equation] = traced.eqns
     given = dict(zip(traced.jaxpr.invars, [2.0, 6.0], strict=True))
-    assert internals.solver(equation.params)(*map(given.get, equation.invars)) == [3.0]
+    assert tracing.solver(equation.params)(*map(given.get, equation.invars)) == [3.0]
 
 
 def test_gamma_is_drawn_from_a_key_for_each_element():
-    draws = internals.gamma_by_keys(jax.random.split(jax.random.key(0), 2000), jnp.full(2000, 3.0), False)
+    draws = tracing.gamma_by_keys(jax.random.split(jax.random.key(0), 2000), jnp.full(2000, 3.0), False)
     assert (float(draws.mean()), float(draws.var())) == pytest.approx((3, 3), rel=0.15)
 
 
@@ -360,8 +361,8 @@ def test_unneeded_inputs_are_found():
 
 def test_tracers_tell_their_trace():
     def outer(a, b):
-        assert internals.share_a_trace(a, b)
-        jax.jit(lambda c: found.append(internals.share_a_trace(a, c)))(b)
+        assert tracing.share_a_trace(a, b)
+        jax.jit(lambda c: found.append(tracing.share_a_trace(a, c)))(b)
 
     found = []
     jax.make_jaxpr(outer)(1.0, 2.0)

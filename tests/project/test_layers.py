@@ -81,9 +81,9 @@ def test_every_declared_method_has_been_given_a_body():
     assert [name for name, function in own.items() if is_empty(function)] == []
 
 
-def test_only_one_module_imports_the_internals_of_jax():
+def test_only_one_folder_imports_the_internals_of_jax():
     users = {module for module, tree in TREES.items() if any(n.startswith(("jax._", "jaxlib")) for n in imports(tree))}
-    assert users <= {"jragged._core.jax_internals"}
+    assert all(module.startswith("jragged._core.jax_internals") for module in users)
 
 
 def test_importing_starts_no_backend_and_loads_no_other_package():

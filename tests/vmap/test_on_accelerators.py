@@ -11,7 +11,7 @@ from platforms import as_on, text_for
 from row_oracle import Case, assert_close, check, quick_jit, ragged
 
 import jragged as jrg
-from jragged._vmap import recurrence
+from jragged._vmap.interpreter import recurrence
 
 BRANCHES = re.compile(r"stablehlo\.(?:case|if)\b")
 

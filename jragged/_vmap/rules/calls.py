@@ -13,25 +13,26 @@ from jax.extend.core import InconclusiveDimensionOperation, jaxprs_in_params
 
 from jragged import _kernels as K
 from jragged._core import dtypes, jax_internals, jaxprs
-from jragged._vmap.batch import Batch
+from jragged._core.jax_internals import tracing as jax_tracing
 from jragged._vmap.errors import NoRuleError
-from jragged._vmap.interpreter import interpret, rule
+from jragged._vmap.interpreter.batch import Batch
+from jragged._vmap.interpreter.equations import ELEMENTWISE, Equation
+from jragged._vmap.interpreter.evaluation import interpret, rule
+from jragged._vmap.interpreter.values import Value, fully_stored, local, slots_of, varying
 from jragged._vmap.sizes import length_axes
-from jragged._vmap.steps import ELEMENTWISE, Step
 from jragged._vmap.tracing.lengths import Undecided
-from jragged._vmap.values import Value, fully_stored, local, slots_of, varying
 
 _CUSTOM = "custom_jvp_call", "custom_vjp_call"
 
 
-def _body(step: Step) -> Any:
-    return jax_internals.body_of_call(step.params)
+def _body(eqn: Equation) -> Any:
+    return jax_internals.body_of_call(eqn.params)
 
 
 @rule("jit", "closed_call", "core_call", always=True)
-def _call(batch: Batch, step: Step, *operands: Value) -> list[Value]:
-    body = _body(step)
-    if jax_internals.is_quantile(body):
+def _call(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
+    body = _body(eqn)
+    if jax_tracing.is_quantile(body):
         batch = dataclasses.replace(batch, in_quantile=True)
     return interpret(batch, body, operands)
 
@@ -44,26 +45,26 @@ def _traced(function: Callable[..., Any], types: Sequence[Any]) -> Any:
         raise NoRuleError("a higher derivative of it depends on the length in a way that the first does not") from None
 
 
-@rule(jax_internals.COMPOSITE)
-def _composite(batch: Batch, step: Step, *operands: Value) -> list[Value]:
-    expansion = jax_internals.expansion(step.equation)
+@rule(jax_tracing.COMPOSITE)
+def _composite(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
+    expansion = jax_tracing.expansion(eqn.original)
     if expansion is None:
         raise NoRuleError
     try:
-        jaxpr = _traced(expansion, [x.aval for x in step.inputs])
+        jaxpr = _traced(expansion, [x.aval for x in eqn.inputs])
     except (TypeError, ValueError, InconclusiveDimensionOperation) as error:
         raise NoRuleError("JAX computes it only for arrays whose length is a Python int") from error
     return interpret(batch, jaxpr, operands)
 
 
 @rule("remat2", "checkpoint", always=True)
-def _remat(batch: Batch, step: Step, *operands: Value) -> list[Value]:
-    if any(len(length_axes(out.shape)) > 1 for out in step.results):
+def _remat(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
+    if any(len(length_axes(out.shape)) > 1 for out in eqn.results):
         # Such a result is never stored in the first place.
-        return interpret(batch, _body(step), operands)
-    barrier = step.params["prevent_cse"] is not False
+        return interpret(batch, _body(eqn), operands)
+    barrier = eqn.params["prevent_cse"] is not False
     return jax.checkpoint(
-        lambda: interpret(batch, _body(step), operands), policy=step.params["policy"], prevent_cse=barrier
+        lambda: interpret(batch, _body(eqn), operands), policy=eqn.params["policy"], prevent_cse=barrier
     )()
 
 
@@ -90,10 +91,10 @@ def _merged(base: Sequence[Any], positions: Sequence[int], others: Sequence[Any]
 class _Custom:
     """A function with its own derivative. That is traced for one row, like the function, and interpreted."""
 
-    def __init__(self, step: Step, settle: Callable[[Batch, Value], Value]) -> None:
-        self._step, self._settle, self._inputs = step, settle, [x.aval for x in step.inputs]
-        self._moving = [i for i in _smooth(self._inputs) if i >= step.params["num_consts"]]
-        self._smooth = _smooth(step.results)
+    def __init__(self, eqn: Equation, settle: Callable[[Batch, Value], Value]) -> None:
+        self._eqn, self._settle, self._inputs = eqn, settle, [x.aval for x in eqn.inputs]
+        self._moving = [i for i in _smooth(self._inputs) if i >= eqn.params["num_consts"]]
+        self._smooth = _smooth(eqn.results)
 
     def _run(self, batch: Batch, function: Callable[..., Any], types: Sequence[Any], *operands: Value) -> list[Value]:
         jaxpr = _traced(function, [*self._inputs, *types])
@@ -101,13 +102,13 @@ class _Custom:
 
     def _of_moving(self, primals: Sequence[Array]) -> Callable[..., Any]:
         def function(*moving: Array) -> tuple[list[Array], list[Array]]:
-            results = jaxprs.as_it_is(self._step.equation, _merged(primals, self._moving, moving))
+            results = jaxprs.bind(self._eqn.original, _merged(primals, self._moving, moving))
             return [results[i] for i in self._smooth], results
 
         return function
 
     def primal(self, batch: Batch, operands: Sequence[Value]) -> list[Value]:
-        return [self._settle(batch, x) for x in interpret(batch, _body(self._step), operands)]
+        return [self._settle(batch, x) for x in interpret(batch, _body(self._eqn), operands)]
 
     def jvp(self, primals: Any, tangents: Any) -> tuple[list[Value], list[Value]]:
         (batch, operands), count = primals, len(self._inputs)
@@ -119,7 +120,7 @@ class _Custom:
 
         given = [tangents[1][i] for i in self._moving]
         found = self._run(batch, row, [self._inputs[i] for i in self._moving], *operands, *given)
-        results, tangents_out = found[: len(self._step.results)], found[len(self._step.results) :]
+        results, tangents_out = found[: len(self._eqn.results)], found[len(self._eqn.results) :]
         zeros = jax.tree.map(jax.custom_derivatives.zero_from_primal, results)
         return results, _merged(zeros, self._smooth, tangents_out)
 
@@ -131,7 +132,7 @@ class _Custom:
 
     def backward(self, saved: Any, cotangents: Sequence[Value]) -> Any:
         (batch, operands), count = saved, len(self._inputs)
-        types, given = zip(*((self._step.results[i], cotangents[i]) for i in self._smooth), strict=True)
+        types, given = zip(*((self._eqn.results[i], cotangents[i]) for i in self._smooth), strict=True)
         found = self._run(batch, lambda *xs: self._vjp(xs[:count])[1](list(xs[count:])), types, *operands, *given)
         summed = [_summed_like(batch, x, operands[i]) for i, x in zip(self._moving, found, strict=True)]
         return None, _merged([None] * count, self._moving, summed)
@@ -147,14 +148,14 @@ def _summed_like(batch: Batch, cotangent: Value, x: Value) -> Value:
     return Value(data, x.shape, x.mapped, x.axes)
 
 
-def _call_custom(batch: Batch, step: Step, operands: Sequence[Value], settle: Callable[..., Value]) -> list[Value]:
-    custom = _Custom(step, settle)
+def _call_custom(batch: Batch, eqn: Equation, operands: Sequence[Value], settle: Callable[..., Value]) -> list[Value]:
+    custom = _Custom(eqn, settle)
 
     def primal(batch: Batch, operands: Sequence[Value]) -> list[Value]:
         return custom.primal(batch, operands)
 
     function: Any
-    if step.name != "custom_vjp_call":
+    if eqn.name != "custom_vjp_call":
         function = jax.custom_jvp(primal)
         function.defjvp(custom.jvp)
     else:
@@ -165,25 +166,25 @@ def _call_custom(batch: Batch, step: Step, operands: Sequence[Value], settle: Ca
 
 
 @rule(*_CUSTOM, always=True)
-def _custom(batch: Batch, step: Step, *operands: Value) -> list[Value]:
-    body = _body(step)
+def _custom(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
+    body = _body(eqn)
     inner = jax_internals.open_jaxpr(body)
-    if jax_internals.is_softmax(body):
+    if jax_tracing.is_softmax(body):
         # Its rule is the true derivative, and inlined it can be recognised.
         return interpret(batch, body, operands)
-    if any(len(length_axes(out.shape)) > 1 for out in step.results) and _is_elementwise(inner):
+    if any(len(length_axes(out.shape)) > 1 for out in eqn.results) and _is_elementwise(inner):
         shapes = [x.shape for x in operands]
 
         def on_one_pair(*arrays: Array) -> list[Array]:
             values = [Value(jnp.asarray(array), shape) for array, shape in zip(arrays, shapes, strict=True)]
-            return [x.data for x in _call_custom(Batch({}, {}), step, values, lambda _, x: x)]
+            return [x.data for x in _call_custom(Batch({}, {}), eqn, values, lambda _, x: x)]
 
-        return local(batch, on_one_pair, operands, step.results)
-    return _call_custom(batch, step, operands, fully_stored)
+        return local(batch, on_one_pair, operands, eqn.results)
+    return _call_custom(batch, eqn, operands, fully_stored)
 
 
 @rule("custom_linear_solve")
-def _solve(batch: Batch, step: Step, *operands: Value) -> list[Value]:
+def _solve(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
     """It is a function with a derivative of its own, too."""
-    body = _traced(jax_internals.solver(step.params), [x.aval for x in step.inputs])
-    return _call_custom(batch, step.with_params(num_consts=0, jaxpr=body), operands, fully_stored)
+    body = _traced(jax_tracing.solver(eqn.params), [x.aval for x in eqn.inputs])
+    return _call_custom(batch, eqn.with_params(num_consts=0, jaxpr=body), operands, fully_stored)

@@ -12,16 +12,16 @@ from jax import Array, lax
 
 from jragged import _kernels as K
 from jragged._core import dtypes, jax_internals, lowering
-from jragged._vmap.batch import Batch
-from jragged._vmap.bounded import narrowed
 from jragged._vmap.errors import NeedsBoundError, NoRuleError
-from jragged._vmap.interpreter import interpret, rule
-from jragged._vmap.recurrence import scan_along_rows
+from jragged._vmap.interpreter.batch import Batch
+from jragged._vmap.interpreter.bounded import narrowed
+from jragged._vmap.interpreter.equations import Equation
+from jragged._vmap.interpreter.evaluation import interpret, rule
+from jragged._vmap.interpreter.recurrence import scan_along_rows
+from jragged._vmap.interpreter.values import Constant, Value, compute, fully_stored, slots_of, varying
 from jragged._vmap.rules.shapes import reshaped
 from jragged._vmap.rules.slicing import window
 from jragged._vmap.sizes import axis_sizes, is_length
-from jragged._vmap.steps import Step
-from jragged._vmap.values import Constant, Value, compute, fully_stored, slots_of, varying
 
 
 def _select(batch: Batch, index: Value, cases: Sequence[Value]) -> Value:
@@ -42,9 +42,9 @@ def _entering(branch: Batch, x: Value) -> Value:
 
 
 @rule("cond", always=True)
-def _cond(batch: Batch, step: Step, index: Value, *operands: Value) -> list[Value]:
+def _cond(batch: Batch, eqn: Equation, index: Value, *operands: Value) -> list[Value]:
     """Every branch runs on every row, as under `jax.vmap`, but is checked and differentiated only on its own."""
-    branches, platforms = step.params["branches"], jax_internals.platforms_of_branches(step.params)
+    branches, platforms = eqn.params["branches"], jax_internals.platforms_of_branches(eqn.params)
 
     def on_all_rows(jaxpr: Any) -> list[Value]:
         return varying([fully_stored(batch, x) for x in interpret(batch, jaxpr, operands)], batch)
@@ -87,8 +87,8 @@ def _start(batch: Batch, carry: Sequence[Value], operands: Sequence[Value]) -> l
 
 
 @rule("while", always=True)
-def _while(batch: Batch, step: Step, *operands: Value) -> list[Value]:
-    params = step.params
+def _while(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
+    params = eqn.params
     a, b = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
     def goes_on(carry: list[Value]) -> Value:
@@ -109,9 +109,11 @@ def _while(batch: Batch, step: Step, *operands: Value) -> list[Value]:
     return lax.while_loop(any_goes_on, lambda carry: _like(batch, advance(carry), carry), start)
 
 
-def _scan_in_step(batch: Batch, step: Step, constants: Sequence[Value], start: list[Value], xs: Sequence[Value]) -> Any:
+def _scan_in_step(
+    batch: Batch, eqn: Equation, constants: Sequence[Value], start: list[Value], xs: Sequence[Value]
+) -> Any:
     """A scan along the row whose body works on whole rows. All rows take each step together, until they have ended."""
-    size, reverse = step.params["length"], step.params["reverse"]
+    size, reverse = eqn.params["length"], eqn.params["reverse"]
     if (steps := batch.longest(size)) is None:
         raise NeedsBoundError("f has a scan along the row whose body works on a whole row")
     counts = batch.counts(size)
@@ -120,7 +122,7 @@ def _scan_in_step(batch: Batch, step: Step, constants: Sequence[Value], start: l
     def advance(carry: list[Value], position: Array) -> tuple[list[Value], list[Value]]:
         own = batch.only(position < counts)
         items = [reshaped(own, window(own, x, 0, jnp.full_like(counts, position), 1), x.shape[1:]) for x in xs]
-        found = interpret(own, step.params["jaxpr"], [_entering(own, x) for x in (*constants, *carry, *items)])
+        found = interpret(own, eqn.params["jaxpr"], [_entering(own, x) for x in (*constants, *carry, *items)])
         after = [_select(batch, Value(own.active, (), True), pair) for pair in zip(carry, found, strict=False)]
         return _like(batch, after, carry), [fully_stored(batch, y) for y in found[len(carry) :]]
 
@@ -133,13 +135,13 @@ def _scan_in_step(batch: Batch, step: Step, constants: Sequence[Value], start: l
 
 
 @rule("scan", always=True)
-def _scan(batch: Batch, step: Step, *operands: Value) -> list[Value]:
-    params, (a, count) = step.params, jax_internals.scan_counts(step.params)
+def _scan(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
+    params, (a, count) = eqn.params, jax_internals.scan_counts(eqn.params)
     constants, carry, xs = operands[:a], list(operands[a : a + count]), operands[a + count :]
     if is_length(params["length"]):
         if any(map(is_length, axis_sizes(jax_internals.open_jaxpr(params["jaxpr"])))):
-            return _scan_in_step(batch, step, constants, carry, xs)
-        return scan_along_rows(batch, step, constants, carry, xs)
+            return _scan_in_step(batch, eqn, constants, carry, xs)
+        return scan_along_rows(batch, eqn, constants, carry, xs)
     if any(x.is_pairwise for x in xs):
         raise NoRuleError("it cannot loop over a value with two length axes")
 
@@ -159,5 +161,5 @@ def _scan(batch: Batch, step: Step, *operands: Value) -> list[Value]:
     carry, ys = lax.scan(advance, start, steps, **options)
     return carry + [
         Value(jnp.moveaxis(y.data, 0, int(y.mapped)), out.shape, y.mapped, tuple(i + 1 for i in y.axes))
-        for y, out in zip(ys, step.results[count:], strict=True)
+        for y, out in zip(ys, eqn.results[count:], strict=True)
     ]

@@ -16,16 +16,17 @@ from jax.lax import GatherScatterMode as Mode
 from jragged import _kernels as K
 from jragged._array.capacity import resize
 from jragged._core import dtypes, jax_internals
-from jragged._vmap.batch import Batch, moved
-from jragged._vmap.bounded import bound_of, narrowed, widened
+from jragged._core.jax_internals import tracing as jax_tracing
 from jragged._vmap.errors import NoRuleError
-from jragged._vmap.interpreter import rule
-from jragged._vmap.lookup import Grid, filled, grid_over
+from jragged._vmap.interpreter.batch import Batch, moved
+from jragged._vmap.interpreter.bounded import bound_of, narrowed, widened
+from jragged._vmap.interpreter.equations import Equation
+from jragged._vmap.interpreter.evaluation import rule
+from jragged._vmap.interpreter.lookup import Grid, filled, grid_over
+from jragged._vmap.interpreter.values import Counted, Sorted, Value, compute, local, positions, stored
 from jragged._vmap.rules.shapes import reshaped
 from jragged._vmap.rules.slicing import changed_axes, corner, is_corner, run_from, window
 from jragged._vmap.sizes import Shape, is_length, length_axes, replaced, unit, without
-from jragged._vmap.steps import Step
-from jragged._vmap.values import Counted, Sorted, Value, compute, local, positions, stored
 
 _SCATTERS = {
     "scatter": "set",
@@ -67,23 +68,23 @@ def _per_row(batch: Batch, x: Value) -> Array:
 
 
 @rule("gather", always=True)
-def _gather(batch: Batch, step: Step, x: Value, indices: Value) -> Value | list[Value]:
-    spec, sizes = step.params["dimension_numbers"], step.params["slice_sizes"]
-    mode, fill = (Mode.FILL_OR_DROP, jnp.nan) if batch.in_quantile else (step.params["mode"], step.params["fill_value"])
+def _gather(batch: Batch, eqn: Equation, x: Value, indices: Value) -> Value | list[Value]:
+    spec, sizes = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
+    mode, fill = (Mode.FILL_OR_DROP, jnp.nan) if batch.in_quantile else (eqn.params["mode"], eqn.params["fill_value"])
     x_heads, index_heads = spec.operand_batching_dims, spec.start_indices_batching_dims
-    listed = [axis for axis in range(len(step.shape)) if axis not in spec.offset_dims]
+    listed = [axis for axis in range(len(eqn.shape)) if axis not in spec.offset_dims]
     kept = [axis for axis in range(len(x.shape)) if axis not in (*spec.collapsed_slice_dims, *x_heads)]
     to = dict(zip([*kept, *x_heads], [*spec.offset_dims, *(listed[axis] for axis in index_heads)], strict=True))
     cut = {*changed_axes(x.shape, sizes), *(a for a in spec.start_index_map if is_length(x.shape[a]))} - {*x_heads}
     # A row's table is read in place: `local` would copy it for each index.
     if not cut and not (x.mapped and not x.axes and indices.axes and not indices.is_pairwise):
-        bind = step.with_params(slice_sizes=unit(sizes), indices_are_sorted=False, unique_indices=False).bind
-        return local(batch, bind, [x, indices], step.results, [to, listed], linear=True)
+        bind = eqn.with_params(slice_sizes=unit(sizes), indices_are_sorted=False, unique_indices=False).bind
+        return local(batch, bind, [x, indices], eqn.results, [to, listed], linear=True)
     if is_corner(x, sizes) and len(indices.shape) == 1 and not length_axes(indices.shape) and mode != Mode.FILL_OR_DROP:
         starts = [Value(jnp.int32(0), ())] * len(x.shape)
         for i, axis in enumerate(spec.start_index_map):
             starts[axis] = Value(indices.data[..., i], (), indices.mapped)
-        return reshaped(batch, corner(batch, x, starts, tuple(sizes)), step.shape)
+        return reshaped(batch, corner(batch, x, starts, tuple(sizes)), eqn.shape)
     if indices.shape == (1,) and mode == Mode.PROMISE_IN_BOUNDS and not spec.collapsed_slice_dims:
         [axis] = spec.start_index_map
         if is_length(x.shape[axis]) and replaced(x.shape, axis, sizes[axis]) == tuple(sizes):
@@ -106,17 +107,17 @@ def _gather(batch: Batch, step: Step, x: Value, indices: Value) -> Value | list[
 
     for axis in indices.axes if indices.is_pairwise else ():
         if most := bound_of(size := indices.shape[axis]):  # As that of each item's nearest neighbours is.
-            found = read(widened(batch, indices, axis, most), replaced(step.shape, listed[axis], most))
+            found = read(widened(batch, indices, axis, most), replaced(eqn.shape, listed[axis], most))
             return narrowed(batch, found, listed[axis], size)
-    return read(indices, step.shape)
+    return read(indices, eqn.shape)
 
 
 @rule("jragged_chosen")
-def _chosen(batch: Batch, step: Step, x: Value, flags: Value, _: Value) -> Value:
+def _chosen(batch: Batch, eqn: Equation, x: Value, flags: Value, _: Value) -> Value:
     """`x[flags]`, in the form that the fuser knows."""
-    capacity = batch.slots(step.shape[0]).capacity
+    capacity = batch.slots(eqn.shape[0]).capacity
     items = moved(lambda a: resize(K.compress(a, flags.data[:, 0]), capacity), stored(batch, x, 0).data)
-    return Value(items, step.shape, True, (0,))
+    return Value(items, eqn.shape, True, (0,))
 
 
 def _with_slice_replaced(batch: Batch, x: Value, axis: int, index: Value, items: Value) -> Value:
@@ -131,18 +132,18 @@ def _with_slice_replaced(batch: Batch, x: Value, axis: int, index: Value, items:
 
 
 @rule(*_SCATTERS)
-def _scatter(batch: Batch, step: Step, x: Value, indices: Value, updates: Value) -> Value:
-    if step.name == "scatter" and jax_internals.applies_a_function(step.params):
+def _scatter(batch: Batch, eqn: Equation, x: Value, indices: Value, updates: Value) -> Value:
+    if eqn.name == "scatter" and jax_internals.applies_a_function(eqn.params):
         raise NoRuleError("x.at[...].apply is not supported")
-    mode, spec = step.params["mode"], step.params["dimension_numbers"]
+    mode, spec = eqn.params["mode"], eqn.params["dimension_numbers"]
     is_one_slice = indices.shape == (1,) and spec.inserted_window_dims == spec.scatter_dims_to_operand_dims
     is_better = len(length_axes(x.shape)) == 2 or (batch.fuses and length_axes(x.shape) == [*spec.inserted_window_dims])
-    if step.name == "scatter" and is_one_slice and mode == Mode.FILL_OR_DROP and is_better:
+    if eqn.name == "scatter" and is_one_slice and mode == Mode.FILL_OR_DROP and is_better:
         if updates.shape == without(x.shape, spec.inserted_window_dims):
             return _with_slice_replaced(batch, x, spec.inserted_window_dims[0], indices, updates)
     grid, index, where = _address(batch, x, indices, updates.shape, spec, mode)
     index = index if mode == Mode.FILL_OR_DROP else dict(grid.checked(x, index))
-    return grid.write(x, index, updates, _SCATTERS[step.name], where)
+    return grid.write(x, index, updates, _SCATTERS[eqn.name], where)
 
 
 def _box(
@@ -160,23 +161,23 @@ def _box(
 
 
 @rule("dynamic_slice", always=True)
-def _dynamic_slice(batch: Batch, step: Step, x: Value, *starts: Value) -> Value | list[Value]:
-    if is_corner(x, step.shape):
-        return corner(batch, x, starts, step.shape)
-    if changed_axes(x.shape, step.shape):
+def _dynamic_slice(batch: Batch, eqn: Equation, x: Value, *starts: Value) -> Value | list[Value]:
+    if is_corner(x, eqn.shape):
+        return corner(batch, x, starts, eqn.shape)
+    if changed_axes(x.shape, eqn.shape):
         # `row[i]` arrives as a slice of one item too, and must not be clamped.
-        grid, index = _box(batch, x, starts, step.shape, clamps=not jax_internals.comes_from_indexing(step.equation))
+        grid, index = _box(batch, x, starts, eqn.shape, clamps=not jax_tracing.comes_from_indexing(eqn.original))
         return grid.read_checked(x, index)
-    bind = step.with_params(slice_sizes=unit(step.shape)).bind
-    return local(batch, bind, [x, *_without_lengths(x, starts)], step.results, linear=True)
+    bind = eqn.with_params(slice_sizes=unit(eqn.shape)).bind
+    return local(batch, bind, [x, *_without_lengths(x, starts)], eqn.results, linear=True)
 
 
 @rule("dynamic_update_slice")
-def _dynamic_update(batch: Batch, step: Step, x: Value, updates: Value, *starts: Value) -> Value | list[Value]:
+def _dynamic_update(batch: Batch, eqn: Equation, x: Value, updates: Value, *starts: Value) -> Value | list[Value]:
     if changed_axes(x.shape, updates.shape):
         grid, index = _box(batch, x, starts, updates.shape, clamps=True)
         return grid.write(x, grid.checked(x, index), updates, "set")
-    return local(batch, step.bind, [x, updates, *_without_lengths(x, starts)], step.results)
+    return local(batch, eqn.bind, [x, updates, *_without_lengths(x, starts)], eqn.results)
 
 
 def _without_lengths(x: Value, starts: Sequence[Value]) -> list[Value]:

@@ -14,15 +14,15 @@ from jax import Array, lax
 
 from jragged import _kernels as K
 from jragged._core import dtypes, lowering
-from jragged._vmap import pairs
-from jragged._vmap.batch import Batch
 from jragged._vmap.errors import NoRuleError
-from jragged._vmap.interpreter import rule
-from jragged._vmap.patterns.attention import Labels, Scores
+from jragged._vmap.interpreter import pairs
+from jragged._vmap.interpreter.attention import Labels, Scores
+from jragged._vmap.interpreter.batch import Batch
+from jragged._vmap.interpreter.equations import Equation
+from jragged._vmap.interpreter.evaluation import rule
+from jragged._vmap.interpreter.values import TIDY, Constant, Type, Value, compute, local, slots_of, stored
 from jragged._vmap.rules.reductions import reduced
 from jragged._vmap.sizes import is_length, unit
-from jragged._vmap.steps import Step
-from jragged._vmap.values import TIDY, Constant, Type, Value, compute, local, slots_of, stored
 
 
 class _Term(NamedTuple):
@@ -250,12 +250,12 @@ def _contract(batch: Batch, a: _Term, b: _Term, out: Labels, result: Type, optio
 
 
 @rule("dot_general", always=True)
-def _dot(batch: Batch, step: Step, a: Value, b: Value) -> Value:
-    (a_summed, b_summed), (a_heads, b_heads) = step.params["dimension_numbers"]
+def _dot(batch: Batch, eqn: Equation, a: Value, b: Value) -> Value:
+    (a_summed, b_summed), (a_heads, b_heads) = eqn.params["dimension_numbers"]
     twins = {int(j): int(i) for i, j in zip((*a_summed, *a_heads), (*b_summed, *b_heads), strict=True)}
     a_labels = tuple(range(len(a.shape)))
     b_labels = tuple(twins.get(axis, len(a.shape) + axis) for axis in range(len(b.shape)))
     out = (*map(int, a_heads), *(label for label in (*a_labels, *b_labels) if label not in twins.values()))
-    options = {"precision": step.params["precision"], "preferred_element_type": step.dtype}
+    options = {"precision": eqn.params["precision"], "preferred_element_type": eqn.dtype}
     with _at_precision(options["precision"]):
-        return _contract(batch, _Term(a, a_labels), _Term(b, b_labels), out, Type(step.shape, step.dtype), options)
+        return _contract(batch, _Term(a, a_labels), _Term(b, b_labels), out, Type(eqn.shape, eqn.dtype), options)

@@ -11,43 +11,44 @@ import jax.numpy as jnp
 import numpy as np
 
 from jragged._core import jax_internals
-from jragged._vmap.batch import Batch
+from jragged._core.jax_internals import tracing as jax_tracing
 from jragged._vmap.errors import NoRuleError
-from jragged._vmap.interpreter import OTHERS, rule
+from jragged._vmap.interpreter.batch import Batch
+from jragged._vmap.interpreter.equations import Equation
+from jragged._vmap.interpreter.evaluation import OTHERS, rule
+from jragged._vmap.interpreter.values import Value, fully_stored, local, slots_of
 from jragged._vmap.sizes import length_axes
-from jragged._vmap.steps import Step
-from jragged._vmap.values import Value, fully_stored, local, slots_of
 
 
-def _is_its_own_batch(step: Step, depth: int) -> bool:
+def _is_its_own_batch(eqn: Equation, depth: int) -> bool:
     """Whether it is what `jax.vmap` makes of it over its first `depth` axes, and so keeps their entries apart."""
-    types = [jax.ShapeDtypeStruct((2,) * depth + x.aval.shape[depth:], x.aval.dtype) for x in step.inputs]
+    types = [jax.ShapeDtypeStruct((2,) * depth + x.aval.shape[depth:], x.aval.dtype) for x in eqn.inputs]
     try:
-        jaxpr = jax.make_jaxpr(functools.reduce(lambda f, _: jax.vmap(f), range(depth), step.bind))(*types).jaxpr
+        jaxpr = jax.make_jaxpr(functools.reduce(lambda f, _: jax.vmap(f), range(depth), eqn.bind))(*types).jaxpr
     except Exception:  # It has no batching rule, or cannot do without those axes.
         return False
     while len(jaxpr.eqns) == 1 and jaxpr.eqns[0].primitive.name == "jit" and jaxpr.eqns[0].invars == jaxpr.invars:
         jaxpr = jax_internals.open_jaxpr(jax_internals.body_of_call(jaxpr.eqns[0].params))
-    if len(jaxpr.eqns) != 1 or (own := jaxpr.eqns[0]).primitive is not step.equation.primitive:
+    if len(jaxpr.eqns) != 1 or (own := jaxpr.eqns[0]).primitive is not eqn.original.primitive:
         return False
-    shapes = [x.aval.shape[depth:] for x in own.outvars] == [x.shape[depth:] for x in step.results]
-    return shapes and own.invars == jaxpr.invars and own.params == jax_internals.without_shardings(step.params)
+    shapes = [x.aval.shape[depth:] for x in own.outvars] == [x.shape[depth:] for x in eqn.results]
+    return shapes and own.invars == jaxpr.invars and own.params == jax_tracing.without_shardings(eqn.params)
 
 
 @rule(OTHERS)
-def _other(batch: Batch, step: Step, *operands: Value) -> list[Value]:
-    shapes = [x.shape for x in (*operands, *step.results)]
+def _other(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
+    shapes = [x.shape for x in (*operands, *eqn.results)]
     depth = 1 + max((axis for shape in shapes for axis in length_axes(shape)), default=-1)
     has_one_lead = depth > 0 and len({shape[:depth] for shape in shapes}) == 1
-    if not has_one_lead or step.equation.effects or not _is_its_own_batch(step, depth):
+    if not has_one_lead or eqn.original.effects or not _is_its_own_batch(eqn, depth):
         raise NoRuleError("it works along a length axis, and there is no rule for that")
-    return local(batch, step.bind, operands, step.results)
+    return local(batch, eqn.bind, operands, eqn.results)
 
 
 @rule("debug_print", "debug_callback", always=True)
-def _call_back(batch: Batch, step: Step, *operands: Value) -> list[Value]:
+def _call_back(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
     """One callback goes through the rows on the host, and makes the call with each row's own arrays."""
-    values, equation = [fully_stored(batch, x) for x in operands], step.equation
+    values, equation = [fully_stored(batch, x) for x in operands], eqn.original
     axes = [x.axes for x in values]
 
     def each_row(active: Any, arrays: Sequence[Any], offsets: Sequence[Any]) -> None:

@@ -9,18 +9,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from jragged import _kernels as K
-from jragged._core import jax_internals
-from jragged._vmap.batch import Batch
+from jragged._core.jax_internals import tracing as jax_tracing
 from jragged._vmap.errors import NoRuleError
-from jragged._vmap.interpreter import rule
+from jragged._vmap.interpreter.batch import Batch
+from jragged._vmap.interpreter.equations import Equation
+from jragged._vmap.interpreter.evaluation import rule
+from jragged._vmap.interpreter.values import Value, compute, local, positions
 from jragged._vmap.sizes import length_axes
-from jragged._vmap.steps import Step
-from jragged._vmap.values import Value, compute, local, positions
 
 
-def _counters(batch: Batch, step: Step, first: int) -> Value:
+def _counters(batch: Batch, eqn: Equation, first: int) -> Value:
     """Each element's flat position among the axes from `first` on."""
-    shape = step.shape
+    shape = eqn.shape
     counter = compute(batch, lambda: jnp.uint32(0), [], (1,) * len(shape), jnp.uint32)
     for axis in range(first, len(shape)):
         stride = Value(batch.size(math.prod(shape[axis + 1 :])), (), True)
@@ -31,9 +31,9 @@ def _counters(batch: Batch, step: Step, first: int) -> Value:
 
 
 @rule("random_bits", "random_split", "random_gamma")
-def _draw(batch: Batch, step: Step, key: Value, *parameters: Value) -> list[Value]:
-    if not length_axes(step.shape[len(key.shape) :]):
-        return local(batch, step.bind, [key, *parameters], step.results)
+def _draw(batch: Batch, eqn: Equation, key: Value, *parameters: Value) -> list[Value]:
+    if not length_axes(eqn.shape[len(key.shape) :]):
+        return local(batch, eqn.bind, [key, *parameters], eqn.results)
     if key.dtype != jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32")).dtype:
         raise NoRuleError("a draw of a row's shape needs a threefry key")
     if not jax.config.jax_threefry_partitionable:  # type: ignore[attr-defined]
@@ -42,11 +42,11 @@ def _draw(batch: Batch, step: Step, key: Value, *parameters: Value) -> list[Valu
     def draw(key: Array, counter: Array, *parameters: Array) -> list[Array]:
         first, second = (K.column(jax.random.key_data(key)[..., i], counter) for i in (0, 1))
         high, low = K.threefry(first, second, jnp.zeros_like(counter), counter)
-        if step.name != "random_bits":
+        if eqn.name != "random_bits":
             keys = jax.random.wrap_key_data(jnp.stack([high, low], axis=-1), impl="threefry2x32")
-            return [jax_internals.gamma_by_keys(keys, *parameters, step.params["log_space"]) if parameters else keys]
-        if step.params["bit_width"] == 64:
+            return [jax_tracing.gamma_by_keys(keys, *parameters, eqn.params["log_space"]) if parameters else keys]
+        if eqn.params["bit_width"] == 64:
             return [high.astype(jnp.uint64) << 32 | low.astype(jnp.uint64)]
-        return [(high ^ low).astype(step.dtype)]
+        return [(high ^ low).astype(eqn.dtype)]
 
-    return local(batch, draw, [key, _counters(batch, step, len(key.shape)), *parameters], step.results)
+    return local(batch, draw, [key, _counters(batch, eqn, len(key.shape)), *parameters], eqn.results)

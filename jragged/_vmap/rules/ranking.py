@@ -9,14 +9,14 @@ from jax import Array, lax
 
 from jragged import _kernels as K
 from jragged._array.structure import equal_offsets
-from jragged._vmap.batch import Batch
 from jragged._vmap.errors import NoRuleError
-from jragged._vmap.interpreter import rule
-from jragged._vmap.lookup import Grid, grid_over
-from jragged._vmap.pairs import Reducer
+from jragged._vmap.interpreter.batch import Batch
+from jragged._vmap.interpreter.equations import Equation
+from jragged._vmap.interpreter.evaluation import rule
+from jragged._vmap.interpreter.lookup import Grid, grid_over
+from jragged._vmap.interpreter.pairs import Reducer
+from jragged._vmap.interpreter.values import Pairwise, Sorted, Value, fully_stored, local, slots_of, stored
 from jragged._vmap.sizes import is_length, length_axes
-from jragged._vmap.steps import Step
-from jragged._vmap.values import Formula, Sorted, Value, fully_stored, local, slots_of, stored
 
 
 def _reordered(values: Array, order: Array, offsets: Array) -> Array:
@@ -53,53 +53,53 @@ def _sort_pairs(batch: Batch, axis: int, xs: Sequence[Value]) -> list[Value]:
 
         axes = tuple(length_axes(x.shape))
         return Value(
-            Formula(refuse, xs[:1], [range(len(x.shape))], False, x.dtype), x.shape, True, axes, Sorted(axis, first)
+            Pairwise(refuse, xs[:1], [range(len(x.shape))], False, x.dtype), x.shape, True, axes, Sorted(axis, first)
         )
 
     return [*map(one, xs)]
 
 
 @rule("sort")
-def _sort(batch: Batch, step: Step, *xs: Value) -> list[Value]:
-    axis, count = step.params["dimension"], step.params["num_keys"]
-    if not is_length(step.shape[axis]):
-        return local(batch, step.bind, xs, step.results)
+def _sort(batch: Batch, eqn: Equation, *xs: Value) -> list[Value]:
+    axis, count = eqn.params["dimension"], eqn.params["num_keys"]
+    if not is_length(eqn.shape[axis]):
+        return local(batch, eqn.bind, xs, eqn.results)
     if any(jnp.issubdtype(x.dtype, jnp.complexfloating) for x in xs[:count]):
         raise NoRuleError("complex numbers cannot be sorted along a length axis")
     if count == 1 and xs[0].is_pairwise and axis in xs[0].axes:
         return _sort_pairs(batch, axis, xs)
-    offsets, arrays = batch.slots(step.shape[axis]).offsets, [stored(batch, x, axis).data for x in xs]
+    offsets, arrays = batch.slots(eqn.shape[axis]).offsets, [stored(batch, x, axis).data for x in xs]
     if len(xs) == 1:
-        return [Value(K.sort(arrays[0], offsets), step.shape, True, (axis,))]
+        return [Value(K.sort(arrays[0], offsets), eqn.shape, True, (axis,))]
     *keys, last = lax.stop_gradient(arrays[:count])
     order = K.argsort(last, offsets)
     # Stable sorts from the last key to the first give the lexicographic order.
     for key in reversed(keys):
         order = _reordered(order, K.argsort(_reordered(key, order, offsets), offsets), offsets)
-    return [Value(_reordered(array, order, offsets), step.shape, True, (axis,)) for array in arrays]
+    return [Value(_reordered(array, order, offsets), eqn.shape, True, (axis,)) for array in arrays]
 
 
 @rule("top_k")
-def _top(batch: Batch, step: Step, x: Value) -> list[Value]:
-    axis = step.params.get("axis", len(x.shape) - 1)
+def _top(batch: Batch, eqn: Equation, x: Value) -> list[Value]:
+    axis = eqn.params.get("axis", len(x.shape) - 1)
     if not is_length(x.shape[axis]):
-        return local(batch, step.bind, [x], step.results)
-    if x.is_pairwise and not is_length(step.shape[axis]):
-        order = _leaders(batch, x, axis, "max", step.shape[axis])
+        return local(batch, eqn.bind, [x], eqn.results)
+    if x.is_pairwise and not is_length(eqn.shape[axis]):
+        order = _leaders(batch, x, axis, "max", eqn.shape[axis])
         return [_at(batch, x, axis, order), order]
     offsets, values = batch.slots(x.shape[axis]).offsets, stored(batch, x, axis).data
     positions = K.argsort(lax.stop_gradient(values), offsets, descending=True)
-    grid = Grid(batch, step.shape, [a for a in range(len(x.shape)) if a != axis])
+    grid = Grid(batch, eqn.shape, [a for a in range(len(x.shape)) if a != axis])
     index = {axis: grid.required(grid.position(axis), x.shape[axis])}
     ranked = _reordered(values, positions, offsets), positions
     return [grid.read(Value(array, x.shape, True, (axis,)), index)[0] for array in ranked]
 
 
 @rule("jragged_searchsorted", always=True)
-def _search(batch: Batch, step: Step, table: Value, queries: Value) -> Value | list[Value]:
-    side, [size] = step.params["side"], table.shape
+def _search(batch: Batch, eqn: Equation, table: Value, queries: Value) -> Value | list[Value]:
+    side, [size] = eqn.params["side"], table.shape
     if not is_length(size) and (len(length_axes(queries.shape)) != 1 or size == 0):
-        return local(batch, lambda a, v: [jnp.searchsorted(a, v, side=side)], [table, queries], step.results)
+        return local(batch, lambda a, v: [jnp.searchsorted(a, v, side=side)], [table, queries], eqn.results)
     queries = fully_stored(batch, queries)
     if not table.mapped and not is_length(size):
         values, offsets, asked = jnp.asarray(table.data), equal_offsets(1, size), equal_offsets(1, len(queries.data))

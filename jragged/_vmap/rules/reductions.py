@@ -10,15 +10,15 @@ from jax import Array, lax
 
 from jragged import _kernels as K
 from jragged._core import dtypes
-from jragged._vmap.batch import Batch
 from jragged._vmap.errors import NoRuleError
-from jragged._vmap.interpreter import rule
-from jragged._vmap.pairs import Reducer
-from jragged._vmap.patterns.attention import Scores
+from jragged._vmap.interpreter.attention import Scores
+from jragged._vmap.interpreter.batch import Batch
+from jragged._vmap.interpreter.equations import Equation
+from jragged._vmap.interpreter.evaluation import rule
+from jragged._vmap.interpreter.pairs import Reducer
+from jragged._vmap.interpreter.values import TIDY, Type, Value, compute, local, slots_of, stored
 from jragged._vmap.rules.shapes import after_removing, reshaped
 from jragged._vmap.sizes import is_length, replaced, unit, without
-from jragged._vmap.steps import Step
-from jragged._vmap.values import TIDY, Type, Value, compute, local, slots_of, stored
 
 _OPS = {
     "reduce_sum": "sum",
@@ -69,30 +69,30 @@ def reduced(batch: Batch, x: Value, axes: Sequence[int], op: str) -> Value:
 
 
 @rule(*_OPS)
-def _reduce(batch: Batch, step: Step, x: Value) -> Value | list[Value]:
-    axes = [int(axis) for axis in step.params["axes"]]
+def _reduce(batch: Batch, eqn: Equation, x: Value) -> Value | list[Value]:
+    axes = [int(axis) for axis in eqn.params["axes"]]
     if not any(is_length(x.shape[axis]) for axis in axes):
-        return local(batch, step.bind, [x], step.results, [after_removing(x, axes)])
-    if step.name in ("reduce_or", "reduce_and") and x.dtype != jnp.bool_:
+        return local(batch, eqn.bind, [x], eqn.results, [after_removing(x, axes)])
+    if eqn.name in ("reduce_or", "reduce_and") and x.dtype != jnp.bool_:
         raise NoRuleError("along a length axis it takes only booleans")
-    return reduced(batch, x, axes, _OPS[step.name])
+    return reduced(batch, x, axes, _OPS[eqn.name])
 
 
 @rule("argmax", "argmin")
-def _position(batch: Batch, step: Step, x: Value) -> Value | list[Value]:
-    axis, op = int(step.params["axes"][0]), step.name.removeprefix("arg")
+def _position(batch: Batch, eqn: Equation, x: Value) -> Value | list[Value]:
+    axis, op = int(eqn.params["axes"][0]), eqn.name.removeprefix("arg")
     if not is_length(x.shape[axis]):
-        return local(batch, step.bind, [x], step.results, [after_removing(x, [axis])])
+        return local(batch, eqn.bind, [x], eqn.results, [after_removing(x, [axis])])
     if set(x.axes) - {axis}:
-        return _reducer(batch, x, axis).position(op, step.dtype)
+        return _reducer(batch, x, axis).position(op, eqn.dtype)
     x = stored(batch, x, axis)
     found = K.argreduce(jnp.squeeze(x.data, 1 + axis), slots_of(batch, x).offsets, op)
-    return Value(found.astype(step.dtype), step.shape, True)
+    return Value(found.astype(eqn.dtype), eqn.shape, True)
 
 
 @rule("softmax")
-def _softmax(batch: Batch, step: Step, x: Value) -> Value:
-    axis, log = step.params["axis"], step.params["log"]
+def _softmax(batch: Batch, eqn: Equation, x: Value) -> Value:
+    axis, log = eqn.params["axis"], eqn.params["log"]
     if set(x.axes) <= {axis}:
         x = stored(batch, x, axis)
         result = Value(K.softmax(x.data, slots_of(batch, x).offsets, log=log), x.shape, True, x.axes)

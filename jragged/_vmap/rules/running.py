@@ -10,11 +10,11 @@ from jax import Array
 
 from jragged import _kernels as K
 from jragged._core import dtypes
-from jragged._vmap.batch import Batch
-from jragged._vmap.interpreter import rule
+from jragged._vmap.interpreter.batch import Batch
+from jragged._vmap.interpreter.equations import Equation
+from jragged._vmap.interpreter.evaluation import rule
+from jragged._vmap.interpreter.values import Value, local, stored
 from jragged._vmap.sizes import is_length
-from jragged._vmap.steps import Step
-from jragged._vmap.values import Value, local, stored
 
 
 def _running_logsumexp(values: Array, offsets: Array) -> Array:
@@ -22,11 +22,11 @@ def _running_logsumexp(values: Array, offsets: Array) -> Array:
 
 
 @rule("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
-def _cumulative(batch: Batch, step: Step, x: Value) -> Value | list[Value]:
-    axis, op = step.params["axis"], step.name.removeprefix("cum")
+def _cumulative(batch: Batch, eqn: Equation, x: Value) -> Value | list[Value]:
+    axis, op = eqn.params["axis"], eqn.name.removeprefix("cum")
     if not is_length(x.shape[axis]):
-        return local(batch, step.bind, [x], step.results)
-    slots, reverse = batch.slots(x.shape[axis]), step.params["reverse"]
+        return local(batch, eqn.bind, [x], eqn.results)
+    slots, reverse = batch.slots(x.shape[axis]), eqn.params["reverse"]
     arrays = stored(batch, x, axis).data, slots.offsets
     scan: Callable[[Array, Array], Array] = _running_logsumexp
     if op in ("max", "min") and dtypes.is_inexact(x.dtype):

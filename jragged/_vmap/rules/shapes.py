@@ -9,13 +9,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jragged._vmap.batch import Batch
 from jragged._vmap.errors import NoRuleError
-from jragged._vmap.interpreter import rule
-from jragged._vmap.lookup import Grid
+from jragged._vmap.interpreter.batch import Batch
+from jragged._vmap.interpreter.equations import Equation
+from jragged._vmap.interpreter.evaluation import rule
+from jragged._vmap.interpreter.lookup import Grid
+from jragged._vmap.interpreter.values import Type, Value, local
 from jragged._vmap.sizes import Shape, is_length, length_axes, unit
-from jragged._vmap.steps import Step
-from jragged._vmap.values import Type, Value, local
 
 
 def after_removing(x: Value, removed: Sequence[int]) -> dict[int, int]:
@@ -48,44 +48,44 @@ def reshaped(batch: Batch, x: Value, shape: Shape) -> Value:
 
 
 @rule("transpose")
-def _transpose(batch: Batch, step: Step, x: Value) -> Value:
-    return transposed(batch, x, step.params["permutation"])
+def _transpose(batch: Batch, eqn: Equation, x: Value) -> Value:
+    return transposed(batch, x, eqn.params["permutation"])
 
 
 @rule("reshape")
-def _reshape(batch: Batch, step: Step, x: Value) -> Value:
-    order = step.params["dimensions"]
-    return reshaped(batch, x if order is None else transposed(batch, x, order), step.shape)
+def _reshape(batch: Batch, eqn: Equation, x: Value) -> Value:
+    order = eqn.params["dimensions"]
+    return reshaped(batch, x if order is None else transposed(batch, x, order), eqn.shape)
 
 
 @rule("broadcast_in_dim")
-def _broadcast(batch: Batch, step: Step, x: Value) -> list[Value]:
-    bind = step.with_params(shape=unit(step.shape)).bind
-    return local(batch, bind, [x], step.results, [step.params["broadcast_dimensions"]])
+def _broadcast(batch: Batch, eqn: Equation, x: Value) -> list[Value]:
+    bind = eqn.with_params(shape=unit(eqn.shape)).bind
+    return local(batch, bind, [x], eqn.results, [eqn.params["broadcast_dimensions"]])
 
 
 @rule("squeeze")
-def _squeeze(batch: Batch, step: Step, x: Value) -> list[Value]:
-    return local(batch, step.bind, [x], step.results, [after_removing(x, step.params["dimensions"])])
+def _squeeze(batch: Batch, eqn: Equation, x: Value) -> list[Value]:
+    return local(batch, eqn.bind, [x], eqn.results, [after_removing(x, eqn.params["dimensions"])])
 
 
 @rule("stack")
-def _stack(batch: Batch, step: Step, *xs: Value) -> list[Value]:
-    to = [axis + (axis >= step.params["axis"]) for axis in range(len(xs[0].shape))]
-    return local(batch, step.bind, xs, step.results, [to] * len(xs))
+def _stack(batch: Batch, eqn: Equation, *xs: Value) -> list[Value]:
+    to = [axis + (axis >= eqn.params["axis"]) for axis in range(len(xs[0].shape))]
+    return local(batch, eqn.bind, xs, eqn.results, [to] * len(xs))
 
 
 @rule("unstack")
-def _unstack(batch: Batch, step: Step, x: Value) -> list[Value]:
-    if is_length(x.shape[step.params["axis"]]):
+def _unstack(batch: Batch, eqn: Equation, x: Value) -> list[Value]:
+    if is_length(x.shape[eqn.params["axis"]]):
         raise NoRuleError("it would give a different number of results for each row")
-    return local(batch, step.bind, [x], step.results, [after_removing(x, [step.params["axis"]])])
+    return local(batch, eqn.bind, [x], eqn.results, [after_removing(x, [eqn.params["axis"]])])
 
 
 @rule("tile")
-def _tile(batch: Batch, step: Step, x: Value) -> Value | list[Value]:
-    if all(old == new or not (is_length(old) or is_length(new)) for old, new in zip(x.shape, step.shape, strict=True)):
-        return local(batch, step.bind, [x], step.results)
-    grid = Grid(batch, step.shape)
+def _tile(batch: Batch, eqn: Equation, x: Value) -> Value | list[Value]:
+    if all(old == new or not (is_length(old) or is_length(new)) for old, new in zip(x.shape, eqn.shape, strict=True)):
+        return local(batch, eqn.bind, [x], eqn.results)
+    grid = Grid(batch, eqn.shape)
     index = {axis: grid.position(axis) % jnp.maximum(grid.size(size), 1) for axis, size in enumerate(x.shape)}
     return grid.read(x, index)[0]

@@ -11,15 +11,15 @@ import numpy as np
 from jax import Array, lax
 
 from jragged import _kernels as K
-from jragged._core.jax_internals import Expression, expression_of
+from jragged._core.jax_internals.dimensions import Expression, expression_of
 from jragged._vmap import expressions
-from jragged._vmap.batch import Batch, moved
-from jragged._vmap.bounded import bound_of, narrowed
-from jragged._vmap.interpreter import rule
-from jragged._vmap.lookup import grid_over
+from jragged._vmap.interpreter.batch import Batch, moved
+from jragged._vmap.interpreter.bounded import bound_of, narrowed
+from jragged._vmap.interpreter.equations import Equation
+from jragged._vmap.interpreter.evaluation import rule
+from jragged._vmap.interpreter.lookup import grid_over
+from jragged._vmap.interpreter.values import Sorted, Type, Value, compute, local, positions, stored
 from jragged._vmap.sizes import Shape, Size, is_length, length_axes, replaced, unit
-from jragged._vmap.steps import Step
-from jragged._vmap.values import Sorted, Type, Value, compute, local, positions, stored
 
 
 def changed_axes(old: Shape, new: Shape) -> list[int]:
@@ -133,24 +133,24 @@ def _sliced(batch: Batch, x: Value, starts: Sequence[Any], shape: Shape, strides
 
 
 @rule("slice")
-def _slice(batch: Batch, step: Step, x: Value) -> Value:
-    return _sliced(batch, x, step.params["start_indices"], step.shape, step.params["strides"] or [1] * len(x.shape))
+def _slice(batch: Batch, eqn: Equation, x: Value) -> Value:
+    return _sliced(batch, x, eqn.params["start_indices"], eqn.shape, eqn.params["strides"] or [1] * len(x.shape))
 
 
 @rule("split")
-def _split(batch: Batch, step: Step, x: Value) -> list[Value]:
-    axis, zeros = step.params["axis"], (0,) * len(x.shape)
-    starts = itertools.accumulate(step.params["sizes"], initial=0)
+def _split(batch: Batch, eqn: Equation, x: Value) -> list[Value]:
+    axis, zeros = eqn.params["axis"], (0,) * len(x.shape)
+    starts = itertools.accumulate(eqn.params["sizes"], initial=0)
     return [
         _sliced(batch, x, replaced(zeros, axis, start), out.shape, [1] * len(zeros))
-        for start, out in zip(starts, step.results, strict=False)
+        for start, out in zip(starts, eqn.results, strict=False)
     ]
 
 
 @rule("rev")
-def _reverse(batch: Batch, step: Step, x: Value) -> Value:
-    axes = step.params["dimensions"]
-    [x] = local(batch, step.bind, [x], step.results)
+def _reverse(batch: Batch, eqn: Equation, x: Value) -> Value:
+    axes = eqn.params["dimensions"]
+    [x] = local(batch, eqn.bind, [x], eqn.results)
     for axis in set(axes) & set(x.axes):
         last, size = batch.size(x.shape[axis]) - 1, x.shape[axis]
         x = window(batch, x, axis, last, size, -1) if x.is_pairwise else shifted(batch, x, last, size, -1)
@@ -176,25 +176,25 @@ def _placed(batch: Batch, x: Value, axis: int, at: Size, around: Value) -> Value
 
 
 @rule("pad", always=True)
-def _pad(batch: Batch, step: Step, x: Value, filler: Value) -> Value | list[Value]:
+def _pad(batch: Batch, eqn: Equation, x: Value, filler: Value) -> Value | list[Value]:
     if 0 in unit(x.shape):
         # JAX cannot differentiate by the filler alone, and the case of the empty rows often has a constant here.
-        return compute(batch, lambda value: value, [filler], step.shape, step.dtype)
-    config = step.params["padding_config"]
+        return compute(batch, lambda value: value, [filler], eqn.shape, eqn.dtype)
+    config = eqn.params["padding_config"]
     axes = [axis for axis, widths in enumerate(config) if any(width != 0 for width in widths)]
     if not any(is_length(size) for axis in axes for size in (x.shape[axis], *config[axis])):
-        return local(batch, step.bind, [x, filler], step.results)
-    if x.axes == tuple(axes) and is_length(step.shape[axes[0]]):
+        return local(batch, eqn.bind, [x, filler], eqn.results)
+    if x.axes == tuple(axes) and is_length(eqn.shape[axes[0]]):
         (axis,), (low, _, between) = axes, config[axes[0]]
         if between == 0:
-            return _placed(batch, x, axis, low, compute(batch, lambda value: value, [filler], step.shape, step.dtype))
-    (grid, index), on_item = grid_over(batch, x, step.shape, axes), jnp.bool_(True)
+            return _placed(batch, x, axis, low, compute(batch, lambda value: value, [filler], eqn.shape, eqn.dtype))
+    (grid, index), on_item = grid_over(batch, x, eqn.shape, axes), jnp.bool_(True)
     for axis in axes:
         low, _, between = config[axis]
         index[axis], gap = jnp.divmod(index[axis] - grid.size(low), between + 1)
         on_item &= gap == 0
     items, found = grid.read(x, index, on_item)
-    return compute(batch, jnp.where, [found, items, filler], step.shape, step.dtype)
+    return compute(batch, jnp.where, [found, items, filler], eqn.shape, eqn.dtype)
 
 
 def _runs(batch: Batch, x: Value, axis: int) -> tuple[Array, Array]:
@@ -217,13 +217,13 @@ def _joined_in_a_loop(batch: Batch, xs: Sequence[Value], axis: int, size: Size) 
 
 
 @rule("concatenate")
-def _concatenate(batch: Batch, step: Step, *xs: Value) -> Value | list[Value]:
-    axis = step.params["dimension"]
-    parts, total = [x.shape[axis] for x in xs], step.shape[axis]
+def _concatenate(batch: Batch, eqn: Equation, *xs: Value) -> Value | list[Value]:
+    axis = eqn.params["dimension"]
+    parts, total = [x.shape[axis] for x in xs], eqn.shape[axis]
     if not any(map(is_length, parts)):
-        return local(batch, step.bind, xs, step.results)
+        return local(batch, eqn.bind, xs, eqn.results)
     is_few = sum(map(is_length, parts)) <= 2 and sum(size for size in parts if not is_length(size)) <= 4
-    if batch.fuses and is_few and length_axes(step.shape) == [axis]:
+    if batch.fuses and is_few and length_axes(eqn.shape) == [axis]:
         return _joined_in_a_loop(batch, xs, axis, total)
     buffers, starts = zip(*(_runs(batch, x, axis) for x in xs), strict=True)
     bases = itertools.accumulate(map(len, buffers), initial=0)
@@ -235,6 +235,6 @@ def _concatenate(batch: Batch, step: Step, *xs: Value) -> Value | list[Value]:
     capacity = batch.nrows * total if slots is None else slots.capacity
     data = K.copy_ranges(buffers, firsts.ravel(), offsets, capacity, counts=counts.ravel())
     if slots is not None:
-        return Value(data, step.shape, True, (axis,))
+        return Value(data, eqn.shape, True, (axis,))
     data = jnp.squeeze(data, 1 + axis)
-    return Value(jnp.moveaxis(data.reshape(batch.nrows, total, *data.shape[1:]), 1, 1 + axis), step.shape, True)
+    return Value(jnp.moveaxis(data.reshape(batch.nrows, total, *data.shape[1:]), 1, 1 + axis), eqn.shape, True)

@@ -10,14 +10,14 @@ from jax import Array
 
 from jragged import _fuse
 from jragged._core import dtypes
-from jragged._vmap.batch import Batch
 from jragged._vmap.errors import NoRuleError
-from jragged._vmap.interpreter import rule
-from jragged._vmap.lookup import Grid, filled
+from jragged._vmap.interpreter.batch import Batch
+from jragged._vmap.interpreter.equations import Equation
+from jragged._vmap.interpreter.evaluation import rule
+from jragged._vmap.interpreter.lookup import Grid, filled
+from jragged._vmap.interpreter.values import Value, local, stored
 from jragged._vmap.rules.slicing import shifted
 from jragged._vmap.sizes import is_length, length_axes, replaced, unit
-from jragged._vmap.steps import Step
-from jragged._vmap.values import Value, local, stored
 
 _POOLS = {"reduce_window_sum": "sum", "reduce_window_max": "max", "reduce_window_min": "min"}
 
@@ -41,49 +41,49 @@ def _windows(
     return grid.read(x, {axis: at}, gap == 0)
 
 
-def _on_one_window(step: Step, at: int, *names: str) -> Step:
+def _on_one_window(eqn: Equation, at: int, *names: str) -> Equation:
     """`step` with no padding, and with 1 for these parameters, on its spatial axis `at`."""
-    ones = {name: replaced(step.params[name], at, 1) for name in names}
-    return step.with_params(padding=replaced(step.params["padding"], at, (0, 0)), **ones)
+    ones = {name: replaced(eqn.params[name], at, 1) for name in names}
+    return eqn.with_params(padding=replaced(eqn.params["padding"], at, (0, 0)), **ones)
 
 
 @rule("conv_general_dilated", always=True)
-def _convolution(batch: Batch, step: Step, x: Value, kernel: Value) -> list[Value]:
-    params, (x_axes, kernel_axes, out_axes) = step.params, step.params["dimension_numbers"]
+def _convolution(batch: Batch, eqn: Equation, x: Value, kernel: Value) -> list[Value]:
+    params, (x_axes, kernel_axes, out_axes) = eqn.params, eqn.params["dimension_numbers"]
     lengths = length_axes(x.shape)
     if length_axes(kernel.shape) or x_axes[1] in lengths or (lengths and params["batch_group_count"] != 1):
         raise NoRuleError("its kernel must have a fixed size")
     if set(lengths) <= {x_axes[0]}:
-        return local(batch, step.bind, [x, kernel], step.results, [{x_axes[0]: out_axes[0]}, {}], linear=True)
+        return local(batch, eqn.bind, [x, kernel], eqn.results, [{x_axes[0]: out_axes[0]}, {}], linear=True)
     at = max(map(x_axes.index, lengths))
     names = "window_strides", "lhs_dilation", "rhs_dilation"
     stride, spacing, dilation = (params[name][at - 2] for name in names)
-    count, size, low = step.shape[out_axes[at]], kernel.shape[kernel_axes[at]], params["padding"][at - 2][0]
+    count, size, low = eqn.shape[out_axes[at]], kernel.shape[kernel_axes[at]], params["padding"][at - 2][0]
     if not is_length(count):
         raise NoRuleError("its result must have a length axis")
     windows, _ = _windows(batch, x, x_axes[at], count, size, stride, low, spacing, dilation)
-    one = _on_one_window(step, at - 2, *names)
+    one = _on_one_window(eqn, at - 2, *names)
 
     def convolve(window: Array, weights: Array) -> list[Array]:
         if len(x_axes) > 3 or params["feature_group_count"] != 1:
             return one.bind(window[0], weights)
         # A window as wide as the kernel makes a matrix product, whose gradient is far cheaper.
-        options = {"precision": params["precision"], "preferred_element_type": step.dtype}
+        options = {"precision": params["precision"], "preferred_element_type": eqn.dtype}
         product = jnp.einsum("nck,ock->no", window[0].transpose(x_axes), weights.transpose(kernel_axes), **options)
         return [jnp.moveaxis(product[..., None], (0, 1, 2), out_axes)]
 
-    return local(batch, convolve, [windows, kernel], step.results, [{0: out_axes[at]}, {}], linear=True)
+    return local(batch, convolve, [windows, kernel], eqn.results, [{0: out_axes[at]}, {}], linear=True)
 
 
 @rule(*_POOLS)
-def _pool(batch: Batch, step: Step, x: Value) -> list[Value]:
+def _pool(batch: Batch, eqn: Equation, x: Value) -> list[Value]:
     names = "window_strides", "base_dilation", "window_dilation"
-    params, op, [axis, *_] = step.params, _POOLS[step.name], length_axes(x.shape) or [0]
+    params, op, [axis, *_] = eqn.params, _POOLS[eqn.name], length_axes(x.shape) or [0]
     stride, spacing, dilation = (params[name][axis] for name in names)
-    count, size, low = step.shape[axis], params["window_dimensions"][axis], params["padding"][axis][0]
+    count, size, low = eqn.shape[axis], params["window_dimensions"][axis], params["padding"][axis][0]
     if not is_length(count):
         raise NoRuleError("its result must have a length axis")
     items, found = _windows(batch, x, axis, count, size, stride, low, spacing, dilation)
     windows = filled(batch, items, found, dtypes.identity(op, x.dtype))
-    one = _on_one_window(step, axis, *names)
-    return local(batch, lambda window: one.bind(window[0]), [windows], step.results, [{0: axis}])
+    one = _on_one_window(eqn, axis, *names)
+    return local(batch, lambda window: one.bind(window[0]), [windows], eqn.results, [{0: axis}])

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import subjaxprs
 
-from jragged._core import jax_internals
-from jragged._core.jax_internals import Expression, expression_of
+from jragged._core.jax_internals import dimensions, tracing as jax_tracing
+from jragged._core.jax_internals.dimensions import Expression, expression_of
 from jragged._dispatch.closures import Trace
 from jragged._vmap.expressions import symbol
 from jragged._vmap.sizes import Shape, is_length, length_axes
@@ -80,7 +80,7 @@ class RowFunction:
 
 
 def _has_own_derivatives(jaxpr: Any) -> bool:
-    if any(map(jax_internals.has_users_derivative, jaxpr.eqns)):
+    if any(map(jax_tracing.has_users_derivative, jaxpr.eqns)):
         return True
     return any(map(_has_own_derivatives, subjaxprs(jaxpr)))
 
@@ -141,7 +141,7 @@ def _refusal(search: Search, failure: Failure, *, is_alone: bool) -> Exception |
     """The error to raise now for `failure`, or None to leave that to the rows of its region, if there are any."""
     if failure.unequal:
         return None
-    if jax_internals.mixes_scopes(failure.error):
+    if dimensions.mixes_scopes(failure.error):
         return refusals.explained(failure.error)
     if refusals.is_about_a_symbol(failure.error) and failure.doubt is None:
         return refusals.needs_an_int(failure.error, is_about_shapes=False)

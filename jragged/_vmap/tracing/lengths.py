@@ -22,10 +22,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import InconclusiveDimensionOperation
 
-from jragged._core import jax_internals
-from jragged._core.jax_internals import expression_of
-from jragged._vmap import frames
-from jragged._vmap.frames import Spot
+from jragged._core.jax_internals import dimensions, tracing as jax_tracing
+from jragged._core.jax_internals.dimensions import expression_of
+from jragged._vmap import source_info
+from jragged._vmap.source_info import Spot
 from jragged._vmap.tracing.regions import Dimension, Question, Relation, Scope, at_least
 
 Operator = Callable[[Any, Any], Any]
@@ -43,7 +43,7 @@ class Undecided(BaseException):
         self.scope, self.question, self.is_asked = scope, question, is_asked
 
 
-class Doubt(NamedTuple):
+class Unproven(NamedTuple):
     """A question that a shape rule could not be answered. If the trace fails at the same spot, this is likely why."""
 
     question: Question
@@ -64,7 +64,7 @@ class Notes:
 
     scope: Scope
     depth: int
-    doubt: Doubt | None = None
+    doubt: Unproven | None = None
     mended: str | None = None
     hashed: dict[Spot, str] = dataclasses.field(default_factory=dict)
 
@@ -86,7 +86,7 @@ def depth() -> int:
 @contextlib.contextmanager
 def taking_notes(scope: Scope) -> Iterator[Notes]:
     """Collect the notes of the trace that runs inside."""
-    jax_internals.admit_dimension_type(Length)
+    dimensions.admit_dimension_type(Length)
     token = _notes.set(notes := Notes(scope, depth() + 1))
     try:
         yield notes
@@ -96,13 +96,13 @@ def taking_notes(scope: Scope) -> Iterator[Notes]:
 
 def as_length(value: Dimension) -> Any:
     """An int as it is, and a dimension as a `Length`."""
-    return jax_internals.recast(value, Length) if isinstance(value, jax_internals.Dimension) else value
+    return dimensions.recast(value, Length) if isinstance(value, dimensions.Dimension) else value
 
 
 def as_dimension(value: Any) -> Dimension | None:
     """A `Length` as JAX's own dimension, an integer as an int, and anything else as None."""
     if isinstance(value, Length):
-        return jax_internals.recast(value, jax_internals.Dimension)
+        return dimensions.recast(value, dimensions.Dimension)
     if isinstance(value, jax.core.Tracer):
         return None
     try:
@@ -113,14 +113,14 @@ def as_dimension(value: Any) -> Dimension | None:
 
 def _asker() -> FrameType:
     frame = sys._getframe(1)
-    while frame.f_back and (frame.f_code.co_filename == __file__ or frames.is_go_between(frame)):
+    while frame.f_back and (frame.f_code.co_filename == __file__ or source_info.is_go_between(frame)):
         frame = frame.f_back
     return frame
 
 
 def _wants_the_truth(asker: FrameType) -> bool:
-    origin = frames.origin(asker.f_code.co_filename)
-    return jax_internals.branches_on_sizes(asker) if origin == "jax" else origin != "jragged"
+    origin = source_info.origin(asker.f_code.co_filename)
+    return jax_tracing.branches_on_sizes(asker) if origin == "jax" else origin != "jragged"
 
 
 def _truth(scope: Scope, value: Dimension, relation: Relation) -> bool:
@@ -135,7 +135,7 @@ def _note_doubt(scope: Scope, value: Dimension, relation: Relation, asker: Frame
     if (notes := _notes_of(scope)) is not None:
         value = scope.true_value(value)
         if scope.knows(value, relation) is not False:
-            notes.doubt = Doubt(Question(expression_of(value), relation), frames.spot_outside_jax(asker))
+            notes.doubt = Unproven(Question(expression_of(value), relation), source_info.spot_outside_jax(asker))
 
 
 def _is_zero(scope: Scope, value: Dimension, *, is_routine: bool) -> bool:
@@ -209,7 +209,7 @@ def _dividing(divide: Operator) -> Callable[[Scope, Dimension, Dimension], Dimen
 def _power(scope: Scope, base: Dimension, exponent: Dimension) -> Any:
     if not _is_not_negative(scope, exponent):
         return jnp.asarray(as_length(base), float) ** jnp.asarray(as_length(exponent), float)
-    return jax_internals.power(base, exponent)
+    return dimensions.power(base, exponent)
 
 
 def _equal(scope: Scope, a: Dimension, b: Dimension) -> bool:
@@ -265,12 +265,12 @@ def _shift(operation: Operator) -> Callable[[Scope, Dimension, Dimension], Dimen
     def shifted(scope: Scope, a: Dimension, b: Dimension) -> Dimension:
         if not _is_not_negative(scope, b):
             raise ValueError("negative shift count")
-        return operation(a, jax_internals.power(2, b))
+        return operation(a, dimensions.power(2, b))
 
     return shifted
 
 
-class Length(jax_internals.Dimension):
+class Length(dimensions.Dimension):
     """The length of a row, or an integer that is computed from lengths."""
 
     __slots__ = ()
@@ -298,12 +298,12 @@ class Length(jax_internals.Dimension):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`isinstance(n, int)` asks for this, and is true of every row. JAX and jragged must see what it really is."""
-        return Length if frames.origin(_asker().f_code.co_filename) in ("jax", "jragged") else int
+        return Length if source_info.origin(_asker().f_code.co_filename) in ("jax", "jragged") else int
 
     def __eq__(self, other: Any) -> Any:
         if self is other:
             return True
-        is_foreign = isinstance(other, jax_internals.Dimension) and other.scope is not self.scope
+        is_foreign = isinstance(other, dimensions.Dimension) and other.scope is not self.scope
         if is_foreign and not _wants_the_truth(_asker()):
             return False
         if as_dimension(other) is None and not _wants_the_truth(_asker()):
@@ -318,14 +318,14 @@ class Length(jax_internals.Dimension):
 
     def __hash__(self) -> int:
         asker, notes = _asker(), _notes.get()
-        origin = frames.origin(asker.f_code.co_filename)
+        origin = source_info.origin(asker.f_code.co_filename)
         if origin in ("jax", "jragged"):
             # If the call that hashed it has come this far, it was one of a cached function, such as `jit` makes.
-            for spot in frames.spots(asker) if notes and notes.hashed else ():
+            for spot in source_info.spots(asker) if notes and notes.hashed else ():
                 notes.hashed.pop(spot, None)  # type: ignore[union-attr]
             return super().__hash__()
         if origin == "user" and notes is not None:
-            notes.hashed[Spot(asker, asker.f_lasti)] = frames.line_of(asker.f_code, asker.f_lineno)
+            notes.hashed[Spot(asker, asker.f_lasti)] = source_info.line_of(asker.f_code, asker.f_lineno)
         # With one hash for all, a set or a cache must compare lengths to tell them apart, and so learns the truth.
         return hash(self.scope)
 

@@ -13,10 +13,10 @@ import jax
 import numpy as np
 from jax.extend.core import InconclusiveDimensionOperation
 
-from jragged._core import jax_internals
-from jragged._vmap import frames
+from jragged._core.jax_internals import dimensions, tracing as jax_tracing
+from jragged._vmap import source_info
 from jragged._vmap.errors import WAY_OUT, NeedsIntError, instead_of
-from jragged._vmap.frames import Spot
+from jragged._vmap.source_info import Spot
 
 _AS_ARRAY = "compare jnp.asarray(row.shape[0]) instead, and choose with jnp.where or lax.cond"
 _ITERATION = "iter"
@@ -49,17 +49,17 @@ def _stack(error: BaseException) -> list[tuple[CodeType, int]]:
 def place(error: BaseException) -> str:
     """The user's line. If `f` is itself a library's function, that is the line which calls `jragged.vmap`."""
     callers = [(frame.f_code, number) for frame, number in traceback.walk_stack(None)]
-    return f"at {frames.users_line([*_stack(error), *callers])}"
+    return f"at {source_info.users_line([*_stack(error), *callers])}"
 
 
 def _callee(error: BaseException) -> str | None:
     """The name of the function of JAX or of a library that the user's line called, if the error came from inside."""
     name = None
     for code, _ in _stack(error):
-        origin = frames.origin(code.co_filename)
+        origin = source_info.origin(code.co_filename)
         if origin == "user":
             break
-        if origin == "library" or (origin == "jax" and jax_internals.is_array_function(code)):
+        if origin == "library" or (origin == "jax" and jax_tracing.is_array_function(code)):
             name = code.co_qualname.removesuffix(".__call__")
         if origin == "jax" and code.co_name == "__iter__":
             name = _ITERATION
@@ -69,7 +69,7 @@ def _callee(error: BaseException) -> str | None:
 def _expression(error: BaseException) -> str:
     """The text of the user's expression that failed, as far as it is on its first line, or "" if it is not known."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if frames.origin(frame.filename) == "user":
+        if source_info.origin(frame.filename) == "user":
             end = frame.end_colno if frame.end_lineno == frame.lineno else None
             return linecache.getline(frame.filename, frame.lineno or 0)[frame.colno : end]
     return ""
@@ -127,7 +127,7 @@ def needs_an_int(error: Exception, *, is_about_shapes: bool) -> TypeError:
             f"jragged.vmap: f loops over a row in Python {where}, but the number of items differs from row to row. "
             "Use lax.scan, jax.vmap or a reduction such as jnp.sum, and take single items by index."
         )
-    if jax_internals.is_uneven_reshape(error):
+    if dimensions.is_uneven_reshape(error):
         return NeedsIntError(
             f"jragged.vmap: f reshapes a row {where} into groups that do not divide every length. For groups of k, "
             "write row[: n // k * k].reshape(-1, k), or pad the row to (n + k - 1) // k * k items first."
@@ -161,7 +161,7 @@ def needs_values(error: Exception) -> bool:
 
 def explained(error: Exception) -> Exception:
     """The error for a function that fails on plain arrays too. One that the user's own code raises is left as it is."""
-    if jax_internals.mixes_scopes(error):
+    if dimensions.mixes_scopes(error):
         return foreign_size(place(error).removeprefix("at "))
     if "InnerRows" in str(error):
         return TypeError(
@@ -185,6 +185,6 @@ def explained(error: Exception) -> Exception:
             f"jragged.vmap: f needs the values of an array {place(error)}, but it is traced, as under jit. {advice}"
         )
     stack = _stack(error)
-    if frames.origin(stack[0][0].co_filename) != "jax" or type(error) not in (TypeError, ValueError, IndexError):
+    if source_info.origin(stack[0][0].co_filename) != "jax" or type(error) not in (TypeError, ValueError, IndexError):
         return error
     return type(error)(f"jragged.vmap: JAX cannot trace f, whatever the row's length n: {summary(error)}.")

@@ -17,8 +17,8 @@ from typing import Any, Literal, NamedTuple
 import jax
 from jax.extend.core import InconclusiveDimensionOperation
 
-from jragged._core import jax_internals
-from jragged._core.jax_internals import Expression, expression_of
+from jragged._core.jax_internals import dimensions
+from jragged._core.jax_internals.dimensions import Expression, expression_of
 from jragged._vmap import expressions
 from jragged._vmap.expressions import symbol
 
@@ -136,7 +136,7 @@ class Scope(jax.export.SymbolicScope):
         for question, holds in facts:
             self._learn(question, holds)
         if not region.hollow:
-            self.has_items = {name: jax_internals.at_most_one(self.symbols[name]) for name in self._may_be_zero}
+            self.has_items = {name: dimensions.at_most_one(self.symbols[name]) for name in self._may_be_zero}
 
     def _constraints(self, fact: Fact) -> list[str]:
         value = self.of_sources(fact.question.expression)
@@ -212,7 +212,7 @@ class Scope(jax.export.SymbolicScope):
 
     def range_of(self, value: Dimension) -> tuple[float, float]:
         """The least and the greatest that `value` can be where no symbol is 0."""
-        return jax_internals.bounds(value)
+        return dimensions.bounds(value)
 
     def settled(self, value: Dimension) -> Dimension:
         """`value` as an int, if it is the same in every row of the region."""

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jragged._core import jax_internals
-from jragged._core.jax_internals import expression_of
+from jragged._core.jax_internals import dimensions, tracing as jax_tracing
+from jragged._core.jax_internals.dimensions import expression_of
 from jragged._dispatch.layers import MisusedLayerError
-from jragged._vmap import expressions, frames, sizes
+from jragged._vmap import expressions, sizes, source_info
 from jragged._vmap.expressions import symbol
-from jragged._vmap.steps import equations, lengths_in
+from jragged._vmap.interpreter.equations import equations, lengths_in
 from jragged._vmap.tracing import refusals, regions
-from jragged._vmap.tracing.lengths import Doubt, Undecided, as_dimension, as_length, taking_notes
+from jragged._vmap.tracing.lengths import Undecided, Unproven, as_dimension, as_length, taking_notes
 from jragged._vmap.tracing.regions import Question, Region, at_least, scope_of
 
 # Each region costs a trace now, and each case a pass over the rows when the program runs.
@@ -72,7 +72,7 @@ class _MustAgree(Exception):
         self.failure, self.question = failure, question
 
 
-def _cause(error: BaseException, doubt: Doubt | None) -> Question | None:
+def _cause(error: BaseException, doubt: Unproven | None) -> Question | None:
     """The question of `doubt`, if the call that had the doubt is the one that failed."""
     return doubt.question if doubt is not None and doubt.spot in refusals.spots_of(error) else None
 
@@ -88,7 +88,7 @@ def _rehearse(equation: Any) -> None:
         results, backward = jax.vjp(call, *arrays)
         return backward(results)
 
-    later = derivative if jax_internals.has_users_derivative(equation) else jax_internals.expansion(equation)
+    later = derivative if jax_tracing.has_users_derivative(equation) else jax_tracing.expansion(equation)
     if later is not None:
         try:
             jax.make_jaxpr(later)(*types)
@@ -116,8 +116,8 @@ def _require_own_lengths(jaxpr: Any, scope: regions.Scope) -> None:
     for equation in equations(jaxpr):
         shapes = [getattr(x.aval, "shape", ()) for x in (*equation.invars, *equation.outvars)]
         for size in itertools.chain(lengths_in(equation.params), *shapes):
-            if isinstance(size, jax_internals.Dimension) and size.scope is not scope:
-                raise refusals.foreign_size(frames.users_line(jax_internals.stack_of(equation)))
+            if isinstance(size, dimensions.Dimension) and size.scope is not scope:
+                raise refusals.foreign_size(source_info.users_line(jax_tracing.stack_of(equation)))
 
 
 class Search:
@@ -129,7 +129,7 @@ class Search:
 
     def _trace(self, lengths: Sequence[Any]) -> tuple[Any, Any]:
         types = [leaf.of_row(lengths) for leaf in self._leaves]
-        with jax_internals.whole_tracebacks():
+        with jax_tracing.whole_tracebacks():
             # The lambda is new, or JAX would reuse its trace of a function that it has seen, with a stale closure.
             return jax.make_jaxpr(lambda *xs: self._function(*xs), return_shape=True)(*types)
 

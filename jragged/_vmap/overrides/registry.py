@@ -33,7 +33,7 @@ def has_length(x: Any) -> bool:
     return type(x) is Length or (isinstance(x, jax.core.Tracer) and any(type(size) is Length for size in x.shape))
 
 
-def stands_in(original: Any, applies: Callable[[Any], bool] = has_length) -> Callable[[Any], Any]:
+def overrides(original: Any, applies: Callable[[Any], bool] = has_length) -> Callable[[Any], Any]:
     """Register a stand-in for the calls in which `applies` to some argument. It may return NotImplemented."""
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,16 +6,16 @@ import math
 
 from jax import Array, lax
 
-from jragged._core import jax_internals
-from jragged._vmap.batch import Batch
-from jragged._vmap.lookup import grid_over
+from jragged._core.jax_internals import dimensions
+from jragged._vmap.interpreter.batch import Batch
+from jragged._vmap.interpreter.lookup import grid_over
+from jragged._vmap.interpreter.values import Type, Value, local, positions
 from jragged._vmap.sizes import Size, is_length, replaced
-from jragged._vmap.values import Type, Value, local, positions
 
 
 def bound_of(size: Size) -> int | None:
     """The most that `size` can be, if its form shows that, as `min(n, 3)` does."""
-    most = jax_internals.bounds(size)[1] if is_length(size) else size
+    most = dimensions.bounds(size)[1] if is_length(size) else size
     return None if math.isinf(most) else int(most)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Literal, NamedTuple
 
-from jragged._core import jax_internals
+from jragged._core.jax_internals import tracing as jax_tracing
 
 Origin = Literal["jax", "jragged", "library", "python", "user"]
 
@@ -29,7 +29,7 @@ class Spot(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def origin(filename: str) -> Origin:
     """Whose file this is."""
-    if filename.startswith(jax_internals.JAX_FOLDER):
+    if filename.startswith(jax_tracing.JAX_FOLDER):
         return "jax"
     if filename.startswith(_JRAGGED):
         return "jragged"

@@ -10,13 +10,14 @@ from jax.extend import source_info_util
 from jax.extend.core import Literal
 
 from jragged._core import jax_internals
-from jragged._vmap import frames, guards
-from jragged._vmap.batch import Batch
+from jragged._core.jax_internals import tracing as jax_tracing
+from jragged._vmap import source_info
 from jragged._vmap.errors import NoRuleError
-from jragged._vmap.patterns import attention, softmax
+from jragged._vmap.interpreter import attention, deferred_bounds, softmax
+from jragged._vmap.interpreter.batch import Batch
+from jragged._vmap.interpreter.equations import Equation, uses_length
+from jragged._vmap.interpreter.values import Constant, Counted, Value, local
 from jragged._vmap.sizes import unit
-from jragged._vmap.steps import Step, uses_length
-from jragged._vmap.values import Constant, Counted, Value, local
 
 Rule = TypeVar("Rule", bound=Callable[..., Value | Sequence[Value]])
 
@@ -41,42 +42,44 @@ def rule(*names: str, always: bool = False) -> Callable[[Rule], Rule]:
     return register
 
 
-def _by_rule(batch: Batch, step: Step, operands: Sequence[Value]) -> list[Value]:
-    is_wanted = step.name in _ALWAYS and (not step.results or any(x.mapped or 0 in unit(x.shape) for x in operands))
-    if not is_wanted and not uses_length(step.equation):
-        return local(batch, step.bind, operands, step.results)
-    found = RULES.get(step.name, RULES[OTHERS])(batch, step, *operands)
+def _by_rule(batch: Batch, eqn: Equation, operands: Sequence[Value]) -> list[Value]:
+    is_wanted = eqn.name in _ALWAYS and (not eqn.results or any(x.mapped or 0 in unit(x.shape) for x in operands))
+    if not is_wanted and not uses_length(eqn.original):
+        return local(batch, eqn.bind, operands, eqn.results)
+    found = RULES.get(eqn.name, RULES[OTHERS])(batch, eqn, *operands)
     return [found] if isinstance(found, Value) else list(found)
 
 
-def _with_count(step: Step, operands: Sequence[Value], result: Value) -> Value:
+def _with_count(eqn: Equation, operands: Sequence[Value], result: Value) -> Value:
     """Remember the start of a slice on its way to becoming the indices of a gather."""
-    if step.name not in ("broadcast_in_dim", "convert_element_type") or step.shape not in ((), (1,)):
+    if eqn.name not in ("broadcast_in_dim", "convert_element_type") or eqn.shape not in ((), (1,)):
         return result
     hint = operands[0].hint
-    if not isinstance(hint, (Constant, Counted)) or not {operands[0].dtype.name, step.dtype.name} <= {"int32", "int64"}:
+    if not isinstance(hint, (Constant, Counted)) or not {operands[0].dtype.name, eqn.dtype.name} <= {"int32", "int64"}:
         return result
-    return result.hinted(Counted(int(hint.number)) if isinstance(hint, Constant) else hint) if step.shape else result
+    return result.hinted(Counted(int(hint.number)) if isinstance(hint, Constant) else hint) if eqn.shape else result
 
 
-def apply(batch: Batch, step: Step, operands: Sequence[Value]) -> list[Value]:
+def apply(batch: Batch, eqn: Equation, operands: Sequence[Value]) -> list[Value]:
     """The results of one step."""
-    results = _by_rule(batch, step, operands)
+    results = _by_rule(batch, eqn, operands)
     if len(results) != 1:
         return results
-    result = attention.follow(step, operands, _with_count(step, operands, results[0]))
-    return [guards.follow(batch, step, lambda others: _by_rule(batch, step, others)[0], operands, result)]
+    result = attention.follow(eqn, operands, _with_count(eqn, operands, results[0]))
+    return [deferred_bounds.follow(batch, eqn, lambda others: _by_rule(batch, eqn, others)[0], operands, result)]
 
 
-def _steps_of(jaxpr: Any) -> list[Step]:
+def _steps_of(jaxpr: Any) -> list[Equation]:
     """The steps that the results and effects of `jaxpr` need, in order."""
     matcher, steps = softmax.Matcher(jaxpr), []
     needed = {out for out in jaxpr.outvars if not isinstance(out, Literal)}
     for equation in reversed(jaxpr.eqns):
         if equation.effects or needed.intersection(equation.outvars):
-            step = matcher.match(equation) or Step(equation.primitive.name, equation.params, equation.invars, equation)
-            needed.update(x for x in step.inputs if not isinstance(x, Literal))
-            steps.append(step)
+            eqn = matcher.match(equation) or Equation(
+                equation.primitive.name, equation.params, equation.invars, equation
+            )
+            needed.update(x for x in eqn.inputs if not isinstance(x, Literal))
+            steps.append(eqn)
     return steps[::-1]
 
 
@@ -94,15 +97,15 @@ def interpret(batch: Batch, jaxpr: Any, operands: Sequence[Value]) -> list[Value
     def read(variables: Sequence[Any]) -> list[Value]:
         return [_literal(x) if isinstance(x, Literal) else known[x] for x in variables]
 
-    for step in _steps_of(jaxpr):
-        source = step.equation.source_info
+    for eqn in _steps_of(jaxpr):
+        source = eqn.original.source_info
         try:
             with source_info_util.user_context(source.traceback):
-                known.update(zip(step.equation.outvars, apply(batch, step, read(step.inputs)), strict=True))
+                known.update(zip(eqn.original.outvars, apply(batch, eqn, read(eqn.inputs)), strict=True))
         except NoRuleError as error:
-            error.primitive = error.primitive or jax_internals.name_of(step.equation)
+            error.primitive = error.primitive or jax_tracing.name_of(eqn.original)
             # JAX caches the traces of its own functions, with the line of whoever called them first.
-            if not error.line and not jax_internals.is_jax_code(jaxpr):
-                error.line = frames.users_line(jax_internals.stack_of(step.equation))
+            if not error.line and not jax_tracing.is_jax_code(jaxpr):
+                error.line = source_info.users_line(jax_tracing.stack_of(eqn.original))
             raise
     return read(jaxpr.outvars)

@@ -14,10 +14,10 @@ from jax import Array
 from jragged import _kernels as K
 from jragged._checks import checks
 from jragged._core import dtypes
-from jragged._core.jax_internals import Expression, expression_of
+from jragged._core.jax_internals.dimensions import Expression, expression_of
 from jragged._vmap import expressions, sizes
 from jragged._vmap.errors import NoRuleError
-from jragged._vmap.gate import gated
+from jragged._vmap.interpreter.gradient_mask import gated
 from jragged._vmap.sizes import Size
 
 SHORT_ROWS = "If such rows are expected, pass min_length= and fill_value= to skip them."

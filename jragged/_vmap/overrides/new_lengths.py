@@ -11,17 +11,18 @@ from jax import Array, lax
 
 from jragged._array import Ragged
 from jragged._core import placement
-from jragged._core.jax_internals import expression_of
+from jragged._core.jax_internals.dimensions import expression_of
 from jragged._ops.along.cumulative import positions
 from jragged._ops.reshaping.pieces import repeat
-from jragged._vmap import frames, staging
-from jragged._vmap.namesakes.registry import has_length, max_length, stands_in
+from jragged._vmap import source_info
+from jragged._vmap.overrides.registry import has_length, max_length, overrides
+from jragged._vmap.tracing import sites
 
 
 def mask_site(mask: Array) -> list[Array]:
     """The flat positions of the non-zero elements, and perhaps the very flags that those were found from."""
-    site = staging.Site("mask", lambda flags, *again: [positions(flags)[flags], *again], expression_of(mask.size))
-    return staging.staged(site, lambda: [mask.ravel().astype(bool)], same_for=mask)
+    site = sites.Site("mask", lambda flags, *again: [positions(flags)[flags], *again], expression_of(mask.size))
+    return sites.staged(site, lambda: [mask.ravel().astype(bool)], same_for=mask)
 
 
 def unravelled(flat: Array, shape: tuple[Any, ...]) -> list[Array]:
@@ -33,9 +34,9 @@ def unravelled(flat: Array, shape: tuple[Any, ...]) -> list[Array]:
     return [flat, *index[::-1]]
 
 
-@stands_in(jnp.nonzero, lambda x: staging.is_own(x) or has_length(x))
+@overrides(jnp.nonzero, lambda x: sites.is_own(x) or has_length(x))
 def _nonzero(a: Array, *, size: Any = None, fill_value: Any = None) -> Any:
-    if size is None and staging.is_own(a) and a.ndim:
+    if size is None and sites.is_own(a) and a.ndim:
         return tuple(unravelled(mask_site(a)[0].astype(int), a.shape))
     if size is None or not has_length(a):
         return NotImplemented
@@ -52,7 +53,7 @@ def _nonzero(a: Array, *, size: Any = None, fill_value: Any = None) -> Any:
     )
 
 
-@stands_in(jnp.unique, staging.is_own)
+@overrides(jnp.unique, sites.is_own)
 def _unique(
     ar: Array,
     return_index: bool = False,
@@ -99,15 +100,15 @@ def _repeated_positions(counts: Ragged, *, most: int | None, line: str | None) -
     return repeat(positions(counts), counts, -1, capacity=capacity)
 
 
-@stands_in(jnp.repeat, staging.is_own)
+@overrides(jnp.repeat, sites.is_own)
 def _repeat(a: Any, repeats: Any, axis: int | None = None, *, total_repeat_length: Any = None, **_: Any) -> Any:
-    if not staging.is_own(repeats) or (total_repeat_length is not None and not (has_length(a) or has_length(repeats))):
+    if not sites.is_own(repeats) or (total_repeat_length is not None and not (has_length(a) or has_length(repeats))):
         return NotImplemented
     a, axis = (jnp.ravel(a), 0) if axis is None else (jnp.asarray(a), axis)
     size = a.shape[axis]
     if total_repeat_length is None:
-        resolve = functools.partial(_repeated_positions, most=max_length.get(), line=frames.current_line())
-        index = staging.staged(staging.Site("counts", resolve), lambda: [jnp.broadcast_to(repeats, (size,))])
+        resolve = functools.partial(_repeated_positions, most=max_length.get(), line=source_info.current_line())
+        index = sites.staged(sites.Site("counts", resolve), lambda: [jnp.broadcast_to(repeats, (size,))])
     else:
         ends = jnp.cumsum(jnp.broadcast_to(repeats, (size,)))
         index = jnp.minimum(jnp.searchsorted(ends, jnp.arange(total_repeat_length), side="right"), size - 1)

@@ -10,17 +10,18 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 
-from jragged._core.jax_internals import expression_of, get_item
-from jragged._vmap import staging
-from jragged._vmap.namesakes.new_lengths import mask_site, unravelled
-from jragged._vmap.namesakes.registry import has_length, stands_in
+from jragged._core.jax_internals.dimensions import expression_of
+from jragged._core.jax_internals.tracing import get_item
+from jragged._vmap.overrides.new_lengths import mask_site, unravelled
+from jragged._vmap.overrides.registry import has_length, overrides
+from jragged._vmap.tracing import sites
 
 _chosen = Primitive("jragged_chosen")  # `array[flags]`, as long as `index`. `rules/indexing.py` runs it.
 _chosen.def_abstract_eval(lambda array, flags, index: array.update(shape=(*index.shape, *array.shape[1:])))
 
 
 def _is_mask(part: Any) -> bool:
-    return staging.is_own(part) and part.dtype == np.bool_ and part.ndim > 0
+    return sites.is_own(part) and part.dtype == np.bool_ and part.ndim > 0
 
 
 def _is_static(part: Any) -> bool:
@@ -53,7 +54,7 @@ def _masked(array: Array, parts: Sequence[Any], ends: Sequence[int], **options: 
         if _is_mask(part):
             lax.select(part, part, jnp.zeros(array.shape[end - part.ndim : end], bool))  # Their shapes must agree.
         index += unravelled(mask_site(part)[0], part.shape) if _is_mask(part) else [part]
-    if len(parts) == len(index) == 1 and staging.is_own(array) and not any(map(has_length, array.shape[1:])):
+    if len(parts) == len(index) == 1 and sites.is_own(array) and not any(map(has_length, array.shape[1:])):
         found, *flags = mask_site(parts[0])
         if flags and has_length(found) and expression_of(array.shape[0]) == expression_of(flags[0].shape[0]):
             return _chosen.bind(array, *flags, found)
@@ -63,7 +64,7 @@ def _masked(array: Array, parts: Sequence[Any], ends: Sequence[int], **options: 
     return get_item(array, tuple(index), **options)
 
 
-@stands_in(get_item, lambda x: has_length(x) or _is_mask(x))
+@overrides(get_item, lambda x: has_length(x) or _is_mask(x))
 def _get_item(array: Array, key: Any, **options: Any) -> Any:
     parts = key if isinstance(key, tuple) else (key,)
     widths = [0 if x is None or x is ... else np.ndim(x) if getattr(x, "dtype", None) == np.bool_ else 1 for x in parts]

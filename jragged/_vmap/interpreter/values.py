@@ -16,9 +16,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jragged._core import dtypes, lowering
-from jragged._core.jax_internals import Expression
-from jragged._vmap.batch import Batch, Slots
+from jragged._core.jax_internals.dimensions import Expression
 from jragged._vmap.errors import NoRuleError
+from jragged._vmap.interpreter.batch import Batch, Slots
 from jragged._vmap.sizes import Shape, length_axes, unit
 
 AxisMap: TypeAlias = Mapping[int, int] | Sequence[int]
@@ -63,14 +63,14 @@ class Clamped(NamedTuple):
     outside: Value | None
 
 
-class Recipe(NamedTuple):
+class Deferred(NamedTuple):
     """How to compute a value again as a `Clamped`, `depth` steps after a read. See `guards`."""
 
     follow: Callable[[dict[Value, Clamped]], Clamped]
     depth: int = 0
 
 
-class Formula(NamedTuple):
+class Pairwise(NamedTuple):
     """How to compute one pair of items of a value that is too large to store."""
 
     function: Callable[..., Array]
@@ -89,7 +89,7 @@ class Value:
     | False | none | `[*shape]`, the same in every row |
     | True | none | `[nrows, *shape]` |
     | True | one | `[capacity, *shape]`, with a slot for each position on that axis |
-    | True | two | a `Formula` |
+    | True | two | a `Pairwise` |
 
     Attributes:
         axes: The length axes along which it varies. It is constant along any other, at no cost.
@@ -102,7 +102,7 @@ class Value:
     mapped: bool = False
     axes: tuple[int, ...] = ()
     hint: Any = None
-    recipe: Recipe | None = None
+    recipe: Deferred | None = None
 
     @property
     def dtype(self) -> Any:
@@ -111,7 +111,7 @@ class Value:
 
     @property
     def is_pairwise(self) -> bool:
-        """Whether `data` is a `Formula`."""
+        """Whether `data` is a `Pairwise`."""
         return len(self.axes) == 2
 
     def hinted(self, hint: Any) -> Value:
@@ -215,7 +215,7 @@ def local(
         raise NoRuleError("its result would have three length axes")
     if len(axes) == 2:
         parts = [lambda *arrays, i=i: function(*arrays)[i] for i in range(len(results))]
-        found = [Formula(part, operands, maps, linear, out.dtype) for part, out in zip(parts, results, strict=True)]
+        found = [Pairwise(part, operands, maps, linear, out.dtype) for part, out in zip(parts, results, strict=True)]
     elif mapped:
         slots = batch.slots(results[0].shape[axes[0]] if axes else None)
         spread = [Value(slots.spread(x.data), x.shape, True) if x.mapped and not x.axes else x for x in operands]

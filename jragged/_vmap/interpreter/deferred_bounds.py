@@ -21,10 +21,10 @@ from jax.extend.core import jaxprs_in_params
 
 from jragged import _kernels as K
 from jragged._checks import checks
-from jragged._vmap.batch import SHORT_ROWS, Batch
+from jragged._vmap.interpreter.batch import SHORT_ROWS, Batch
+from jragged._vmap.interpreter.equations import ELEMENTWISE, Equation
+from jragged._vmap.interpreter.values import Clamped, Deferred, Value, compute, slots_of
 from jragged._vmap.sizes import unit
-from jragged._vmap.steps import ELEMENTWISE, Step
-from jragged._vmap.values import Clamped, Recipe, Value, compute, slots_of
 
 Run = Callable[[Sequence[Value]], Value]
 
@@ -47,15 +47,15 @@ def _flags(batch: Batch, function: Callable[..., Array], operands: Sequence[Valu
     return compute(batch, function, operands, like.shape if any(x.shape for x in operands) else (), jnp.bool_)
 
 
-def _through(batch: Batch, step: Step, run: Run, operands: Sequence[Value], result: Value, done: dict) -> Clamped:
+def _through(batch: Batch, eqn: Equation, run: Run, operands: Sequence[Value], result: Value, done: dict) -> Clamped:
     """The result of a step that is no guard: an element is from outside if one that it is made of is."""
     values, found = zip(*(_clamped(x, done) for x in operands), strict=True)
     flags = [x for x in found if x is not None]
     if not flags:
         return Clamped(result, None)
-    if step.name in ELEMENTWISE or not any(x.shape for x in flags):
+    if eqn.name in ELEMENTWISE or not any(x.shape for x in flags):
         return Clamped(run(values), _flags(batch, lambda *xs: functools.reduce(jnp.logical_or, xs), flags, result))
-    if step.name in _REARRANGING:
+    if eqn.name in _REARRANGING:
         return Clamped(run(values), run([_flags(batch, lambda x: x, flags, operands[0])]))
     return Clamped(result, None)
 
@@ -70,38 +70,38 @@ def _require_inside(batch: Batch, outside: Value) -> Array | int:
     )
 
 
-def _guarded(batch: Batch, step: Step, run: Run, operands: Sequence[Value], result: Value, depth: int) -> Value:
+def _guarded(batch: Batch, eqn: Equation, run: Run, operands: Sequence[Value], result: Value, depth: int) -> Value:
     done: dict[Value, Clamped] = {}
     values, found = zip(*(_clamped(x, done) for x in operands), strict=True)
     if all(x is None for x in found):
         return result
     flags = [_INSIDE if x is None else x for x in found]
-    if step.name == "select_n":
+    if eqn.name == "select_n":
         outside = _flags(batch, lambda p, own, a, b: own | jnp.where(p, b, a), [values[0], *flags], result)
     else:
         # A real False decides an `&`, and a real True an `|`, whatever the other operand is.
         def undecided(a: Array, b: Array, a_outside: Array, b_outside: Array) -> Array:
-            decisive = step.name == "or"
+            decisive = eqn.name == "or"
             return (a_outside | b_outside) & (a_outside | (a != decisive)) & (b_outside | (b != decisive))
 
         outside = _flags(batch, undecided, [*values, *flags], result)
     # The check hangs on the condition, because a gradient needs that too.
     zero = Value(jnp.asarray(_require_inside(batch, outside)), ())
     condition = compute(batch, lambda flag, zero: flag ^ (zero != 0), [values[0], zero], values[0].shape, jnp.bool_)
-    recipe = Recipe(lambda _: Clamped(run(values), outside), depth)
+    recipe = Deferred(lambda _: Clamped(run(values), outside), depth)
     return dataclasses.replace(run([condition, *values[1:]]), recipe=recipe)
 
 
-def follow(batch: Batch, step: Step, run: Run, operands: Sequence[Value], result: Value) -> Value:
+def follow(batch: Batch, eqn: Equation, run: Run, operands: Sequence[Value], result: Value) -> Value:
     """`result`, which `run` made from the `operands`, with their recipes passed on, or followed if this is a guard."""
     depths = [x.recipe.depth for x in operands if x.recipe is not None]
-    is_call = any(True for _ in jaxprs_in_params(step.params))
+    is_call = any(True for _ in jaxprs_in_params(eqn.params))
     if not depths or is_call or result.recipe is not None or any(x.is_pairwise for x in (*operands, result)):
         return result
     depth = 1 + max(depths)
-    if step.name in ("select_n", "and", "or") and operands[0].dtype == jnp.bool_:
-        return _guarded(batch, step, run, operands, result, depth)
+    if eqn.name in ("select_n", "and", "or") and operands[0].dtype == jnp.bool_:
+        return _guarded(batch, eqn, run, operands, result, depth)
     if depth > _MAX_STEPS:
         return result
-    recipe = Recipe(functools.partial(_through, batch, step, run, operands, result), depth)
+    recipe = Deferred(functools.partial(_through, batch, eqn, run, operands, result), depth)
     return dataclasses.replace(result, recipe=recipe)

@@ -14,11 +14,11 @@ from jax import Array, lax
 from jragged import _kernels as K
 from jragged._checks import checks
 from jragged._core import dtypes
-from jragged._vmap import pairs
-from jragged._vmap.batch import SHORT_ROWS, Batch, moved
 from jragged._vmap.errors import NoRuleError
+from jragged._vmap.interpreter import pairs
+from jragged._vmap.interpreter.batch import SHORT_ROWS, Batch, moved
+from jragged._vmap.interpreter.values import Clamped, Deferred, Value, compute, fully_stored, slots_of, stored
 from jragged._vmap.sizes import Shape, Size, is_length, length_axes, unit, without
-from jragged._vmap.values import Clamped, Recipe, Value, compute, fully_stored, slots_of, stored
 
 Index = Mapping[int, Array]
 """Positions on some axes of a value, among them all its length axes."""
@@ -165,7 +165,7 @@ class Grid:
             return Clamped(self.read(x, within)[0], Value(outside, shape, True, found.axes))
 
         items, _ = self.read(x, self.checked(x, index))
-        return dataclasses.replace(items, recipe=Recipe(clamped)) if length_axes(x.shape) else items
+        return dataclasses.replace(items, recipe=Deferred(clamped)) if length_axes(x.shape) else items
 
     def write(self, x: Value, index: Index, updates: Value, how: str, where: Any = True) -> Value:
         """`x.at[index].<how>(updates)`. Updates out of range, or not flagged `where`, are dropped."""

@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching
 
 from jragged._core import dtypes
-from jragged._vmap.namesakes.registry import has_length, stands_in
+from jragged._vmap.overrides.registry import has_length, overrides
 
 _search = Primitive("jragged_searchsorted")  # `rules/ranking.py` runs it.
 _search.def_abstract_eval(lambda table, queries, side: queries.update(dtype=np.dtype(np.int32), weak_type=False))
@@ -39,7 +39,7 @@ def _inexact(*arrays: Any) -> list[Array]:
     return [jnp.asarray(x, dtype) for x in arrays]
 
 
-@stands_in(jnp.searchsorted)
+@overrides(jnp.searchsorted)
 def _searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None, *, method: str = "") -> Any:
     if jnp.ndim(a) != 1 or side not in ("left", "right"):
         return NotImplemented
@@ -47,7 +47,7 @@ def _searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None, *, met
     return _search.bind(table if sorter is None else table[sorter], queries, side=side)
 
 
-@stands_in(jnp.interp)
+@overrides(jnp.interp)
 def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Any:
     if not has_length(xp) and not has_length(fp):
         return NotImplemented
@@ -88,11 +88,11 @@ def _slide(is_convolution: bool, a: Any, v: Any, mode: str, **options: Any) -> A
     return lax.slice_in_dim(full, start, start + long)
 
 
-stands_in(jnp.convolve)(lambda a, v, mode="full", **options: _slide(True, a, v, mode, **options))
-stands_in(jnp.correlate)(lambda a, v, mode="valid", **options: _slide(False, a, v, mode, **options))
+overrides(jnp.convolve)(lambda a, v, mode="full", **options: _slide(True, a, v, mode, **options))
+overrides(jnp.correlate)(lambda a, v, mode="valid", **options: _slide(False, a, v, mode, **options))
 
 
-@stands_in(jnp.linspace)
+@overrides(jnp.linspace)
 def _linspace(
     start: Any, stop: Any, num: Any = 50, endpoint: bool = True, retstep: bool = False, dtype: Any = None, axis: int = 0
 ) -> Any:
@@ -110,7 +110,7 @@ def _linspace(
 _lstsq_of_a_square = jnp.linalg.lstsq
 
 
-@stands_in(jnp.linalg.lstsq)
+@overrides(jnp.linalg.lstsq)
 def _lstsq(a: Any, b: Any, rcond: Any = None, *, numpy_resid: bool = False) -> Any:
     """Modified Gram-Schmidt on `a` and `b` side by side leaves a square problem with the same singular values."""
     if numpy_resid or jnp.ndim(a) != 2 or jnp.ndim(b) > 2 or any(map(has_length, (*a.shape[1:], *b.shape[1:]))):
@@ -132,7 +132,7 @@ def _lstsq(a: Any, b: Any, rcond: Any = None, *, numpy_resid: bool = False) -> A
     return x[:, 0] if b.ndim == 1 else x, (misses * misses.conj()).real.sum(0), rank, singular[:count]
 
 
-@stands_in(jnp.polyfit)
+@overrides(jnp.polyfit)
 def _polyfit(x: Any, y: Any, deg: int, rcond: Any = None, full: bool = False, w: Any = None, cov: Any = False) -> Any:
     if jnp.ndim(x) != 1 or cov:
         return NotImplemented
@@ -145,7 +145,7 @@ def _polyfit(x: Any, y: Any, deg: int, rcond: Any = None, full: bool = False, w:
     return ((found.T / scale).T, *details, rcond) if full else (found.T / scale).T
 
 
-@stands_in(lax.associative_scan)
+@overrides(lax.associative_scan)
 def _associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool = False, axis: int = 0) -> Any:
     if not has_length(jnp.shape(jax.tree.leaves(elems)[0])[axis]):
         return NotImplemented
@@ -163,7 +163,7 @@ def _associative_scan(fn: Callable[[Any, Any], Any], elems: Any, reverse: bool =
     return jax.tree.map(lambda x: jnp.moveaxis(jnp.squeeze(x, axis % (x.ndim - 1) + 1), 0, axis), found)
 
 
-@stands_in(jnp.ufunc.accumulate)
+@overrides(jnp.ufunc.accumulate)
 def _accumulate(self: jnp.ufunc, a: Any, axis: int = 0, dtype: Any = None, out: None = None) -> Any:
     is_along = isinstance(axis, int) and -a.ndim <= axis < a.ndim and has_length(a.shape[axis])
     if not is_along or self in (jnp.add, jnp.multiply) or self.nin != 2 or out is not None:
@@ -173,7 +173,7 @@ def _accumulate(self: jnp.ufunc, a: Any, axis: int = 0, dtype: Any = None, out: 
     return _associative_scan(lambda before, x: self(before, x).astype(dtype), a.astype(dtype), axis=axis)
 
 
-@stands_in(jax.random.permutation)
+@overrides(jax.random.permutation)
 def _permutation(key: Array, x: Any, axis: int = 0, independent: bool = False, **_: Any) -> Any:
     """JAX sorts by random bits, the more often the larger the array. A round that a row does not get has equal keys."""
     x = x if jnp.ndim(x) else jnp.arange(x)

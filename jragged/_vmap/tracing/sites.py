@@ -19,9 +19,10 @@ import numpy as np
 from jax import Array
 from jax.extend.core import find_top_trace
 
-from jragged._core import jax_internals, placement
-from jragged._core.jax_internals import Expression
-from jragged._vmap import frames
+from jragged._core import placement
+from jragged._core.jax_internals import tracing as jax_tracing
+from jragged._core.jax_internals.dimensions import Expression
+from jragged._vmap import source_info
 
 _MOST_SITES = 32
 
@@ -45,7 +46,7 @@ class _Reached(BaseException):
     """Breaks `f` off at a site whose result is not known yet. It is no `Exception`, so that `f` does not catch it."""
 
     def __init__(self, site: Site, operands: Callable[[], Sequence[Array]]) -> None:
-        self.site, self.operands, self.line = site, operands, frames.current_line()
+        self.site, self.operands, self.line = site, operands, source_info.current_line()
 
 
 class Pending(BaseException):
@@ -124,13 +125,13 @@ class Stages:
 def is_own(value: Any) -> bool:
     """Whether `value` is computed by the row function that is being traced, and not under a transformation in it."""
     run = _run.get()
-    return run is not None and jax_internals.share_a_trace(value, run.tracer)
+    return run is not None and jax_tracing.share_a_trace(value, run.tracer)
 
 
 def is_outside(value: Any) -> bool:
     """Whether `value` comes from outside that function."""
     run = _run.get()
-    return run is not None and jax_internals.is_valid_in(value, run.stages.caller)
+    return run is not None and jax_tracing.is_valid_in(value, run.stages.caller)
 
 
 def staged(site: Site, operands: Callable[[], Sequence[Array]], *, same_for: Any = None) -> Any:

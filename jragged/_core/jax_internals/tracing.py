@@ -1,143 +1,41 @@
-"""Everything that jragged assumes about JAX beyond its public API, each with its reason.
-
-`tests/core/test_jax_internals.py` has a test for each assumption, so a JAX that differs fails there first. No other module
-may import `jax._src`.
-"""
+"""What `jragged.vmap` assumes about JAX's traces, its source and the primitives that only it looks into."""
 
 from __future__ import annotations
 
-import ast
 import functools
-import operator
 import os
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import CodeType, FrameType
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
-from jax._src import config, core, dtypes
-from jax._src.export import shape_poly
-from jax._src.interpreters import pxla
-from jax._src.numpy import array_methods, einsum, indexing
+from jax._src import config, core
+from jax._src.numpy import array_methods, indexing
 from jax._src.random import core as random
-from jax.extend.core import ClosedJaxpr, JaxprEqn, primitives
-from jax.interpreters import partial_eval
+from jax.extend.core import JaxprEqn
+
+from jragged._core.jax_internals import open_jaxpr
 
 # ---------------------------------------------------------------------------------------------------------------------
-# Symbolic dimensions
+# JAX's source, as it shows in Python's stack
 # ---------------------------------------------------------------------------------------------------------------------
-
-Dimension: TypeAlias = shape_poly._DimExpr
-"""The class of a symbolic dimension. Only a subclass can see the comparisons that code makes with a size."""
-
-Expression: TypeAlias = "int | str | tuple[Any, ...]"
-"""A number, the name of a symbol, or a tuple of an operation's name and its operands."""
-
-
-def expression_of(dimension: Any) -> Expression:
-    """A dimension as a tree, whose operations are `Add Sub Mult Pow USub min max floordiv mod power`.
-
-    JAX has no public way to take a dimension apart. But it prints one as Python, save that `^` is the power.
-    """
-    return _parse(str(dimension)) if isinstance(dimension, Dimension) else int(dimension)
-
-
-@functools.lru_cache(maxsize=1024)
-def _parse(text: str) -> Expression:
-    def convert(node: Any) -> Expression:
-        match node:
-            case ast.BinOp():
-                return type(node.op).__name__, convert(node.left), convert(node.right)
-            case ast.UnaryOp():
-                return type(node.op).__name__, convert(node.operand)
-            case ast.Call():
-                return convert(node.func), *map(convert, node.args)
-            case ast.Name():
-                return node.id
-        return node.value
-
-    return convert(ast.parse(text.replace("^", "**"), mode="eval").body)
-
-
-def evaluator(dimension: Any) -> Callable[[Mapping[str, int]], int]:
-    """Gives the value of `dimension` from those of its symbols. It rests on the same printed form."""
-    code = compile(str(dimension).replace("^", "**"), "<size>", "eval")
-    return functools.partial(eval, code, {"floordiv": operator.floordiv, "mod": operator.mod, "max": max, "min": min})
-
-
-def recast(dimension: Any, kind: type) -> Any:
-    """`dimension` as a `kind`, which is `Dimension` or a subclass. JAX's arithmetic always gives the base class."""
-    return kind(dimension._sorted_terms, dimension.scope)
-
-
-def bounds(dimension: Any) -> tuple[float, float]:
-    """The least and the greatest value that JAX can prove for `dimension`. It is public only in newer JAX."""
-    return shape_poly._bounds_decision(dimension, shape_poly.BoundsPrecision.BEST)
-
-
-def power(base: Any, exponent: Any) -> Any:
-    """`base ** exponent`. For a symbolic exponent JAX would give an int32 array, in which `2 ** n` wraps.
-
-    Its algebra treats an operation that it does not know as one more symbol, and prints it as a call.
-    """
-    if not isinstance(exponent, Dimension):
-        return base ** max(exponent, 0)
-    return Dimension._from_operation("power", base, exponent, scope=exponent.scope)
-
-
-def at_most_one(symbol: Any) -> Any:
-    """`min(symbol, 1)`, left as it is. `jax.core.min_dim` would make it 1, which is wrong for an empty row."""
-    return Dimension._from_operation("min", symbol, 1, scope=symbol.scope)
-
-
-def is_uneven_reshape(error: Exception) -> bool:
-    """Whether `error` says that the size for a -1 in a shape cannot be shown to be whole. Only its text tells."""
-    return "Cannot divide evenly" in str(error)
-
-
-def mixes_scopes(error: Exception) -> bool:
-    """Whether `error` says that dimensions of two scopes have met. Only its text tells."""
-    return "Invalid mixing of symbolic scopes" in str(error)
-
-
-@functools.cache
-def admit_dimension_type(kind: type[Dimension]) -> None:
-    """Let a subclass of `Dimension` go wherever an int can. Nothing changes for values of any other class.
-
-    JAX looks the class of a scalar up in tables, by identity. And its indexing takes no dimension at all, with no
-    table to add one to, so `row[n - 1]` needs a wrapper that makes the index an array first.
-    """
-    core.pytype_aval_mappings[kind] = core.pytype_aval_mappings[Dimension]
-    dtypes.register_weak_scalar_type(kind)
-    dtypes.python_scalar_types.add(kind)
-    dtypes.python_scalar_types_to_dtypes[kind] = dtypes.python_scalar_types_to_dtypes[Dimension]
-    dtypes.register_canonicalize_value_handler(kind, None)
-    einsum._poly_einsum_handlers[kind] = einsum._poly_einsum_handlers[Dimension]
-    as_tuple = indexing.eliminate_deprecated_list_indexing
-
-    def with_arrays(index: Any) -> tuple[Any, ...]:
-        return tuple(jax.numpy.asarray(part) if type(part) is kind else part for part in as_tuple(index))
-
-    indexing.eliminate_deprecated_list_indexing = with_arrays  # type: ignore[assignment]
 
 
 get_item = indexing.rewriting_take
 """`array[key]` calls this by its name in its module. Nothing public sees a mask before JAX refuses it."""
 
 
-# ---------------------------------------------------------------------------------------------------------------------
-# JAX's source, as it shows in Python's stack
-# ---------------------------------------------------------------------------------------------------------------------
-
 JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+
 
 # The array libraries, which are written on top of the primitives as a user's code is.
 _LIBRARIES = tuple(
     os.path.join(JAX_FOLDER, "_src", name) for name in ("numpy", "scipy", "nn", "random", "image", "ops", "third_party")
 )
+
 
 # Functions in those libraries that compare a size only to take a shortcut to the same result, or to refuse an empty
 # array where `jragged.vmap` has an answer. One that is missing here costs a further trace, and never a wrong result.
@@ -195,24 +93,6 @@ def comes_from_indexing(equation: JaxprEqn) -> bool:
 # ---------------------------------------------------------------------------------------------------------------------
 
 
-def open_jaxpr(jaxpr: Any) -> Any:
-    """The equations and variables of a jaxpr. Some primitives, in some versions, wrap them with their constants."""
-    return getattr(jaxpr, "jaxpr", jaxpr)
-
-
-def body_of_call(params: Mapping[str, Any]) -> Any:
-    """The function that `jit`, `checkpoint`, `custom_jvp` or `custom_vjp` calls. They name it in two ways."""
-    return params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]
-
-
-def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many are carried. Newer JAX keeps a tree, not counts."""
-    if "num_consts" in params:
-        return params["num_consts"], params["num_carry"]
-    constants, carry, _ = params["ft_in"].unpack()
-    return len(constants), len(carry)
-
-
 def solver(params: Mapping[str, Any]) -> Callable[..., Any]:
     """What a `custom_linear_solve` computes. It takes the constants of four functions, and then the right-hand side."""
     counts, solve = params["const_lengths"], params["jaxprs"].solve
@@ -233,17 +113,6 @@ def gamma_by_keys(keys: Any, a: Any, log_space: bool) -> Any:
 def _gamma_jvp(log_space: bool, primals: Any, tangents: Any) -> Any:
     drawn = gamma_by_keys(*primals, log_space)
     return drawn, tangents[1] * random._gamma_grad(drawn, primals[1], log_space=log_space)
-
-
-def platforms_of_branches(params: Mapping[str, Any]) -> list[tuple[str, ...]] | None:
-    """For a `cond` that `lax.platform_dependent` made, the keywords that name each branch. Otherwise None."""
-    platforms = params.get("branches_platforms")
-    return None if platforms is None else [names or ("default",) for names in platforms]
-
-
-def applies_a_function(params: Mapping[str, Any]) -> bool:
-    """Whether a `scatter` is `x.at[...].apply(f)`. It is the primitive of `set` too, which computes nothing."""
-    return params["update_jaxpr"] is not None and bool(params["update_jaxpr"].eqns)
 
 
 COMPOSITE = "call_hi_primitive"
@@ -309,60 +178,7 @@ def has_users_derivative(equation: JaxprEqn) -> bool:
 
 
 # ---------------------------------------------------------------------------------------------------------------------
-# What checks need: to know the program that is being lowered, and to take a jaxpr apart
-# ---------------------------------------------------------------------------------------------------------------------
-
-
-def is_exporting(ctx: Any) -> bool:
-    """Whether a lowering rule is working for `jax.export`, which refuses callbacks. JAX offers no other sign of it."""
-    return ctx.module_context.lowering_parameters.for_export
-
-
-def is_on_one_device(ctx: Any) -> bool:
-    """Whether the program that is being lowered is not partitioned. XLA cannot partition a call with a side effect."""
-    return getattr(ctx.module_context.axis_context, "num_devices", None) == 1
-
-
-def is_partitioned(ctx: Any) -> bool:
-    """Whether XLA will divide what is being lowered among devices, as it does unless a `shard_map` has done so."""
-    context = ctx.module_context.axis_context
-    if hasattr(context, "manual_axes"):
-        return any(size > 1 for name, size in context.mesh.shape.items() if name not in context.manual_axes)
-    return not is_on_one_device(ctx)
-
-
-def without_varying_axes() -> AbstractContextManager[Any]:
-    """A context in which `shard_map` tracks no varying axes. Kernels written for Pallas do not declare theirs."""
-    return config._check_vma(False)
-
-
-def without_dead_code(jaxpr: Any) -> Any:
-    """The open `jaxpr` with the same inputs, and only the work that its results need, as `jit` would lower it."""
-    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
-
-
-def with_needed_inputs(closed: Any) -> tuple[Any, list[bool]]:
-    """A closed jaxpr with only the work and the inputs that its results need, and which inputs those are."""
-    jaxpr, needed = partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars))
-    return ClosedJaxpr(jaxpr, closed.consts), needed
-
-
-def bind_again(equation: JaxprEqn, operands: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
-    """The results of `equation` on other operands, under the mesh and settings of its trace, as in `eval_jaxpr`."""
-    primitive = equation.primitive
-    with equation.ctx.manager:
-        results = primitive.bind(*operands, **primitive.get_bind_params(params))
-    return list(results) if primitive.multiple_results else [results]
-
-
-def shard_map_options(params: Mapping[str, Any]) -> dict[str, Any]:
-    """The keyword arguments of `jax.shard_map` that made an equation."""
-    names = {"mesh": "mesh", "in_specs": "in_specs", "out_specs": "out_specs", "check_vma": "check_vma"}
-    return {name: params[key] for name, key in (names | {"axis_names": "newly_manual_axes"}).items()}
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# A trace of our own. Only a trace sees an operation while the code that made it is still running
+# A trace of our own
 # ---------------------------------------------------------------------------------------------------------------------
 
 
@@ -458,22 +274,3 @@ class Interposer(core.Trace):
 def with_shape(aval: Any, shape: Sequence[Any]) -> Any:
     """The type of an array like this one, which has `shape` and is not sharded."""
     return aval.update(shape=tuple(shape), sharding=aval.sharding.update(spec=jax.P(*[None] * len(shape))))
-
-
-def weakly_typed(array: Any) -> Any:
-    """`array` with the weak type of a Python scalar, which no public function gives."""
-    return primitives.convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
-
-
-# ---------------------------------------------------------------------------------------------------------------------
-# Eager calls on the host
-# ---------------------------------------------------------------------------------------------------------------------
-
-trace_context: Callable[[], Any] = config.trace_context
-"""All the settings that a trace depends on, hashable. JAX shows them only to `jit`'s own cache."""
-
-
-def on_device(array: Any, is_weak: bool, sharding: Any, is_committed: bool) -> Any:
-    """A NumPy array as a JAX array on one device. `device_put` cannot make it weakly typed, and is far slower."""
-    aval = core.ShapedArray(array.shape, array.dtype, weak_type=is_weak)
-    return pxla.batched_device_put(aval, sharding, [array], list(sharding.device_set), committed=is_committed)

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jragged._vmap.interpreter.equations import Equation
+from jragged._vmap.interpreter.values import TIDY, Constant, Value
 from jragged._vmap.sizes import is_length
-from jragged._vmap.steps import Step
-from jragged._vmap.values import TIDY, Constant, Value
 
 Labels = tuple[Any, ...]
 """A name for each axis of a value, or None where it is constant along that axis."""
@@ -52,24 +52,24 @@ def _is(x: Value, number: Any) -> bool:
     return isinstance(x.hint, Constant) and bool(x.hint.number == number)
 
 
-def _rearranged(step: Step, x: Value) -> Any:
+def _rearranged(eqn: Equation, x: Value) -> Any:
     if not isinstance(x.hint, (Ordering, Scores)):
         return x.hint
     labels: dict[int, Any]
-    if step.name == "transpose":
-        labels = dict(enumerate(x.hint.labels[axis] for axis in step.params["permutation"]))
-    elif step.name == "broadcast_in_dim":
-        labels = dict(zip(step.params["broadcast_dimensions"], x.hint.labels, strict=True))
+    if eqn.name == "transpose":
+        labels = dict(enumerate(x.hint.labels[axis] for axis in eqn.params["permutation"]))
+    elif eqn.name == "broadcast_in_dim":
+        labels = dict(zip(eqn.params["broadcast_dimensions"], x.hint.labels, strict=True))
     else:
-        old, new = ([(axis, size) for axis, size in enumerate(shape) if size != 1] for shape in (x.shape, step.shape))
+        old, new = ([(axis, size) for axis, size in enumerate(shape) if size != 1] for shape in (x.shape, eqn.shape))
         only_moves_ones = [size for _, size in old] == [size for _, size in new]
-        also_transposes = step.name == "reshape" and step.params["dimensions"]
+        also_transposes = eqn.name == "reshape" and eqn.params["dimensions"]
         if also_transposes or not only_moves_ones:
             return None
         labels = {to: x.hint.labels[axis] for (axis, _), (to, _) in zip(old, new, strict=True)}
-    if isinstance(x.hint, Scores) and math.prod(x.shape) != math.prod(step.shape):
+    if isinstance(x.hint, Scores) and math.prod(x.shape) != math.prod(eqn.shape):
         return None
-    return x.hint._replace(labels=tuple(labels.get(axis) for axis in range(len(step.shape))))
+    return x.hint._replace(labels=tuple(labels.get(axis) for axis in range(len(eqn.shape))))
 
 
 def _masked(mask: Value, hidden: Value, shown: Value) -> Any:
@@ -85,42 +85,42 @@ def _masked(mask: Value, hidden: Value, shown: Value) -> Any:
     return None
 
 
-def _combined(step: Step, a: Value, b: Value) -> Any:
-    if step.name in ("ge", "le") and all(isinstance(x.hint, Ordering) and x.dtype == np.int32 for x in (a, b)):
-        later, earlier = (x.hint.labels.index("later") for x in ((a, b) if step.name == "ge" else (b, a)))
+def _combined(eqn: Equation, a: Value, b: Value) -> Any:
+    if eqn.name in ("ge", "le") and all(isinstance(x.hint, Ordering) and x.dtype == np.int32 for x in (a, b)):
+        later, earlier = (x.hint.labels.index("later") for x in ((a, b) if eqn.name == "ge" else (b, a)))
         names = {later: "later", earlier: "earlier"}
-        return Ordering(tuple(map(names.get, range(len(step.shape))))) if later != earlier else None
-    for x, other in ((a, b), (b, a))[: 1 if step.name == "div" else 2]:
+        return Ordering(tuple(map(names.get, range(len(eqn.shape))))) if later != earlier else None
+    for x, other in ((a, b), (b, a))[: 1 if eqn.name == "div" else 2]:
         if isinstance(x.hint, Ordering) and (
-            (step.name == "add" and _is(other, 0)) or (step.name == "and" and x.dtype == np.bool_ and _is(other, True))
+            (eqn.name == "add" and _is(other, 0)) or (eqn.name == "and" and x.dtype == np.bool_ and _is(other, True))
         ):
             return x.hint
-        if isinstance(x.hint, Scores) and step.name in ("mul", "div") and x.hint.causal is x.hint.softmax is None:
+        if isinstance(x.hint, Scores) and eqn.name in ("mul", "div") and x.hint.causal is x.hint.softmax is None:
             if not other.mapped and other.data.size == 1:
-                return x.hint._replace(factors=(*x.hint.factors, (other, step.name == "div")))
+                return x.hint._replace(factors=(*x.hint.factors, (other, eqn.name == "div")))
     return None
 
 
-def _hint(step: Step, operands: Sequence[Value], result: Value) -> Any:
-    match step.name, operands:
-        case "iota", _ if is_length(step.shape[axis := step.params["dimension"]]) and step.dtype == np.int32:
-            return Ordering(tuple("later" if i == axis else None for i in range(len(step.shape))))
+def _hint(eqn: Equation, operands: Sequence[Value], result: Value) -> Any:
+    match eqn.name, operands:
+        case "iota", _ if is_length(eqn.shape[axis := eqn.params["dimension"]]) and eqn.dtype == np.int32:
+            return Ordering(tuple("later" if i == axis else None for i in range(len(eqn.shape))))
         case "transpose" | "broadcast_in_dim" | "reshape" | "squeeze", [x] if len(x.axes) == len(result.axes):
-            return _rearranged(step, x) if x.mapped == result.mapped else None
-        case "convert_element_type", [x] if x.dtype == step.dtype:
+            return _rearranged(eqn, x) if x.mapped == result.mapped else None
+        case "convert_element_type", [x] if x.dtype == eqn.dtype:
             return x.hint
-        case "convert_element_type", [x] if isinstance(x.hint, Constant) and jnp.can_cast(x.dtype, step.dtype):
-            return Constant(x.hint.number.astype(step.dtype))
+        case "convert_element_type", [x] if isinstance(x.hint, Constant) and jnp.can_cast(x.dtype, eqn.dtype):
+            return Constant(x.hint.number.astype(eqn.dtype))
         case "select_n", [mask, hidden, shown] if mask.dtype == np.bool_:
             return _masked(mask, hidden, shown)
         case "add" | "and" | "mul" | "div" | "ge" | "le", [a, b]:
-            return _combined(step, a, b)
+            return _combined(eqn, a, b)
     return None
 
 
-def follow(step: Step, operands: Sequence[Value], result: Value) -> Value:
+def follow(eqn: Equation, operands: Sequence[Value], result: Value) -> Value:
     """`result`, with what the hints of the `operands` say about it."""
     if result.hint is not None or (operands and not any(x.hint for x in operands)):
         return result
-    hint = _hint(step, operands, result)
+    hint = _hint(eqn, operands, result)
     return result if hint is None else result.hinted(hint)

@@ -12,9 +12,9 @@ from jax import Array, lax
 
 from jragged import _kernels as K
 from jragged._core import dtypes
-from jragged._vmap.batch import Batch, Slots, moved
+from jragged._vmap.interpreter.batch import Batch, Slots, moved
+from jragged._vmap.interpreter.values import Constant, Value, map_slots, varying
 from jragged._vmap.sizes import Size, replaced, unit, without
-from jragged._vmap.values import Constant, Value, map_slots, varying
 
 LEFT, RIGHT, SHARED = range(3)
 

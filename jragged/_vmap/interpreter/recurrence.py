@@ -24,26 +24,26 @@ from jax import Array, lax
 
 from jragged import _fuse, _kernels as K
 from jragged._vmap import sizes
-from jragged._vmap.batch import Batch, Slots, moved
-from jragged._vmap.interpreter import interpret
-from jragged._vmap.steps import Step, uses_length
-from jragged._vmap.values import Value, stored, varying
+from jragged._vmap.interpreter.batch import Batch, Slots, moved
+from jragged._vmap.interpreter.equations import Equation, uses_length
+from jragged._vmap.interpreter.evaluation import interpret
+from jragged._vmap.interpreter.values import Value, stored, varying
 
 # More lanes than this leave a CPU's cache. An accelerator pays for each step, and so takes all that it can get.
 _LANES_ON_CPU = 256
 _ROWS_IN_A_LANE = 8
 
 
-class _Plan(NamedTuple):
+class _Lanes(NamedTuple):
     lanes: int
     steps: int
 
 
-def _plan(lanes: int, capacity: int) -> _Plan:
-    return _Plan(max(lanes, 1), -(-capacity // max(lanes, 1)))
+def _plan(lanes: int, capacity: int) -> _Lanes:
+    return _Lanes(max(lanes, 1), -(-capacity // max(lanes, 1)))
 
 
-def _plans(widest: int, capacity: int) -> list[_Plan]:
+def _plans(widest: int, capacity: int) -> list[_Lanes]:
     """The loops to choose from, widest first, each narrower by the same factor. The last fits any rows."""
     count = 2 if widest <= _LANES_ON_CPU else 3
     widths = [int(widest ** (i / count)) for i in range(count, 0, -1)]
@@ -58,10 +58,10 @@ def _choose(lanes: Array, these: Sequence[Array], others: Sequence[Array]) -> li
     return [jnp.where(K.column(lanes, other), this, other) for this, other in zip(these, others, strict=True)]
 
 
-def _run(plan: _Plan, step: Step, capacity: int, batch: Batch, offsets: Array, *operands: list[Value]) -> Any:
+def _run(plan: _Lanes, eqn: Equation, capacity: int, batch: Batch, offsets: Array, *operands: list[Value]) -> Any:
     """Each row's last carry, and each slot's outputs."""
     constants, start, xs = operands
-    reverse, steps = step.params["reverse"], max(plan.steps, 1)
+    reverse, steps = eqn.params["reverse"], max(plan.steps, 1)
     begins, counts = offsets[:-1], jnp.diff(offsets)
     turns = jnp.maximum((offsets[1:] - 1) // steps * steps - begins, 0)  # How many of a row's slots lie before a cut.
 
@@ -90,12 +90,12 @@ def _run(plan: _Plan, step: Step, capacity: int, batch: Batch, offsets: Array, *
         carry = _choose(resumes, [jnp.roll(array, 1 if reverse else -1, 0) for array in parked], carry)
         carry = _choose(restarts, [stored(lanes, x).data for x in fresh], carry)
         state = [Value(array, x.shape, True) for array, x in zip(carry, fresh, strict=True)]
-        found = [stored(lanes, x).data for x in interpret(lanes, step.params["jaxpr"], [*own, *state, *items])]
+        found = [stored(lanes, x).data for x in interpret(lanes, eqn.params["jaxpr"], [*own, *state, *items])]
         return (found[: len(carry)], _choose(parks, found[: len(carry)], parked)), found
 
     blank = varying([jnp.zeros((plan.lanes, *sizes.unit(x.shape)), x.dtype) for x in start], offsets)
     schedule = (restarts, resumes, parks), live, per_row, items
-    _, found = lax.scan(advance, (blank, blank), schedule, reverse=reverse, unroll=step.params["unroll"])
+    _, found = lax.scan(advance, (blank, blank), schedule, reverse=reverse, unroll=eqn.params["unroll"])
     found = [array.reshape(plan.steps * plan.lanes, *array.shape[2:]) for array in found]
     lane, time = jnp.divmod(rotated(rows, K.iota(capacity), 1), steps)
     place = jnp.where(rows >= 0, time * plan.lanes + lane, -1)
@@ -103,10 +103,10 @@ def _run(plan: _Plan, step: Step, capacity: int, batch: Batch, offsets: Array, *
     return [_take(array, ends if i < len(start) else place, unique=True) for i, array in enumerate(found)]
 
 
-def _run_widest(widest: int, step: Step, capacity: int, batch: Batch, offsets: Array, *operands: list[Value]) -> Any:
+def _run_widest(widest: int, eqn: Equation, capacity: int, batch: Batch, offsets: Array, *operands: list[Value]) -> Any:
     """`_run` by the widest plan of at most `widest` lanes that the rows fit."""
     plans = _plans(widest, capacity)
-    loops = [functools.partial(_run, plan, step, capacity) for plan in plans]
+    loops = [functools.partial(_run, plan, eqn, capacity) for plan in plans]
     if len(plans) == 1:
         return loops[0](batch, offsets, *operands)
     fits = [jnp.diff(offsets).max() <= plan.steps for plan in plans]
@@ -114,20 +114,20 @@ def _run_widest(widest: int, step: Step, capacity: int, batch: Batch, offsets: A
     return lax.switch(jnp.argmax(jnp.stack(fits)), [jax.checkpoint(loop) for loop in loops], batch, offsets, *operands)
 
 
-def _on_all_rows(batch: Batch, step: Step, slots: Slots, longest: int | None, *given: Sequence[Value]) -> list[Array]:
+def _on_all_rows(
+    batch: Batch, eqn: Equation, slots: Slots, longest: int | None, *given: Sequence[Value]
+) -> list[Array]:
     """Each row's last carry, and each slot's outputs, `given` the constants, the first carry and the items."""
     # Were a value to begin varying over a shard_map inside a branch, devices would wait for each other's gradients.
     operands = varying((batch, slots.offsets, *map(list, given)))
     start, widest = given[1], batch.nrows // _ROWS_IN_A_LANE
     if longest is not None:
         plan = _plan(min(slots.capacity // max(longest, 1), batch.nrows), slots.capacity)
-        found = _run(plan, step, slots.capacity, *operands)
+        found = _run(plan, eqn, slots.capacity, *operands)
     elif widest <= _LANES_ON_CPU:
-        found = _run_widest(widest, step, slots.capacity, *operands)
+        found = _run_widest(widest, eqn, slots.capacity, *operands)
     else:
-        narrow, wide = (
-            functools.partial(_run_widest, lanes, step, slots.capacity) for lanes in (_LANES_ON_CPU, widest)
-        )
+        narrow, wide = (functools.partial(_run_widest, lanes, eqn, slots.capacity) for lanes in (_LANES_ON_CPU, widest))
         found = lax.platform_dependent(*operands, cpu=narrow, default=wide)
     is_empty = slots.offsets[1:] == slots.offsets[:-1]
     carry = [
@@ -136,29 +136,29 @@ def _on_all_rows(batch: Batch, step: Step, slots: Slots, longest: int | None, *g
     return carry + found[len(carry) :]
 
 
-def _definition(step: Step, longest: int | None, scan: K.Recurrence, offsets: Array, *arrays: Array) -> list[Array]:
+def _definition(eqn: Equation, longest: int | None, scan: K.Recurrence, offsets: Array, *arrays: Array) -> list[Array]:
     """That of the kernel."""
     values, a, b = [Value(x, x.shape[1:], True) for x in arrays], scan.constants, scan.constants + scan.carries
-    step, batch = step.with_params(jaxpr=scan.body, reverse=scan.reverse), Batch({}, {}, nrows=scan.nrows)
-    return _on_all_rows(batch, step, Slots(scan.capacity, offsets, None), longest, values[:a], values[a:b], values[b:])
+    eqn, batch = eqn.with_params(jaxpr=scan.body, reverse=scan.reverse), Batch({}, {}, nrows=scan.nrows)
+    return _on_all_rows(batch, eqn, Slots(scan.capacity, offsets, None), longest, values[:a], values[a:b], values[b:])
 
 
 def scan_along_rows(
-    batch: Batch, step: Step, constants: Sequence[Value], start: Sequence[Value], xs: Sequence[Value]
+    batch: Batch, eqn: Equation, constants: Sequence[Value], start: Sequence[Value], xs: Sequence[Value]
 ) -> list[Value]:
     """The results of a scan whose length is a row's, and whose body has no length axis."""
-    slots, count = batch.slots(step.params["length"]), len(start)
+    slots, count = batch.slots(eqn.params["length"]), len(start)
     items = [Value(jnp.squeeze(stored(batch, x, 0).data, 1), x.shape[1:], True) for x in xs]
-    body, longest = step.params["jaxpr"], batch.longest(step.params["length"])
+    body, longest = eqn.params["jaxpr"], batch.longest(eqn.params["length"])
     is_plain = batch.fuses and batch.chosen is None and slots.capacity and not any(map(uses_length, body.eqns))
     if is_plain and _fuse.is_small_function(body):
-        counts = len(constants), count, step.params["reverse"], batch.nrows, slots.capacity
+        counts = len(constants), count, eqn.params["reverse"], batch.nrows, slots.capacity
         arrays = [stored(batch, x).data for x in (*constants, *start)] + [x.data for x in items]
         found = K.recurrence(
-            K.Recurrence(body, *counts, functools.partial(_definition, step, longest)), slots.offsets, *arrays
+            K.Recurrence(body, *counts, functools.partial(_definition, eqn, longest)), slots.offsets, *arrays
         )
     else:
-        found = _on_all_rows(batch, step, slots, longest, constants, start, items)
+        found = _on_all_rows(batch, eqn, slots, longest, constants, start, items)
     carry = [Value(data, x.shape, True) for x, data in zip(start, found, strict=False)]
-    outputs = zip(found[count:], step.results[count:], strict=True)
+    outputs = zip(found[count:], eqn.results[count:], strict=True)
     return carry + [Value(data[:, None], out.shape, True, (0,)) for data, out in outputs]

@@ -9,7 +9,8 @@ import jax
 from jax import Array
 from jax.extend.core import jaxprs_in_params, subjaxprs
 
-from jragged._core import jax_internals, lowering
+from jragged._core import lowering
+from jragged._core.jax_internals import tracing as jax_tracing
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.sizes import Size, is_length, length_axes
 
@@ -24,18 +25,18 @@ ELEMENTWISE = """
 """.split()  # noqa: SIM905
 
 
-class Step(NamedTuple):
+class Equation(NamedTuple):
     """One equation, or a few that have been recognised as one operation."""
 
     name: str
     params: dict[str, Any]
     inputs: Sequence[Any]
-    equation: Any
+    original: Any
 
     @property
     def results(self) -> list[Any]:
         """The shape and dtype of each result."""
-        return [out.aval for out in self.equation.outvars]
+        return [out.aval for out in self.original.outvars]
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -47,7 +48,7 @@ class Step(NamedTuple):
         """The dtype of the first result."""
         return self.results[0].dtype
 
-    def with_params(self, **params: Any) -> Step:
+    def with_params(self, **params: Any) -> Equation:
         """This step with other parameters."""
         return self._replace(params={**self.params, **params})
 
@@ -55,9 +56,9 @@ class Step(NamedTuple):
         """The primitive's results on plain arrays."""
         if lengths_in(self.params):
             raise NoRuleError("one of its parameters depends on the length")
-        primitive = self.equation.primitive
+        primitive = self.original.primitive
         # Shardings were worked out for one row's shapes, not for the buffers.
-        params = jax_internals.without_shardings(self.params)
+        params = jax_tracing.without_shardings(self.params)
         results = primitive.bind(*lowering.vary_together(*arrays), **primitive.get_bind_params(params))
         return list(results) if primitive.multiple_results else [results]
 

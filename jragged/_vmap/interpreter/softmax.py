@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
+from jragged._vmap.interpreter.equations import Equation
 from jragged._vmap.sizes import Shape, is_length
-from jragged._vmap.steps import Step
 
 
 class _View(NamedTuple):
@@ -64,7 +64,7 @@ class Matcher:
         axes = tuple(gone if own is None else own + (own >= gone) for own in view.axes)
         return self._before(_View(equation.invars[0], axes)), axis
 
-    def match(self, equation: Any) -> Step | None:
+    def match(self, equation: Any) -> Equation | None:
         """The step that stands for `equation` and what leads up to it, if that is a softmax."""
         if equation.primitive.name not in ("div", "sub"):
             return None
@@ -84,5 +84,5 @@ class Matcher:
         # Softmax does not depend on its shift, so neither does its gradient.
         peak = self._reduction(_whole(shift), "reduce_max", out.shape, "stop_gradient", "max")
         if x.aval.shape == out.shape and is_length(out.shape[axis]) and peak == (self._before(_whole(x)), axis):
-            return Step("softmax", {"axis": axis, "log": log}, [x], equation)
+            return Equation("softmax", {"axis": axis, "log": log}, [x], equation)
         return None
