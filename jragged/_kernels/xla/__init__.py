@@ -17,6 +17,7 @@ from jragged._kernels.in_jax import in_jax
 from jragged._kernels.kernel import Rule
 from jragged._kernels.xla import (
     attention,
+    exchange,
     failing,
     folds,
     matmul,
@@ -83,6 +84,7 @@ TABLE = {
     "add_ranges": in_jax(moves.add_ranges),
     "compress": in_jax(moves.compress),
     "join": in_jax(moves.join, gpu=moves.join_in_one_pass),
+    "exchange": in_jax(exchange.exchange),
     "shift": in_jax(moves.shift),
     "pick": in_jax(moves.pick),
     "place": in_jax(moves.place),
