@@ -18,7 +18,7 @@ from jragged._core import lowering
 from jragged._dispatch.poisoning import one_op
 from jragged._dispatch.stacks import map_stack
 from jragged._sharding import sizes
-from jragged._vmap.batch import moved
+from jragged._vmap.interpreter.batch import moved
 
 _OP = "all_to_all"
 

@@ -20,7 +20,7 @@ from jragged._core import placement
 from jragged._dispatch.compiling import compiled
 from jragged._ops import host
 from jragged._sharding.sizes import Limit
-from jragged._vmap.batch import moved
+from jragged._vmap.interpreter.batch import moved
 
 
 class _Rows(NamedTuple):
