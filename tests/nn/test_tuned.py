@@ -64,7 +64,7 @@ def interpreted():
         mock.patch.object(
             splash.SplashAttentionKernel, "__init__", lambda *a, **k: real(*a, **k | {"interpret": True})
         ),
-        mock.patch.object(tpu, "_BLOCK", 128),
+        mock.patch.object(tpu, "TPU_BLOCK", 128),
     ):
         yield
 
@@ -223,7 +223,7 @@ def test_splash_visits_only_the_blocks_that_hold_a_row():
     params = {"before": None, "after": None, "from_end": False, "is_self": True, "max_length": None}
     layout = adapter._layout(x.values, x.values, x.offsets, x.offsets, params)
     kernel = "jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_kernel.SplashAttentionKernel"
-    with mock.patch(kernel) as made, mock.patch.object(tpu, "_BLOCK", 128):
+    with mock.patch(kernel) as made, mock.patch.object(tpu, "TPU_BLOCK", 128):
         made.return_value.return_value = None
         for bound, steps in ((None, 8), (256, 5)):
             tpu._splash(*[x.values] * 3, layout._replace(max_length=bound), 1.0, save_residuals=False)
@@ -253,6 +253,17 @@ def test_what_a_kernel_lacks_falls_to_xla_with_its_reason(caplog, function, reas
     with jrg.options(kernels="tuned", explain=True, checks=False):
         text_for("cuda", jax.jit(function).trace(X))
     assert re.search(f"runs the xla kernel, and not the tuned kernel: .*{reason}", caplog.text)
+
+
+@pytest.mark.parametrize(("max_length", "fits"), [(512, True), (2**16, False), (None, False)])
+def test_a_loose_bound_does_not_lift_the_limit_on_splashs_tables(caplog, max_length, fits):
+    def layer(values):
+        return jrg.nn.attention(*[jrg.from_lengths(values, [3, 1])] * 3, max_length=max_length)
+
+    with jrg.options(kernels="tuned", explain=True, checks=False):
+        text = text_for("tpu", jax.jit(layer).trace(jax.ShapeDtypeStruct((2**20, 1, 64), HALF)))
+    assert ("tpu_custom_call" in text) == fits
+    assert ("scalar memory" in caplog.text) != fits
 
 
 def test_a_missing_extra_names_the_command(monkeypatch):

@@ -20,7 +20,12 @@ NOISE_BITS = 24
 
 
 def _shapes(q: Spec, k: Spec, v: Spec, *_: Spec, **__: Any) -> tuple[Spec, Spec]:
-    return Spec((*q.shape[:2], v.shape[2]), q.dtype), Spec(q.shape[:2], dtypes.accumulator(q.dtype))
+    """The result, and a normaliser for each query and head: its peak score, and the log of its total below that.
+
+    Their sum would lose the logarithm beside a large peak, and the derivatives' weights would not add up to 1. The peak
+    counts as a constant, so the logarithm has all of the sum's derivative.
+    """
+    return Spec((*q.shape[:2], v.shape[2]), q.dtype), Spec((*q.shape[:2], 2), dtypes.accumulator(q.dtype))
 
 
 def _backward_shapes(*operands: Spec, moving: tuple[int, ...], **_: Any) -> list[Spec]:
@@ -114,7 +119,7 @@ def _attention_jvp(primals: Sequence[Array], tangents: Sequence[Array | None], *
 @_forward.deftranspose
 def _forward_transpose(cotangents: Sequence[Array | None], *operands: Any, **params: Any) -> Any:
     known = operands[3 + len(params["moving"]) :]
-    # Only a second derivative has a cotangent for the log totals.
+    # Only a second derivative has a cotangent for the normalisers.
     moves_total = cotangents[1] is not None
     return dict(enumerate(_backward.bind(*or_zeros(cotangents, known[3:5]), *known, moves_total=moves_total, **params)))
 

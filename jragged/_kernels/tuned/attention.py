@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jragged._core.kernel_sets import Call
+from jragged._core.kernel_sets import Call, Spec
 from jragged._kernels import slots
 from jragged._kernels.along.segments import row_ids
 from jragged._kernels.layers.pairs import Band
 from jragged._kernels.tuned.sealing import unsafe_rows
 
 _SMALL = 2048  # Up to this capacity, a kernel that skips nothing is still quick.
-_LARGE_ON_TPU = 2**16  # Past this, a table with an entry for each pair of blocks may not fit in scalar memory.
+_MOST_VISITS_ON_TPU = 2**14  # All of splash's tables must fit in about 1 MiB of scalar memory.
+TPU_BLOCK = 512
 
 
 class Layout(NamedTuple):
@@ -108,8 +110,21 @@ def _has_reach(call: Call) -> bool:
     return call.params["is_self"] and _reach(_band(call.params), call.params["max_length"]) is not None
 
 
+def _qkv(call: Call) -> Sequence[Spec]:
+    return call.operands[:3] if call.kernel == "attention" else call.operands[2:5]
+
+
 def _capacity(call: Call) -> int:
-    return max(len(x) for x in call.operands if x.ndim == 3)
+    return max(len(x) for x in _qkv(call))
+
+
+def _visits_on_tpu(call: Call) -> int:
+    """The entries in each of splash's tables, which list the blocks of keys that each block of queries may visit."""
+    blocks = math.ceil(_capacity(call) / TPU_BLOCK)
+    reach = _reach(_band(call.params), call.params["max_length"])
+    if reach is None or not call.params["is_self"]:
+        return blocks**2
+    return blocks * min(blocks, 1 + sum(math.ceil(side / TPU_BLOCK) for side in reach))
 
 
 def forward_lacks(call: Call) -> str | None:
@@ -119,11 +134,11 @@ def forward_lacks(call: Call) -> str | None:
             return f"it does not take {name}"
     if call.platform == "gpu" and not call.params["scale"] > 0:
         return "it masks before it scales, and so takes only a positive scale"
-    sizes = {x.shape[2] for x in call.operands if x.ndim == 3}
+    sizes = {x.shape[2] for x in _qkv(call)}
     if not sizes <= {32, 64, 96, 128, 192, 256}:
         return f"it takes heads of 32, 64, 96, 128, 192 or 256, not of {' and '.join(map(str, sorted(sizes)))}"
-    if call.platform == "tpu" and not _has_reach(call) and _capacity(call) > _LARGE_ON_TPU:
-        return f"past {_LARGE_ON_TPU:,} slots it takes only self-attention with max_length or a window"
+    if call.platform == "tpu" and _visits_on_tpu(call) > _MOST_VISITS_ON_TPU:
+        return "its tables would not fit in scalar memory without a smaller capacity, max_length or window"
     return None
 
 

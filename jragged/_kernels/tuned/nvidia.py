@@ -56,12 +56,12 @@ def _in_tiles(count: int) -> int:
 
 
 def attention(q: Array, k: Array, v: Array, layout: Layout, scale: float) -> tuple[Array, Array]:
-    """The result and the log totals. Each tile of queries visits only the tiles of keys within its ranges."""
+    """The result and the normalisers. Each tile of queries visits only the tiles of keys within its ranges."""
     count, size = len(q), _in_tiles(len(q))
     ranges = (_padded(x, 0, size, mode="edge") for x in (layout.first, layout.stop))
     arrays = (_padded(x, 0, _in_tiles(len(x))) for x in (q, k, v))
     result, (peak, total) = _flash(*arrays, *ranges, logits_scale=scale, return_residuals=True)
-    return result[:count], (peak + jnp.log(total)).T[:count]
+    return result[:count], jnp.stack([peak, jnp.log(total)]).T[:count]
 
 
 def _in_windows(q: Array, k: Array, v: Array, first: Array, stop: Array, reach: tuple[int, int], scale: float) -> Array:

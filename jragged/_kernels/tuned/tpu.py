@@ -17,10 +17,10 @@ from jax import Array, lax
 
 from jragged._kernels import slots
 from jragged._kernels.layers.pairs import Band
-from jragged._kernels.tuned.attention import Layout
+from jragged._kernels.tuned.attention import TPU_BLOCK, Layout
 
 DTYPES = ("bfloat16",)
-_BLOCK, _LANES = 512, 128
+_LANES = 128
 
 
 def why_missing() -> str | None:
@@ -46,7 +46,7 @@ def _splash(q: Array, k: Array, v: Array, layout: Layout, scale: float, *, save_
         splash_attention_mask_info as tables,
     )
 
-    q_block, k_block = (min(_BLOCK, math.ceil(len(x) / _LANES) * _LANES) for x in (q, k))
+    q_block, k_block = (min(TPU_BLOCK, math.ceil(len(x) / _LANES) * _LANES) for x in (q, k))
 
     def in_blocks(array: Array, block: int, **options: Any) -> Array:
         return jnp.pad(array, [(0, -len(array) % block), *[(0, 0)] * (array.ndim - 1)], **options)
@@ -89,9 +89,9 @@ def _splash(q: Array, k: Array, v: Array, layout: Layout, scale: float, *, save_
 
 
 def attention(q: Array, k: Array, v: Array, layout: Layout, scale: float) -> tuple[Array, Array]:
-    """The result and the log totals."""
+    """The result and the normalisers, of which splash gives only the sum."""
     result, (log_total,) = _splash(q, k, v, layout, scale, save_residuals=True)
-    return result, log_total
+    return result, jnp.stack([log_total, jnp.zeros_like(log_total)], axis=-1)
 
 
 def attention_gradient(q: Array, k: Array, v: Array, d_result: Array, layout: Layout, scale: float) -> list[Array]:

@@ -52,6 +52,10 @@ def _across_keys(array: Array) -> Array:
     return jnp.moveaxis(array, 0, -1)[..., None]
 
 
+def _normalisers(peak: Array, log_total: Array) -> Array:
+    return jnp.stack([peak, log_total], axis=-1)
+
+
 class _Rule(NamedTuple):
     """The kernels' parameters.
 
@@ -101,9 +105,17 @@ class _Rule(NamedTuple):
         return found.astype(scores.dtype).reshape(scores.shape)
 
     def weights(self, queries: Tile, keys: Tile, scores: Array) -> Array:
-        """`exp(scores - shift)`, where the shift is the queries' second array."""
-        gap = scores - _across_keys(queries.arrays[1])
-        return jnp.exp(jnp.where(self.visible(queries, keys), gap, -jnp.inf))
+        """The exponentials of `scores` below the normalisers, which are the queries' second array.
+
+        One bit of a large score can be worth e^100, so the peak must be taken from the very number that made it. The
+        mask comes between the scale and the subtraction, or the compiler would fuse the two and round only once. If
+        another pass has rounded a product otherwise, the score is still held to the peak.
+        """
+        peak, log_total = map(_across_keys, jnp.unstack(queries.arrays[1], axis=-1))
+        visible = self.visible(queries, keys)
+        gap = jnp.where(visible, scores, -jnp.inf) - peak
+        gap -= lax.stop_gradient(jnp.maximum(gap, 0))
+        return jnp.exp(jnp.where(visible, gap - log_total, -jnp.inf))
 
     def dropped(self, pairs: Array, queries: Tile, keys: Tile) -> Array:
         """`pairs` after dropout, if there is any."""
@@ -147,15 +159,16 @@ def attention(q: Array, k: Array, v: Array, q_offsets: Array, k_offsets: Array, 
 
     [peak] = sweep(largest, [grouped], [k], "max")
     peak = jnp.where(peak == -jnp.inf, 0, peak)
-    mixed, total = sweep(sums, [grouped, peak, *(_grouped(array, groups) for array in noise)], [k, v], "sum")
+    left = [grouped, _normalisers(peak, jnp.zeros_like(peak)), *(_grouped(array, groups) for array in noise)]
+    mixed, total = sweep(sums, left, [k, v], "sum")
     total = jnp.where(total == 0, 1, total)
     result = (mixed / total[..., None]).reshape(*q.shape[:2], v.shape[2])
-    return result.astype(q.dtype), (peak + jnp.log(total)).reshape(q.shape[:2])
+    return result.astype(q.dtype), _normalisers(peak, jnp.log(total)).reshape(*q.shape[:2], 2)
 
 
 def jvp(dq: Array, dk: Array, dv: Array, *others: Array, moving: tuple[int, ...], **params: Any) -> Any:
     rule, d_constants = _Rule(**params), others[: len(moving)]
-    q, k, v, result, log_total, q_offsets, k_offsets, *rest = others[len(moving) :]
+    q, k, v, result, normalisers, q_offsets, k_offsets, *rest = others[len(moving) :]
     noise, constants = rule.split(rest)
 
     def sums(queries: Tile, keys: Tile, *shared: Array) -> list[Array]:
@@ -171,20 +184,20 @@ def jvp(dq: Array, dk: Array, dv: Array, *others: Array, moving: tuple[int, ...]
         mixed = [_over_keys(rule.dropped(a, queries, keys), keys, b) for a, b in ((d_weights, v), (weights, dv))]
         return [mixed[0] + mixed[1], _per_query(d_weights.sum(-1))]
 
-    left = [_grouped(array, k.shape[1]) for array in (q, log_total, dq, *noise)]
+    left = [_grouped(array, k.shape[1]) for array in (q, normalisers, dq, *noise)]
     mixed, total = rule.for_each_query(sums, left, q_offsets, [k, v, dk, dv], k_offsets, [*constants, *d_constants])
-    total = total.reshape(log_total.shape)
+    total = total.reshape(q.shape[:2])
     d_result = mixed.reshape(result.shape) - total[..., None] * result.astype(total.dtype)
-    return d_result.astype(result.dtype), total
+    return d_result.astype(result.dtype), _normalisers(jnp.zeros_like(total), total)
 
 
 def backward(
-    d_result: Array, d_log_total: Array, *known: Array, moving: tuple[int, ...], moves_total: bool, **params: Any
+    d_result: Array, d_normalisers: Array, *known: Array, moving: tuple[int, ...], moves_total: bool, **params: Any
 ) -> Any:
-    rule, (q, k, v, result, log_total, q_offsets, k_offsets, *rest) = _Rule(**params), known
+    rule, (q, k, v, result, normalisers, q_offsets, k_offsets, *rest) = _Rule(**params), known
     noise, constants = rule.split(rest)
     # What all the weights of one query have in common in their cotangents.
-    common = d_log_total - (d_result.astype(log_total.dtype) * result.astype(log_total.dtype)).sum(-1)
+    common = d_normalisers[..., 1] - (d_result.astype(normalisers.dtype) * result.astype(normalisers.dtype)).sum(-1)
 
     def tile_vjp(queries: Tile, keys: Tile, constants: Sequence[Array]) -> tuple[Array, Array, list[Array]]:
         """The weights, the cotangents of the products of q and k, and those of the moving constants."""
@@ -206,7 +219,7 @@ def backward(
         dk = _over_queries(d_dots, queries, queries.arrays[0])
         return [dk, _over_queries(rule.dropped(weights, queries, keys), queries, queries.arrays[2])]
 
-    left = [_grouped(array, k.shape[1]) for array in (q, log_total, d_result, common, *noise)]
+    left = [_grouped(array, k.shape[1]) for array in (q, normalisers, d_result, common, *noise)]
     dq, *totals = rule.for_each_query(to_queries, left, q_offsets, [k, v], k_offsets, constants, totals=len(moving))
     dk, dv = rule.for_each_key(to_keys, [k, v], k_offsets, left, q_offsets, constants)
     found, primals = [dq.reshape(q.shape), dk, dv, *totals], [q, k, v, *(constants[i] for i in moving)]

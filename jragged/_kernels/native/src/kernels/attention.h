@@ -38,6 +38,7 @@ struct Attention {
     int64_t row, head, first, count;
   };
 
+  bool IsAlone(int64_t count) const { return count == 1 && !noise; }
   int64_t Group(int64_t head) const { return head / (heads / groups); }
   Matrix Q(const Queries& qs) const { return {q[qs.first] + qs.head * dim, heads * dim, 1}; }
 
@@ -78,7 +79,13 @@ struct Attention {
     for (int64_t at = Most<int64_t>(0, position - before); at < end; at += kKeys) {
       const int64_t keys = Least<int64_t>(kKeys, end - at);
       const Matrix k_tile = Tile(in[1], k, qs, start + at, keys, k_room);
-      Multiply(k_tile, Q(qs).Transposed(), keys, qs.count, dim, logits, kQueries, false, true);
+      if (IsAlone(qs.count)) {
+        // The gradient must round as AttendAlone did, since one bit of a large logit can be worth e^100.
+        for (int64_t j = 0; j < keys; ++j)
+          Store(logits + j * kQueries, Splat(Dot(Q(qs).data, k_tile.data + j * k_tile.down, dim)));
+      } else {
+        Multiply(k_tile, Q(qs).Transposed(), keys, qs.count, dim, logits, kQueries, false, true);
+      }
       for (int64_t j = 0; j < keys; ++j) {
         // The queries of this run that see key j.
         const int32_t low = Clamp(at + j - after - position, 0, kQueries);
@@ -133,7 +140,13 @@ class Dropout {
   alignas(64) float gains_[kQueries];
 };
 
-void AttendRun(const Attention& a, const Attention::Queries& qs, float* out, float* log_totals) {
+// A normaliser is two numbers, since their sum would lose the logarithm beside a large peak.
+void StoreNormaliser(float* to, float peak, float total) {
+  to[0] = total == 0 ? 0 : peak;
+  to[1] = total == 0 ? 0 : __builtin_logf(total);
+}
+
+void AttendRun(const Attention& a, const Attention::Queries& qs, float* out, float* normalisers) {
   alignas(64) float logits[kKeys * kQueries], peaks[kQueries], totals[kQueries], factors[kQueries];
   const bool is_long = a.k_offsets[qs.row + 1] - a.k_offsets[qs.row] > kLongSum;
   const int64_t down = a.heads * a.v_dim;
@@ -174,14 +187,14 @@ void AttendRun(const Attention& a, const Attention::Queries& qs, float* out, flo
   for (int64_t i = 0; i < qs.count; ++i) {
     if (totals[i] == 0) std::memset(out + i * down, 0, a.v_dim * sizeof(float));
     factors[i] = totals[i] == 0 ? 0 : 1 / totals[i];
-    log_totals[i * a.heads] = totals[i] == 0 ? 0 : peaks[i] + __builtin_logf(totals[i]);
+    StoreNormaliser(normalisers + 2 * i * a.heads, peaks[i], totals[i]);
   }
   rescale();
 }
 
 // A lone query, as in decoding, would leave its tile nearly empty. So here the keys take the lanes, and each is read
 // once, where it lies, for all the heads.
-void AttendAlone(const Attention& a, int64_t row, int64_t query, float* __restrict out, float* log_totals) {
+void AttendAlone(const Attention& a, int64_t row, int64_t query, float* __restrict out, float* normalisers) {
   constexpr int64_t kRun = 64;
   const int64_t start = a.k_offsets[row], length = a.k_offsets[row + 1] - start, position = a.Position(row, query);
   const int64_t heads = a.heads, share = heads / a.groups, dim = a.dim, v_dim = a.v_dim;
@@ -231,45 +244,47 @@ void AttendAlone(const Attention& a, int64_t row, int64_t query, float* __restri
   long_totals.Finish();
   for (int64_t h = 0; h < heads; ++h) {
     for (int64_t c = h * v_dim; c < (h + 1) * v_dim; ++c) out[c] = totals[h] == 0 ? 0 : out[c] / totals[h];
-    log_totals[h] = totals[h] == 0 ? 0 : peaks[h] + __builtin_logf(totals[h]);
+    StoreNormaliser(normalisers + 2 * h, peaks[h], totals[h]);
   }
 }
 
 void AttentionForward(const Call& call) {
   const Attention a(call, call.in, call.in + 3);
-  const Floats out(call, call.out[0], false), log_totals(call, call.out[1], false);
+  const Floats out(call, call.out[0], false), normalisers(call, call.out[1], false);
   ForRuns(call, a.q_offsets, a.rows, kQueries, [&](int64_t row, int64_t first, int64_t count) {
-    if (count == 1 && !a.noise) return AttendAlone(a, row, first, out[first], log_totals[first]);
+    if (a.IsAlone(count)) return AttendAlone(a, row, first, out[first], normalisers[first]);
     for (int64_t h = 0; h < a.heads; ++h)
-      AttendRun(a, {row, h, first, count}, out[first] + h * a.v_dim, log_totals[first] + h);
+      AttendRun(a, {row, h, first, count}, out[first] + h * a.v_dim, normalisers[first] + 2 * h);
   });
-  for (const Floats* result : {&out, &log_totals}) Zero(call, result->array(), a.q_offsets[a.rows], call.out[0].rows);
+  for (const Floats* result : {&out, &normalisers}) Zero(call, result->array(), a.q_offsets[a.rows], call.out[0].rows);
   out.WriteBack();
 }
 
-// Operands: the cotangents of the result and the log totals; q, k and v; the result; the log totals; both offsets;
+// Operands: the cotangents of the result and the normalisers; q, k and v; the result; the normalisers; both offsets;
 // and the noise, if there is any.
 void AttentionBackward(const Call& call) {
   const Attention a(call, call.in + 2, call.in + 7);
-  const Floats d_out(call, call.in[0], true), d_log_totals(call, call.in[1], true);
-  const Floats out(call, call.in[5], true), log_totals(call, call.in[6], true);
+  const Floats d_out(call, call.in[0], true), d_normalisers(call, call.in[1], true);
+  const Floats out(call, call.in[5], true), normalisers(call, call.in[6], true);
   const Floats dq(call, call.out[0], false), dk(call, call.out[1], false), dv(call, call.out[2], false);
   for (const Floats* result : {&dq, &dk, &dv}) Zero(call, result->array(), 0, result->array().rows);
   auto run = [&](const Attention::Queries& qs) {
-    alignas(64) float weights[kKeys * kQueries], d_dots[kKeys * kQueries], shifts[kQueries] = {}, means[kQueries] = {};
+    alignas(64) float weights[kKeys * kQueries], d_dots[kKeys * kQueries];
+    alignas(64) float peaks[kQueries] = {}, log_totals[kQueries] = {}, means[kQueries] = {};
     const int64_t group = a.Group(qs.head);
     const Matrix cotangent{d_out[qs.first] + qs.head * a.v_dim, a.heads * a.v_dim, 1};
     for (int64_t i = 0; i < qs.count; ++i) {
       const float *g = cotangent.data + i * cotangent.down, *o = out[qs.first + i] + qs.head * a.v_dim;
-      shifts[i] = log_totals[qs.first + i][qs.head];
-      means[i] = Dot(g, o, a.v_dim) - d_log_totals[qs.first + i][qs.head];
+      peaks[i] = normalisers[qs.first + i][2 * qs.head];
+      log_totals[i] = normalisers[qs.first + i][2 * qs.head + 1];
+      means[i] = Dot(g, o, a.v_dim) - d_normalisers[qs.first + i][2 * qs.head + 1];
     }
     const Dropout dropped(a, qs);
     a.ForTiles(qs, weights, [&](int64_t key, int64_t keys, const Matrix& k, const Matrix& v) {
       Multiply(v, cotangent.Transposed(), keys, qs.count, a.v_dim, d_dots, kQueries, false, true);
       for (int64_t j = 0; j < keys; ++j) {
         for (int64_t i = 0, at = j * kQueries; i < qs.count; i += kFloats, at += kFloats) {
-          const Vec<float> weight = ExpOfNegative(Load(weights + at) - Load(shifts + i));
+          const Vec<float> weight = ExpOfNegative(Load(weights + at) - Load(peaks + i) - Load(log_totals + i));
           Store(weights + at, dropped(weight, key + j, i));
           Store(d_dots + at, weight * (dropped(Load(d_dots + at), key + j, i) - Load(means + i)) * a.scale);
         }
