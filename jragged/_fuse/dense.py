@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.core import ShapedArray, Tracer
 
-from jragged._core import jax_internals, jaxprs
+from jragged._core import jax_internals, jaxprs, primitives
 from jragged._core.jaxprs import AnyJaxpr, Equation
 from jragged._fuse import functions
 from jragged._fuse.graph import INT, KINDS, Node, UnfusibleError, constant, where
@@ -190,6 +190,8 @@ def _apply_narrow(equation: Equation, operands: list[Nodes]) -> list[Nodes]:
     if name == "cond" and jax_internals.platforms_of_branches(equation.params) is None:
         cases = [evaluate(branch, operands[1:]) for branch in equation.params["branches"]]
         return [each(functions.select, operands[0], *own) for own in zip(*cases, strict=True)]
+    if not primitives.is_understood(equation):
+        raise UnfusibleError(name)
     return apply(equation, operands, [x.aval.shape for x in equation.outvars])
 
 
@@ -213,7 +215,7 @@ def is_known(equation: Equation) -> bool:
         return body.outvars == body.invars[:1] and has_kinds(equation, equation.invars[:1])
     is_listed = name in (*functions.IDENTITIES, *_ON_ARRAYS)
     is_function = is_listed or functions.function_of(name, equation.params) is not None
-    return is_function and has_kinds(equation, operands_of(equation))
+    return is_function and primitives.is_understood(equation) and has_kinds(equation, operands_of(equation))
 
 
 def _leading(equation: Equation) -> list[bool] | None:
@@ -284,6 +286,7 @@ def is_exact(equation: Equation) -> bool:
         *functions.EXACT,
         *MOVES,
         "convert_element_type",
+        "bitcast_convert_type",
         "iota",
     )
     return is_listed or equation.outvars[0].aval.dtype != np.float32

@@ -127,7 +127,8 @@ def _wave(name: str, x: Node) -> Node:
         rest = _multiply_add(cast("fpext", whole, DOUBLE), -part, rest)
     r = cast("fptrunc", rest, FLOAT)
     odd, even = ([(-1) ** (k // 2) / math.factorial(k) for k in range(first, 11, 2)] for first in (3, 0))
-    sine, cosine = _multiply_add(r * r * r, _polynomial(r * r, odd), r), _polynomial(r * r, even)
+    sine = where(x.equals(0), x, _multiply_add(r * r * r, _polynomial(r * r, odd), r))
+    cosine = _polynomial(r * r, even)
     quarters += int(name == "cos")
     size = where((quarters & 1).equals(0), sine, cosine)
     is_huge = _abs(x) > 2**17

@@ -6,10 +6,11 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jragged._core import dtypes, jaxprs
+from jragged._core import dtypes, jaxprs, primitives
 from jragged._core.jaxprs import AnyJaxpr, Equation, Jaxpr
 from jragged._fuse import dense, segments
 
@@ -42,6 +43,7 @@ def _is_all_fusible(jaxpr: AnyJaxpr) -> bool:
 class _Flattener:
     def __init__(self) -> None:
         self._done: dict[Hashable, tuple[list[Any], Sequence[Any]]] = {}
+        self._flags: dict[int, Any] = {}  # By the id of an array that is flags converted to floats, those flags.
 
     def run(self, jaxpr: AnyJaxpr, operands: Sequence[Any]) -> list[Any]:
         return jaxprs.eval_jaxpr(jaxpr, operands, self._equation, inline=jaxprs.is_plain_call)
@@ -65,16 +67,31 @@ class _Flattener:
                 _with_derivative_of(equation, i)(x, *operands) if dtypes.is_inexact(out.aval.dtype) else x
                 for i, (x, out) in enumerate(zip(results, equation.outvars, strict=True))
             ]
+        if name == "mul" and dense.is_known(equation):
+            for mask, other in (operands, operands[::-1]):
+                if id(mask) in self._flags and mask.shape == equation.outvars[0].aval.shape:
+                    other = jnp.broadcast_to(lax.convert_element_type(other, mask.dtype), mask.shape)
+                    return [lax.select(self._flags[id(mask)], other, lax.full_like(other, 0))]
         if name in _PURE or dense.is_known(equation) or name in segments.SIGNATURES:
-            given = [
-                id(x) if isinstance(x, jax.Array) or np.ndim(x) else (jax.typeof(x), np.asarray(x).tobytes())
-                for x in operands
-            ]
-            key = equation.primitive, *params.items(), *given
-            if key not in self._done:
-                self._done[key] = jaxprs.bind(equation, operands), operands  # The operands keep their ids.
-            return self._done[key][0]
+            return self._once(equation, operands)
         return jaxprs.bind(equation, operands)
+
+    def _once(self, equation: Equation, operands: list[Any]) -> list[Any]:
+        """The results of `equation`, or of an earlier one that is equal to it."""
+        key = equation.primitive, *equation.params.items(), *map(_identity, operands)
+        if key not in self._done:
+            self._done[key] = jaxprs.bind(equation, operands), operands  # The operands keep their ids.
+        results = self._done[key][0]
+        if primitives.converts_flags(equation):
+            self._flags[id(results[0])] = operands[0]
+        return results
+
+
+def _identity(operand: Any) -> Hashable:
+    """An array is known by its id, and a literal by its value."""
+    if isinstance(operand, jax.Array) or np.ndim(operand):
+        return id(operand)
+    return jax.typeof(operand), np.asarray(operand).tobytes()
 
 
 def flattened(jaxpr: Jaxpr, operands: Sequence[Any]) -> tuple[Jaxpr, list[Any]]:

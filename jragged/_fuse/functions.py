@@ -19,14 +19,42 @@ def _abs(x: Node) -> Node:
     return intrinsic("fabs", x) if x.kind == FLOAT else where(x < 0, -x, x)
 
 
-def _extreme(wins: Callable[[Node, Node], Node], a: Node, b: Node) -> Node:
-    """A NaN wins. A constant goes where it needs no test for that."""
+def extreme_of_numbers(op: str, a: Node, b: Node) -> Node:
+    """The `"max"` or `"min"`, which is unspecified if either is NaN.
+
+    A selection gives its second operand for a tie, as between 0.0 and -0.0. So it is made both ways round, and the bits
+    of the two are merged: a maximum is negative if both are, and a minimum if either is.
+    """
+    wins = operator.gt if op == "max" else operator.lt
+    if a.kind != FLOAT:
+        return where(wins(a, b), a, b)
+    one, other = (cast("bitcast", where(wins(x, y), x, y), INT) for x, y in ((a, b), (b, a)))
+    return cast("bitcast", one & other if op == "max" else one | other, a.kind)
+
+
+def _extreme(op: str, a: Node, b: Node) -> Node:
+    """A NaN wins, and 0.0 is greater than -0.0."""
+    if a.kind != FLOAT:
+        return extreme_of_numbers(op, a, b)
     if b.op == "constant":
         a, b = b, a
-    return where(wins(a, b) | a.differs(a) if a.kind == FLOAT else wins(a, b), a, b)
+    if a.op != "constant" or np.isnan(a.number):
+        return where(a.differs(a) | b.differs(b), np.nan, extreme_of_numbers(op, a, b))
+    # A comparison with a constant is false for a NaN, and can be told who wins a tie.
+    wins_ties = a.number == 0 and np.signbit(a.number) == (op == "min")
+    greater, lesser = (a, b) if op == "max" else (b, a)
+    return where(greater >= lesser if wins_ties else greater > lesser, a, b)
 
 
-maximum, minimum = functools.partial(_extreme, operator.gt), functools.partial(_extreme, operator.lt)
+maximum = functools.partial(_extreme, "max")
+minimum = functools.partial(_extreme, "min")
+
+
+def _add(a: Node, b: Node) -> Node:
+    """XLA drops the addition of a constant zero, which would make 0.0 of -0.0."""
+    if a.number == 0 or b.number == 0:
+        return a if b.number == 0 else b
+    return a + b
 
 
 def beats(op: str, x: Node, best: Node) -> Node:
@@ -117,10 +145,11 @@ EXACT: dict[str, Callable[..., Node]] = {
 """These give the same bits here as in XLA."""
 
 _ROUNDED: dict[str, Callable[..., Node]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul")},
+    **{name: getattr(operator, name) for name in ("sub", "mul")},
     **{name: functools.partial(_dividing, name) for name in ("div", "rem")},
     **elementary.BY_NAME,
-    "add_any": operator.add,
+    "add": _add,
+    "add_any": _add,
     "square": lambda x: x * x,
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "pow": _power,
@@ -131,6 +160,8 @@ def function_of(name: str, params: dict[str, Any]) -> Callable[..., Node] | None
     """The function of nodes for an elementwise primitive, or None."""
     if name == "convert_element_type":
         return lambda x: converted(x, KINDS[params["new_dtype"]])
+    if name == "bitcast_convert_type":
+        return lambda x: cast("bitcast", x, KINDS[params["new_dtype"]])
     if name == "integer_pow":
         return lambda x: _integer_power(x, params["y"])
     if name == "round":

@@ -178,7 +178,7 @@ class Fusion:
         capacity = max(shape[0] for shape, context in arrays if context not in (ROWS, SHARED))
         return K.Loop(
             hashlib.sha256(text.encode()).hexdigest(),
-            functools.partial(machine.address, text),
+            functools.partial(machine.MachineCode, text),
             len(writers),
             (*map(self.operands.index, self._axes), *(buffer.position for buffer in reads)),
             roles,

@@ -156,6 +156,8 @@ class Rules:
     def _running(self, axis: int, x: Node, op: str, reverse: bool | None, depth: int = 1) -> tuple[Node, Node]:
         """The result up to each position, and that of the row."""
         start = constant(dtypes.identity(op, _DTYPES[x.kind]), x.kind)
+        if op == "sum" and reverse is not None:
+            start = constant(-0.0, x.kind)  # A running sum starts with the first item itself, be it -0.0.
         op = on_kind(op, x.kind)
         state = self._state([x], axis, [start] * (2 if x.kind == FLOAT and op != "prod" else 1), reverse, depth)
         if len(state.starts) == 1:
@@ -166,7 +168,7 @@ class Rules:
             state.nexts, state.folds = [own + x, other], [start, other + own]
             return other + state.nexts[0], state.finals[1]
         # Any NaN is kept apart, so that each step waits for one instruction.
-        state.nexts = [where(x > own if op == "max" else x < own, x, own), where(x.differs(x), x, other)]
+        state.nexts = [functions.extreme_of_numbers(op, x, own), where(x.differs(x), x, other)]
         running, last = (where(nan.differs(nan), nan, best) for best, nan in (state.nexts, state.finals))
         return running, last
 

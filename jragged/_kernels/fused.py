@@ -17,12 +17,19 @@ from jragged._core.kernel_sets import Spec
 from jragged._kernels.kernel import Kernel, in_some
 
 
+class Code(Protocol):
+    """Machine code, which is freed with this object."""
+
+    def address(self, form: int) -> int:
+        """That of one form of the loop."""
+
+
 class Loop(NamedTuple):
     """Generated code, and how to call it. `native/generated.h` says what the roles mean.
 
     Attributes:
         name: A hash of the code. Programs hold this and no address, so that they can be cached on disk.
-        compile: Gives the address of one of its forms, for one of the native library's instruction sets.
+        compile: Gives its machine code for one of the native library's instruction sets.
         forms: It is 2 if there is a second form, whose lanes lie along one row, and else 1.
         reads: The positions of the fusion's operands that it takes.
         roles: A character for each of those, for each result, and for each of the temporary `spills`.
@@ -32,7 +39,7 @@ class Loop(NamedTuple):
     """
 
     name: str
-    compile: Callable[[int, str], int]
+    compile: Callable[[str], Code]
     forms: int
     reads: tuple[int, ...]
     roles: str

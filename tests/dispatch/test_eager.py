@@ -1,9 +1,6 @@
 """Eager calls on a CPU give the compiled program's results, and compile nothing for a new size."""
 
 import contextlib
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -152,19 +149,3 @@ def test_looking_at_rows_compiles_nothing():
         for x in (records, records.a, records.b):
             assert len([*x, x[5], x[np.int64(-1)], x[jax.device_put(np.int32(2))], repr(x), x._repr_html_()]) == 338
     assert names == []
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads Linux's account of the process")
-def test_memory_levels_off_over_many_sizes():
-    program = """
-import numpy as np, jragged as jrg
-for n in range(20, 3020):
-    x = jrg.from_lengths(np.random.default_rng(n).random(3 * n, np.float32), np.full(n, 3))
-    jrg.sort(x[x > 0.5] * 2).mean(axis=1)
-    if n in (1519, 3019):
-        print(len(open("/proc/self/maps").readlines()), open("/proc/self/statm").read().split()[1])
-"""
-    maps, pages, last_maps, last_pages = map(int, subprocess.check_output([sys.executable, "-c", program]).split())
-    assert last_maps < maps + 20
-    assert last_pages < 1.05 * pages

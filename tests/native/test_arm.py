@@ -12,6 +12,7 @@ import struct
 import subprocess
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import kernel_cases as cases
@@ -53,7 +54,7 @@ class Arm:
             file.with_suffix(".o").write_bytes(target.emit_object(llvm.parse_assembly(text)))
             subprocess.run([COMPILER, "-shared", file.with_suffix(".o"), "-o", file], check=True)
         self.latest = str(file)
-        return 0
+        return SimpleNamespace(address=lambda form: 0)
 
     def run(self, attributes, file, types, *operands):
         arrays = [*map(np.asarray, operands), *(np.full(own.shape, 99).astype(own.dtype) for own in types)]
@@ -98,7 +99,7 @@ def arm(tmp_path_factory):
     with arm.process, pytest.MonkeyPatch.context() as patch:
         patch.setattr(jax.ffi, "ffi_lowering", ffi_lowering)
         patch.setattr(jax.ffi, "ffi_call", lambda target, types: functools.partial(arm.call, types))
-        patch.setattr(machine, "address", arm.compile_loop)
+        patch.setattr(machine, "MachineCode", arm.compile_loop)
         patch.setattr(library, "instruction_set", lambda: "baseline")
         patch.setattr(test_native, "variants", lambda: ["arm"])
         jax.clear_caches()

@@ -134,6 +134,8 @@ _sharding_on = functools.cache(jax.sharding.make_single_device_sharding)
 
 def run(traced: Traced, static: Any, leaves: list[Any]) -> tuple[Any, list[Any]] | None:
     """`traced(static, leaves)`, or None if it must be compiled. `static` is hashable, and may hold a `Size`."""
+    if not jax_internals.CAN_RUN_EAGERLY:
+        return None
     place = _place(leaves)
     if place is None or options.explains() or any(getattr(jax.config, name) for name in _DEBUGGING):
         return None

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from jragged._checks import checks, failures
-from jragged._core import jax_internals, placement
+from jragged._core import jax_internals, placement, primitives
 from jragged._core.jaxprs import Equation
 
 Rule = Callable[..., Any]
@@ -112,13 +112,38 @@ def _scatter(combine: np.ufunc | None) -> Rule:
     return rule
 
 
+def _with_signed_zeros(extreme: Rule) -> Rule:
+    """A rule for maxima or minima, mended so that 0.0 is greater than -0.0. NumPy may give either of the two.
+
+    The sign of an extreme is the same extreme of the operands' signs.
+    """
+
+    def rule(*operands: Any, **params: Any) -> Any:
+        result = extreme(*operands, **params)
+        if result.dtype.kind != "f" or result.all():
+            return result
+        signs = [np.copysign(1, x, dtype=x.dtype) if x.dtype.kind == "f" else x for x in operands]
+        return np.copysign(result, extreme(*signs, **params))
+
+    return rule
+
+
 def _extreme(function: np.ufunc) -> Rule:
     def rule(x: Any, *, axes: Any, **_: Any) -> Any:
         if not x.size:
             raise Unable
         return function.reduce(x, axes)
 
-    return rule
+    return _with_signed_zeros(rule)
+
+
+def _clamp(low: Any, x: Any, high: Any) -> Any:
+    return np.minimum(np.maximum(x, low), high)
+
+
+def masked(x: Any, flags: Any, **_: Any) -> Any:
+    """The product of `x` and flags. XLA makes it a selection, so that a false flag gives 0 even beside a NaN."""
+    return np.where(flags, x, x.dtype.type(0))
 
 
 def _check(*arrays: Any, role: str, **params: Any) -> Any:
@@ -140,7 +165,7 @@ def _sort(*arrays: Any, dimension: int, num_keys: int, **_: Any) -> list[Any]:
 
 _UFUNCS = {
     "add": np.add, "add_any": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "abs": np.abs,
-    "max": np.maximum, "min": np.minimum, "square": np.square, "sqrt": np.sqrt, "floor": np.floor, "ceil": np.ceil,
+    "square": np.square, "sqrt": np.sqrt, "floor": np.floor, "ceil": np.ceil,
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert, "is_finite": np.isfinite,
     "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal,
 }  # fmt: skip
@@ -148,7 +173,9 @@ _EXACT: dict[str, Rule] = {
     **{name: _plain(function) for name, function in _UFUNCS.items()},
     **dict.fromkeys(["stop_gradient", "copy", "jragged_poison"], lambda x, *_, **__: x),
     "optimization_barrier": lambda *arrays: list(arrays),
-    "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
+    "max": _with_signed_zeros(np.maximum),
+    "min": _with_signed_zeros(np.minimum),
+    "clamp": _with_signed_zeros(_clamp),
     "select_n": _select,
     "iota": _iota,
     "broadcast_in_dim": _broadcast_in_dim,
@@ -168,8 +195,8 @@ _EXACT: dict[str, Rule] = {
     "pad": _pad,
     "gather": _gather,
     "scatter": _scatter(None),
-    "scatter-max": _scatter(np.maximum),
-    "scatter-min": _scatter(np.minimum),
+    "scatter-max": _with_signed_zeros(_scatter(np.maximum)),
+    "scatter-min": _with_signed_zeros(_scatter(np.minimum)),
     "reduce_max": _extreme(np.maximum),
     "reduce_min": _extreme(np.minimum),
     "reduce_or": lambda x, *, axes, **_: np.bitwise_or.reduce(x, axes),
@@ -224,8 +251,12 @@ def has_rule(equation: Equation) -> bool:
 
 def rule_for(equation: Equation) -> Rule:
     """The rule for an equation that is no call and no kernel."""
-    name, params = equation.primitive.name, equation.params
-    given, [result, *_] = [x.aval.dtype for x in equation.invars], [x.aval.dtype for x in equation.outvars]
+    name = equation.primitive.name
+    params = equation.params
+    if not primitives.is_understood(equation) or not equation.outvars:
+        raise Unable(name)
+    given = [x.aval.dtype for x in equation.invars]
+    result = equation.outvars[0].aval.dtype
     has_floats = any(dtype.kind == "f" for dtype in given)
     if name == "dim_as_value":
         return lambda *, dim: result.type(dim)
@@ -239,7 +270,7 @@ def rule_for(equation: Equation) -> Rule:
         return _EXACT["square"]
     if name == "scatter" and jax_internals.applies_a_function(params):
         raise Unable(name)
-    if name in _EXACT and params.get("out_dtype") is None:
+    if name in _EXACT:
         return _EXACT[name]
     if name in _EXACT_FOR_INTEGERS and not has_floats:
         return _EXACT_FOR_INTEGERS[name]

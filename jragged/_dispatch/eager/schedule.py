@@ -11,11 +11,11 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr
 
-from jragged._core import dtypes, jax_internals, jaxprs, kernel_sets
+from jragged._core import dtypes, jax_internals, jaxprs, kernel_sets, primitives
 from jragged._core.jaxprs import AnyJaxpr, Equation, Variable
 from jragged._core.kernel_sets import Call, Spec
 from jragged._core.options import restored
-from jragged._dispatch.eager.rules import DTYPES, Rule, Unable, has_rule, rule_for
+from jragged._dispatch.eager.rules import DTYPES, Rule, Unable, has_rule, masked, rule_for
 from jragged._kernels.kernel import as_list
 
 Sizes = Mapping[str, int]
@@ -55,6 +55,7 @@ class Schedule:
     def __init__(self, closed: ClosedJaxpr) -> None:
         self._values: list[Any] = [None] * len(closed.in_avals)
         self._instructions: list[_Instruction] = []
+        self._flags: dict[int, int] = {}  # For each array that is flags converted to floats, the place of those.
         self._results = self._add(closed, range(len(closed.in_avals)))
         # Each value is let go after the last instruction that reads it.
         last = {place: i for i, own in enumerate(self._instructions) for place in own.operands}
@@ -104,7 +105,14 @@ class Schedule:
             return [self._new(equation.outvars[0].aval, 0)]
         if "batch" in params and "settings" in params and not has_rule(equation):
             return self._kernel(equation, operands, name.removeprefix("jragged_"), **params)
-        return self._emit(equation, rule_for(equation), operands, params)
+        rule = rule_for(equation)
+        for i in range(len(operands)) if name == "mul" else ():
+            if operands[i] in self._flags and equation.invars[i].aval.shape == equation.outvars[0].aval.shape:
+                return self._emit(equation, masked, [operands[1 - i], self._flags[operands[i]]], params)
+        results = self._emit(equation, rule, operands, params)
+        if primitives.converts_flags(equation):
+            self._flags[results[0]] = operands[0]
+        return results
 
     def _emit(self, equation: Equation, rule: Rule, operands: list[int], params: Mapping[str, Any]) -> list[int]:
         results = [self._new(x.aval) for x in equation.outvars]

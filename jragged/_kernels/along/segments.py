@@ -103,10 +103,10 @@ def _reduce_jvp(primals: Sequence[Array], tangents: Sequence[Array], *, op: str,
     if op == "prod":
         factors = _other_factors(slots.keep_live(values, offsets[-1]).astype(wide), offsets)
         return result, reduce(tangent.astype(wide) * factors, offsets, "sum").astype(dtype)
-    # Ties share the gradient equally, as in jnp.max.
+    # Ties share the gradient equally, as in jnp.max. Nothing equals a NaN, so a row that has one gets no gradient.
     is_extreme = values == expand(result, offsets, len(values), for_elementwise=True)
     ties = slots.keep(offsets[1:] > offsets[:-1], reduce(is_extreme, offsets, "count"), 1)
-    total = reduce(tangent * is_extreme.astype(dtype), offsets, "sum", wide)
+    total = reduce(jnp.where(is_extreme, tangent, 0), offsets, "sum", wide)
     return result, (total / ties.astype(wide)).astype(dtype)
 
 

@@ -12,6 +12,7 @@ from jax import Array
 from jragged._core import dtypes
 from jragged._core.kernel_sets import Spec
 from jragged._kernels import slots
+from jragged._kernels.item_axes import by_columns
 from jragged._kernels.kernel import Kernel
 
 _gather = Kernel("gather", lambda values, index, unique: Spec((index.shape[0], *values.shape[1:]), values.dtype))
@@ -31,6 +32,7 @@ def gather(values: Array, index: Array, *, unique: bool = False) -> Array:
     return _gather(values, index.ravel(), unique=unique).reshape(*index.shape, *values.shape[1:])
 
 
+@by_columns
 def gather_columns(values: Array, index: Array, *, unique: bool = False) -> Array:
     """`take_along_axis(values, index, 0)`, with zeros where `index` is negative or too large."""
     width = math.prod(values.shape[1:])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from jragged._core.kernel_sets import Call, Declined, Implementation, Spec
 from jragged._core.options import restored
 from jragged._kernels.fused import Fusible
 from jragged._kernels.moving.rows import longest
-from jragged._kernels.native import ffi, library
+from jragged._kernels.native import ffi, library, loops
 
 
 def _supports(call: Call) -> bool | Declined:
@@ -37,7 +36,7 @@ def _lower(ctx: Any, call: Call, operands: Sequence[Any]) -> Any:
         arrays = [operands[i][..., None] if operands[i].ndim == depth else operands[i] for i in loop.reads]
         types = [Spec((*call.batch, *result.shape), result.dtype) for result in call.results]
         numbers = {name: np.int64(getattr(loop, name)) for name in ("forms", "spills", "limit", "columns")}
-        run = jax.ffi.ffi_call(library.KERNEL_TARGET, types)
+        run = jax.ffi.ffi_call(library.LOOP_TARGET, types)
         results = run(*arrays, **ffi.common_attributes(call), loop=loop.name, roles=loop.roles, **numbers)
         return mapped(fusion.with_spares)(operands, results)
 
@@ -49,11 +48,7 @@ def _lower(ctx: Any, call: Call, operands: Sequence[Any]) -> Any:
             fits = jnp.stack([mapped(longest)(offsets) for offsets in axes]).max() <= loop.limit
             return lax.cond(fits, looped, mapped(fusion.define), *operands)
 
-    runtime = library.load()
-    assert runtime is not None
-    for form in range(loop.forms):
-        address = loop.compile(form, library.instruction_set() or "")
-        runtime.jragged_add_loop(loop.name.encode(), form, ctypes.c_void_p(address))
+    ctx.module_context.add_keepalive(loops.lease(loop))
     return lowering.lower_untyped(ctx, either, *operands)
 
 

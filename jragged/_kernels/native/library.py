@@ -14,6 +14,7 @@ import jax
 
 KERNEL_TARGET = "jragged_kernel"
 RAISE_TARGET = "jragged_raise"
+LOOP_TARGET = "jragged_loop"
 
 
 def find() -> Path | None:
@@ -33,6 +34,20 @@ def _refuse_truncated(path: Path) -> None:
             raise OSError("the file is cut short")
 
 
+def _register_loops(library: ctypes.CDLL) -> None:
+    """A generated loop is a kernel with a state, which XLA makes when it loads a program and destroys with it."""
+    state = {}
+    for name, find_it in (("type_id", library.jragged_loop_user_id), ("type_info", library.jragged_loop_user_info)):
+        find_it.restype = ctypes.c_void_p
+        state[name] = jax.ffi.pycapsule(find_it())
+    jax.ffi.register_ffi_type("jragged_loop_user", state, platform="cpu")  # type: ignore[arg-type]
+    stages = {
+        "instantiate": jax.ffi.pycapsule(library.jragged_use_loop),
+        "execute": jax.ffi.pycapsule(library.jragged_kernel),
+    }
+    jax.ffi.register_ffi_target(LOOP_TARGET, stages, platform="cpu")
+
+
 @functools.cache
 def load() -> ctypes.CDLL | None:
     """The registered library, or None. A library that is present but unusable warns once."""
@@ -50,6 +65,7 @@ def load() -> ctypes.CDLL | None:
         library.jragged_select_isa.restype = ctypes.c_char_p
         for target in (KERNEL_TARGET, RAISE_TARGET):
             jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)), platform="cpu")
+        _register_loops(library)
         jax.ffi.register_ffi_target_as_batch_partitionable(KERNEL_TARGET)
     except (OSError, AttributeError, RuntimeError) as error:
         warnings.warn(

@@ -134,9 +134,10 @@ def _pad_by_copying(values: Array, offsets: Array, *, width: int, left: bool) ->
 
 
 def _lower_failure(ctx: Any, call: Call, operands: Any) -> Any:
-    """Nothing reads the result, so the call needs a side effect. Where it can have none, the kernels are the check."""
-    if ffi.can_call(call) and jax_internals.is_on_one_device(ctx):
-        return ffi.lower(ctx, call, operands, has_side_effect=True)
+    """On one device the call raises, so what follows may take its record for a constant. Several must first agree."""
+    if not (ffi.can_call(call) and jax_internals.is_on_one_device(ctx)):
+        return kernel_sets.SETS[kernel_sets.DEFINITIONS].table[call.kernel].lower(ctx, call, operands)
+    ffi.lower(ctx, call, operands, has_side_effect=True)
     return in_jax(lambda offsets, capacity: failures.no_failure()).lower(ctx, call, operands)
 
 

@@ -56,6 +56,7 @@ bool jragged::JRAGGED_ENTRY(const Call& call) {
       {"choose_rows", ChooseRows},
       {"longest", Longest},
       {"failure", RequireEnds},
+      {"damage", RequireRows},
       {"group", Group},
       {"sort", Sort},
       {"argsort", ArgSort},

@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <new>
+#include <set>
 #include <string>
 #include <system_error>
 #include <thread>
@@ -65,15 +66,43 @@ double Real(const Call& call, const char* name) { return call.attributes->Get<do
 const char* Text(const Call& call, const char* name) { return call.attributes->Get<std::string>(name).c_str(); }
 
 namespace {
-std::mutex loops_mutex;
-std::map<std::pair<std::string, int>, Loop> loops;
+
+struct Loops {
+  std::mutex mutex;
+  std::map<std::string, std::map<int, Loop>> forms;  // By a loop's name.
+  std::multiset<std::string> in_use;                 // A name for each call in a program that XLA has loaded.
+};
+// It is never destroyed, because XLA may unload a program while the process exits.
+Loops& loops = *new Loops;
+
 }  // namespace
 
+// The state of one call of a loop in a loaded program. While it lives, the loop's code must not be freed.
+class LoopUser {
+ public:
+  explicit LoopUser(std::string_view name) {
+    const std::lock_guard lock(loops.mutex);
+    entry_ = loops.in_use.emplace(name);
+  }
+  LoopUser(const LoopUser&) = delete;
+  ~LoopUser() {
+    const std::lock_guard lock(loops.mutex);
+    loops.in_use.erase(entry_);
+  }
+
+  static inline ffi::TypeId id = {};  // XLA fills it in when the type is registered.
+
+ private:
+  std::multiset<std::string>::iterator entry_;
+};
+
 Loop FindLoop(const char* name, int form) {
-  const std::lock_guard lock(loops_mutex);
-  const auto found = loops.find({name, form});
-  if (found == loops.end()) throw std::invalid_argument("its loop was generated in another process. Compile it anew");
-  return found->second;
+  const std::lock_guard lock(loops.mutex);
+  const auto found = loops.forms.find(name);
+  if (found == loops.forms.end() || !found->second.count(form)) {
+    throw std::invalid_argument("its loop was generated in another process. Compile it anew");
+  }
+  return found->second[form];
 }
 
 void* Allocate(size_t bytes) { return ::operator new (bytes, std::align_val_t{64}); }
@@ -287,6 +316,11 @@ ffi::Error Kernel(ffi::ThreadPool threads, ffi::RemainingArgs args, ffi::Remaini
   return ffi::Error::Success();
 }
 
+ffi::ErrorOr<std::unique_ptr<LoopUser>> UseLoop(ffi::Dictionary given) {
+  const auto name = given.get<std::string_view>("loop");
+  return std::make_unique<LoopUser>(name.has_value() ? *name : "");
+}
+
 // A failed check. `{0}`, `{1}` and so on in the message stand for numbers[1], numbers[2] and so on.
 ffi::Error Raise(ffi::BufferR1<ffi::S32> numbers, ffi::ResultBufferR1<ffi::S32>, std::string_view message) {
   std::string text(message);
@@ -309,6 +343,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jragged_kernel, jragged::Kernel,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jragged_raise, jragged::Raise,
     ffi::Ffi::Bind().Arg<ffi::BufferR1<ffi::S32>>().Ret<ffi::BufferR1<ffi::S32>>().Attr<std::string_view>("message"));
+
+// XLA calls this once for each call of a loop, when it loads the program.
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jragged_use_loop, jragged::UseLoop, ffi::Ffi::BindInstantiate().Attrs());
+extern "C" void* jragged_loop_user_id() { return &jragged::LoopUser::id; }
+extern "C" void* jragged_loop_user_info() {
+  static auto info = ffi::MakeTypeInfo<jragged::LoopUser>();
+  return &info;
+}
 
 // Chooses the named instruction set, or the best for "". Returns its name, or null if this processor lacks it.
 extern "C" const char* jragged_select_isa(const char* wanted) {
@@ -353,8 +395,16 @@ extern "C" int jragged_run(const char* packed, const jragged::Array* arrays, int
 extern "C" int jragged_flush_subnormals(int on) { return jragged::FlushSubnormals(on); }
 
 extern "C" void jragged_add_loop(const char* name, int form, jragged::Loop loop) {
-  const std::lock_guard lock(jragged::loops_mutex);
-  jragged::loops[{name, form}] = loop;
+  const std::lock_guard lock(jragged::loops.mutex);
+  jragged::loops.forms[name][form] = loop;
+}
+
+// Forgets a loop, unless a loaded program calls it. Returns whether it did, and so whether the code may be freed.
+extern "C" int jragged_drop_loop(const char* name) {
+  const std::lock_guard lock(jragged::loops.mutex);
+  if (jragged::loops.in_use.count(name)) return false;
+  jragged::loops.forms.erase(name);
+  return true;
 }
 
 // For tests: splits work as if the pool had this many threads. 0 restores the pool's own number.

@@ -6,17 +6,6 @@
 namespace jragged {
 namespace {
 
-// `extreme`, or NaN where `a` is. A comparison with NaN is false, so a NaN in the other operand has won already.
-template <class V>
-INLINE V KeepNan(V a, V extreme) {
-  if constexpr (std::is_arithmetic_v<V>) {
-    return a != a ? a : extreme;
-  } else {
-    using M = Vec<Bits<Lane<V>>>;
-    return V(M(extreme) | M(a != a));
-  }
-}
-
 template <class V>
 INLINE auto EitherNan(V a, V b) {
 #ifdef __AVX2__
@@ -25,6 +14,26 @@ INLINE auto EitherNan(V a, V b) {
   else
 #endif
     return (a != a) | (b != b);
+}
+
+// The greater or the lesser of two numbers or vectors, as in XLA: a NaN wins, and 0.0 is greater than -0.0.
+//
+// The processor's instruction gives its second operand for a tie or a NaN. So it is used both ways round, and the bits
+// of the two results are merged: a maximum is negative if both are, and a minimum if either is. Setting further bits
+// in a NaN leaves a NaN.
+template <bool kMax, class V>
+INLINE V Extreme(V a, V b) {
+  if constexpr (std::is_floating_point_v<V>) {
+    return Extreme<kMax>(Splat(a), Splat(b))[0];
+  } else if constexpr (std::is_integral_v<V>) {
+    return kMax ? Most(a, b) : Least(a, b);
+  } else if constexpr (std::is_integral_v<Lane<V>>) {
+    return kMax ? Most(a, b) : Least(a, b);
+  } else {
+    using M = Vec<Bits<Lane<V>>>;
+    if constexpr (kMax) return V((M(Most(a, b)) & M(Most(b, a))) | M(EitherNan(a, b)));
+    return V(M(Least(a, b)) | M(Least(b, a)));
+  }
 }
 
 struct Sum {
@@ -48,7 +57,7 @@ struct Max {
   static constexpr T kIdentity = kLowest<T>;
   template <class V>
   static INLINE V Apply(V a, V b) {
-    return KeepNan(a, Most(a, b));
+    return Extreme<true>(a, b);
   }
 };
 struct Min {
@@ -56,7 +65,7 @@ struct Min {
   static constexpr T kIdentity = kHighest<T>;
   template <class V>
   static INLINE V Apply(V a, V b) {
-    return KeepNan(a, Least(a, b));
+    return Extreme<false>(a, b);
   }
 };
 

@@ -89,5 +89,20 @@ void RequireEnds(const Call& call) {
   std::memset(call.out[0].data, 0, call.out[0].rows * sizeof(int32_t));
 }
 
+// Refuses those too, and offsets that fall anywhere.
+void RequireRows(const Call& call) {
+  RequireEnds(call);
+  ParallelRanges(call, call.in[0].rows - 1, 4 * kTaskElements, [&](int64_t begin, int64_t end) {
+    constexpr int L = kLanes<int32_t>;
+    const int32_t* offsets = Elements<int32_t>(call.in[0]);
+    Vec<int32_t> falls = {};
+    for (; begin + 4 * L <= end; begin += 4 * L) {
+      UNROLL for (int k = 0; k < 4 * L; k += L) falls |= Load(offsets + begin + k + 1) < Load(offsets + begin + k);
+    }
+    if (LaneBits(falls)) throw Garbage();
+    RequireOrdered(offsets + begin, end - begin, INT32_MAX);
+  });
+}
+
 }  // namespace
 }  // namespace jragged

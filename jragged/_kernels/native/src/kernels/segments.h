@@ -63,12 +63,14 @@ PerPiece<T> FoldPieces(Rows& rows, const Array& values, const Array* centers = n
 template <class Op, class T, class Seen, class Done>
 void CombinePieces(const Rows& rows, const PerPiece<T>& parts, Seen seen, Done done) {
   const int64_t width = parts.array.width;
+  // Only -0.0 leaves every float as it is when added.
+  constexpr T kStart = std::is_same_v<Op, Sum> ? -T{0} : Op::template kIdentity<T>;
   Buffer<Wide<T>> total(rows.pieces() ? 2 * width : 0);
   for (int64_t i = 0, first = 0; i < rows.pieces(); ++i) {
     Wide<T>* before = total + width;
     if (rows.StartsRow(i)) first = i;
     for (int64_t c = 0; c < width; ++c) {
-      before[c] = i == first ? Op::template kIdentity<T> : total[c];
+      before[c] = i == first ? kStart : total[c];
       total[c] = Op::Apply(before[c], Wide<T>(parts[i][c]));
     }
     seen(i, before);
