@@ -4,7 +4,7 @@
 import sys as _sys
 import typing as _typing
 
-from jragged import _display, _pickles, _protocols, nn as nn, random as random, testing as testing  # noqa: F401
+from jragged import _display, _pickles, _protocols, linalg as linalg, nn as nn, random as random, testing as testing  # noqa: F401
 from jragged._array import Ragged as Ragged
 from jragged._asarray import asarray as asarray
 from jragged._checked import CheckResult as CheckResult, checked as checked
@@ -15,7 +15,8 @@ from jragged._files.whole import load as load, save as save
 from jragged._fusing import fuse as fuse
 from jragged._interop.arrow import from_arrow as from_arrow, to_arrow as to_arrow
 from jragged._interop.awkward import to_awkward as to_awkward
-from jragged._interop.tables import group_by as group_by, to_table as to_table
+from jragged._interop.flat_table import to_table as to_table
+from jragged._interop.grouping import group_by as group_by
 from jragged._interop.torch import to_torch as to_torch
 from jragged._ops import methods as _methods  # noqa: F401
 from jragged._ops.along.cumulative import (
@@ -26,14 +27,16 @@ from jragged._ops.along.cumulative import (
     cumsum as cumsum,
     positions as positions,
 )
-from jragged._ops.along.neighbours import rolling as rolling, shift as shift
 from jragged._ops.along.order import (
     argsort as argsort,
     sort as sort,
     top_k as top_k,
     unique as unique,
 )
+from jragged._ops.along.rank import rank as rank
+from jragged._ops.along.rolling import rolling as rolling
 from jragged._ops.along.searching import interp as interp, isin as isin, searchsorted as searchsorted
+from jragged._ops.along.shift import shift as shift
 from jragged._ops.along.softmax import log_softmax as log_softmax, softmax as softmax
 from jragged._ops.building.fill import (
     arange as arange,
@@ -50,7 +53,7 @@ from jragged._ops.building.from_values import (
     from_segment_ids as from_segment_ids,
 )
 from jragged._ops.building.records import zip as zip
-from jragged._ops.elements.compare import allclose as allclose, array_equal as array_equal
+from jragged._ops.elements.compare import allclose as allclose, array_equal as array_equal, isclose as isclose
 from jragged._ops.elements.elementwise import (
     abs as abs,
     absolute as absolute,
@@ -150,17 +153,22 @@ from jragged._ops.reducing.reduce import (
     mean as mean,
     median as median,
     min as min,
+    percentile as percentile,
     prod as prod,
     quantile as quantile,
     std as std,
     sum as sum,
     var as var,
 )
+from jragged._ops.reducing.weighted import average as average, trapezoid as trapezoid
 from jragged._ops.reducing.without_nan import (
+    nanargmax as nanargmax,
+    nanargmin as nanargmin,
     nanmax as nanmax,
     nanmean as nanmean,
     nanmedian as nanmedian,
     nanmin as nanmin,
+    nanquantile as nanquantile,
     nanstd as nanstd,
     nansum as nansum,
     nanvar as nanvar,
@@ -190,7 +198,7 @@ from jragged._ops.selecting.filter import filter as filter
 from jragged._ops.selecting.slicing import diff as diff, flip as flip, roll as roll
 from jragged._ops.selecting.take import take as take
 from jragged._ops.selecting.take_along import pick as pick, take_along_axis as take_along_axis
-from jragged._sharding import shard as shard, unshard as unshard
+from jragged._sharding import all_to_all as all_to_all, shard as shard, unshard as unshard
 from jragged._vmap import map_flat as map_flat, vmap as vmap
 
 __version__ = "0.2.0"

@@ -80,9 +80,10 @@ def asarray(
     Args:
         obj: Nested lists, in which dicts are records; a sequence of arrays, whose trailing axes stay dense; a dense
             NumPy, JAX, DLPack or buffer-protocol array, as rows of equal length; an Arrow, Polars, pandas or Hugging
-            Face column of lists; an Awkward array; a nested tensor; a SciPy sparse matrix, as records of `data` and
-            `indices`; or a `Ragged`.
-        dtype: The dtype of the elements. Empty rows have no say in the default, and integers that do not fit raise.
+            Face column of lists; an Awkward array; a nested tensor; a SciPy sparse matrix or JAX's `BCSR`, as records
+            of `data` and `indices`; or a `Ragged`.
+        dtype: The dtype of the elements. Empty rows have no say in the default. Integers that do not fit raise.
+            Without it, so do 64-bit floats that float32 would destroy, such as timestamps.
         copy: True always copies. False shares the values, or raises and says why it cannot; a later write to shared
             memory then changes the result. None shares only what is immutable: JAX arrays and `bytes`.
         ragged_rank: The number of ragged axes: by default every level of lists, and one for arrays.

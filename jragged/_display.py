@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import re
 import reprlib
 from collections.abc import Sequence
 from html import escape
@@ -75,15 +76,21 @@ def _list(parts: list[str], count: int) -> str:
     return f"[{_GAP}]" if set(parts) == {_GAP} else f"[{', '.join(_with_gap(parts, count))}]"
 
 
+def _float(number: Any) -> str:
+    """As NumPy prints it alone, by its print options, but spelled as in Python."""
+    if number.dtype.kind not in "fc":  # Four digits tell any two of bfloat16 and its kin apart.
+        number = np.float32(number if abs(float(number)) >= 1000 else f"{float(number):.4g}")
+    text = np.array2string(np.asarray(number)).strip()
+    return f"{text}0" if text.endswith(".") else re.sub(r"\.(?!\d)", "", text)
+
+
 def _dense(block: Any, shape: tuple[int, ...], depth: int) -> str:
     """An item of this `shape`, of which `block` holds the ends."""
     if depth < 0:
         return _GAP
     if shape:
         return _list([_dense(part, shape[1:], depth - 1) for part in block], shape[0])
-    if jnp.issubdtype(block.dtype, jnp.floating):
-        return repr(float(f"{float(block):.{6 if block.dtype.itemsize > 2 else 4}g}"))
-    return f"{complex(block):.6g}" if block.dtype.kind == "c" else str(block.item())
+    return _float(block) if jnp.issubdtype(block.dtype, jnp.inexact) else str(block.item())
 
 
 def _record(fields: dict[str, str], count: int) -> str:

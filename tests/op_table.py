@@ -396,6 +396,67 @@ VERBS = [
             lambda rows: [_updated(r, slice(1), np.ones_like) for r in rows]),
 ]  # fmt: skip
 
+
+def _times(x, axis):
+    """Whole times with ties and gaps."""
+    return jrg.positions(x, axis) ** 2 // 3
+
+
+def _in_time(function, span):
+    def reference(row):
+        t = np.arange(len(row)) ** 2 // 3
+        return [function(row[(t > now - span) & (t <= now)], 0) for now in t]
+
+    return reference
+
+
+def _ranks(row):
+    return np.array([(row < item).sum(0) + ((row == item).sum(0) + 1) / 2 for item in row])
+
+
+def _position_of_positive(function):
+    return _by_column(lambda c: function(np.where(c > 0, c, np.nan)) if (c > 0).any() else -1)
+
+
+def _weights(x, axis):
+    return (1 + jrg.positions(x, axis)).astype(x.dtype)
+
+
+SERIES = [
+    *(
+        Op(f"rolling_{name}_by", lambda x, a, name=name: jrg.rolling(x, 3, name, by=_times(x, a)),
+           _in_time(getattr(np, name), 3), kinds="biuf", dense=jnp.mean)
+        for name in ("mean", "std")
+    ),
+    Op("pick_as_of", lambda x, a: jrg.pick(x, jrg.positions(x, a) - 1, fill_value=1),
+       lambda r: np.concatenate([np.ones_like(r[:1]), r[:-1]])),
+    Op("rank", jrg.rank, _ranks, kinds="biuf", dense=_fixed(float), **DISCRETE),
+    Op("average", lambda x, a: jrg.average(x, a, weights=_weights(x, a), fill_value=0),
+       _or(0, lambda r: np.average(r, 0, 1 + np.arange(len(r)))), kinds="iuf", dense=jnp.mean),
+    Op("percentile", lambda x, a: jrg.percentile(x, 30, a), _or(np.nan, lambda r: np.percentile(r * 1.0, 30, 0)),
+       kinds="biuf", dense=jnp.median),
+    Op("nanquantile", lambda x, a: jrg.nanquantile(_holed(x), 0.3, a), _of_positives(lambda c: np.quantile(c, 0.3)),
+       kinds="f"),
+    Op("nanargmax", lambda x, a: jrg.nanargmax(_holed(x), a), _position_of_positive(np.nanargmax), kinds="f",
+       dense=jnp.argmax, **DISCRETE),
+    Op("nanargmin", lambda x, a: jrg.nanargmin(_holed(x), a), _position_of_positive(np.nanargmin), kinds="f",
+       dense=jnp.argmax, **DISCRETE),
+    Op("trapezoid", lambda x, a: jrg.trapezoid(x, _times(x, a).astype(x.dtype), axis=a),
+       lambda r: np.trapezoid(r, np.arange(len(r)) ** 2 // 3, axis=0), kinds="iuf", dense=jnp.mean),
+    Op("isclose", lambda x, _: jrg.isclose(x, 1, atol=0.5), lambda r: np.isclose(r, 1, atol=0.5), kinds="iufc",
+       dense=_fixed(bool), **DISCRETE),
+    Op("linalg.norm", lambda x, a: jrg.linalg.norm(x, axis=a), lambda r: np.linalg.norm(r, axis=0), kinds="iufc",
+       dense=jnp.linalg.norm),
+    Op("nn.relu", lambda x, _: jrg.nn.relu(x), lambda r: np.maximum(r, 0), kinds="f"),
+    Op("nn.gelu", lambda x, _: jrg.nn.gelu(x),
+       lambda r: r / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (r + 0.044715 * r**3))), kinds="f"),
+    Op("nn.silu", lambda x, _: jrg.nn.silu(x), lambda r: r / (1 + np.exp(-r)), kinds="f"),
+    Op("nn.sigmoid", lambda x, _: jrg.nn.sigmoid(x), lambda r: 1 / (1 + np.exp(-r)), kinds="f"),
+    Op("nn.softplus", lambda x, _: jrg.nn.softplus(x), lambda r: np.log1p(np.exp(r)), kinds="f"),
+    Op("nn.one_hot", lambda x, a: jrg.nn.one_hot(jrg.positions(x, a), 3), lambda r: np.eye(len(r), 3),
+       dense=_fixed(float), **DISCRETE),
+]  # fmt: skip
+
 BUILDERS = [
     _move_rows("from_lengths", lambda x: jrg.from_lengths(x.values, x.lengths), list),
     _move_rows("from_offsets", lambda x: jrg.from_offsets(x.values, x.offsets), list),
@@ -417,7 +478,7 @@ BUILDERS = [
             lambda rows: [np.arange(MAX_LENGTH) < len(r) for r in rows], dense=_fixed(bool), **DISCRETE),
 ]  # fmt: skip
 
-OPS = [*ELEMENTWISE, *REDUCTIONS, *INSIDE_ROWS, *SELECTIONS, *RESHAPES, *VERBS, *BUILDERS]
+OPS = [*ELEMENTWISE, *REDUCTIONS, *INSIDE_ROWS, *SELECTIONS, *RESHAPES, *VERBS, *SERIES, *BUILDERS]
 BY_NAME = {op.name: op for op in OPS}
 
 

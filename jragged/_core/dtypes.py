@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import operator
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jragged._core import sources
+from jragged._core import narrowing, sources
 from jragged._core.optional import is_instance
 
 MAX_SLOTS = 2**31 - 1
@@ -135,15 +136,61 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
-def private_copy(op: str, array: np.ndarray, dtype: DTypeLike | None = None) -> np.ndarray:
-    """A checked, aligned copy of `array` that nobody else can write to."""
+def holds(dtype: DTypeLike, other: DTypeLike) -> bool:
+    """Whether `dtype` has every integer of `other` exactly. It is true for an `other` that is not of integers."""
+    dtype, other = np.dtype(dtype), np.dtype(other)
+    if other.kind not in "iu":
+        return True
+    if is_inexact(dtype):
+        return 8 * other.itemsize <= jnp.finfo(dtype).nmant + 1
+    return np.can_cast(other, dtype)
+
+
+def is_narrowed(own: np.dtype, target: np.dtype) -> bool:
+    """Whether floats of `target` have fewer digits than the numbers of `own`."""
+    return target.kind in "fc" and (own.itemsize > target.itemsize or not holds(target, own))
+
+
+def private_copy(op: str, array: np.ndarray, dtype: DTypeLike | None = None, *, merged: int = 1) -> np.ndarray:
+    """A checked, aligned copy of `array` that nobody else can write to.
+
+    Without a `dtype`, floats are narrowed only if they survive it. The items then lie along the first `merged` axes.
+    """
+    if array.dtype == object and all(type(item) is int for item in array.flat):
+        require_fit(op, array, canonical(int))
     require_numeric(op, array.dtype)
     target = canonical(array.dtype.newbyteorder("=") if dtype is None else dtype)
     require_fit(op, array, target)
     out = aligned_empty(array.shape, target)
-    # NumPy takes any byte but 0 for True, and copies it as it is. XLA knows only 1.
-    np.copyto(out, array.view(np.uint8) if array.dtype == target == np.bool_ else array, casting="unsafe")
+    if dtype is not None or not is_narrowed(array.dtype, target):
+        # NumPy takes any byte but 0 for True, and copies it as it is. XLA knows only 1.
+        with narrowing.refusing_overflow(op, False) if target != array.dtype else contextlib.nullcontext():
+            np.copyto(out, array.view(np.uint8) if array.dtype == target == np.bool_ else array, casting="unsafe")
+        return out
+    with narrowing.refusing_overflow(op):
+        np.copyto(out, array, casting="unsafe")
+    if out.ndim and out.size:
+        merged = min(merged, out.ndim)
+
+        def read(start: int, stop: int) -> np.ndarray:
+            if merged == 1 or array.flags.c_contiguous:
+                return array.reshape(-1, *array.shape[merged:])[start:stop]
+            return array[np.unravel_index(np.arange(start, stop), array.shape[:merged])]
+
+        narrowing.require_kept(op, read, out.reshape(-1, *out.shape[merged:]))
     return out
+
+
+def _exact_integers(value: Any, array: np.ndarray) -> np.ndarray:
+    """`array`, unless NumPy made its floats from the integers `value`, as it does if no one type suits them all."""
+    numbers = np.array(value, object)
+    if not all(isinstance(number, (int, np.integer)) for number in numbers.flat):
+        return array
+    numbers = np.array([int(number) for number in numbers.flat], object).reshape(array.shape)
+    for dtype in (np.int64, np.uint64):
+        if np.iinfo(dtype).min <= numbers.min() and numbers.max() <= np.iinfo(dtype).max:
+            return numbers.astype(dtype)
+    return numbers
 
 
 def as_operand(op: str, value: Any) -> Any:
@@ -162,9 +209,12 @@ def as_operand(op: str, value: Any) -> Any:
     if any(issubclass(kind, jax.core.Tracer) for kind in kinds):
         return jnp.asarray(value)
     try:
-        return np.asarray(value)
+        array = np.asarray(value)
     except ValueError:
         raise ValueError(f"jragged.{op}: got a list whose rows differ in length. Pass it to jragged.asarray.") from None
+    if array.dtype.kind == "f" and array.size and all(issubclass(kind, (int, np.integer)) for kind in kinds):
+        return _exact_integers(value, array)
+    return array
 
 
 def as_integers(op: str, name: str, value: Any) -> Any:
@@ -187,21 +237,91 @@ def to_int32(array: jax.Array) -> jax.Array:
     return array.astype(jnp.int32)
 
 
+def _require_holds(op: str, value: np.ndarray, target: np.dtype) -> None:
+    """Refuse host numbers that a cast to `target` would turn into others. Rounding to a float is no change."""
+    if value.dtype == target:
+        return
+    if value.dtype.kind == "c" and target.kind != "c":
+        is_kept = value.imag == 0
+        value = value.real
+    else:
+        is_kept = np.ones(value.shape, bool)
+    if target.kind in "iu":
+        require_fit(op, value, target)
+    with np.errstate(all="ignore"):
+        if value.dtype == object:
+            value = value.astype(float)
+        cast = value.astype(target)
+        is_kept = is_kept & (np.isfinite(cast) == np.isfinite(value) if is_inexact(target) else cast == value)
+    if not is_kept.all():
+        raise ValueError(
+            f"jragged.{op}: {target} cannot hold the fill value {value[~is_kept].flat[0]}. Choose one that it can, or "
+            "use another dtype, as with x.astype(float) or dtype=float. Records take a dict, by field."
+        )
+
+
+def require_same_kind(op: str, own: DTypeLike, dtype: Any) -> None:
+    """Refuse traced numbers of the dtype `own` that `dtype`, or one of a dict, would cut to integers or to reals."""
+    kinds = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
+
+    def level(dtype: DTypeLike) -> int:
+        return next((i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind)), len(kinds))
+
+    for target in jax.tree.leaves(dtype):
+        if level(own) > max(level(target), 1):
+            raise TypeError(
+                f"jragged.{op}: the value has dtype {np.dtype(own)}, which {target} cannot hold. Convert the value or "
+                "the rows with astype."
+            )
+
+
 def as_fill(op: str, value: Any, dtype: Any) -> Any:
-    """`value` as an operand, refused if it is a host number that the integer `dtype`, or one of a dict, cannot hold."""
+    """`value` as an operand, refused if a cast to `dtype`, or to one of a dict, would make it another number."""
     value = as_operand(op, value)
-    if isinstance(value, (int, float, np.ndarray, np.generic)):
-        for target in map(canonical, jax.tree.leaves(dtype)):
-            if target.kind in "iu":
-                if np.asarray(value).dtype.kind == "f" and not np.isfinite(value).all():
-                    raise ValueError(
-                        f"jragged.{op}: {target} cannot hold the fill value {value}. Choose a finite one, or use "
-                        "floats, as with x.astype(float) or dtype=float."
-                    )
-                require_fit(op, np.asarray(value), target)
-        if type(value) is int and not -MAX_SLOTS <= value <= MAX_SLOTS and np.dtype(np.uint32) == dtype:
-            return np.uint32(value)
+    targets = {canonical(target) for target in jax.tree.leaves(dtype) if jnp.issubdtype(target, np.generic)}
+    if isinstance(value, jax.core.Tracer) or (isinstance(value, jax.Array) and not value.is_fully_addressable):
+        require_same_kind(op, value.dtype, list(targets))
+    elif isinstance(value, jax.Array):
+        for target in targets:
+            if jnp.issubdtype(value.dtype, jnp.number) and not np.can_cast(value.dtype, target):
+                _require_holds(op, jax.device_get(value), target)
+    elif isinstance(value, (int, float, complex, np.ndarray, np.generic)):
+        numbers = np.asarray(value)
+        if type(value) is not int:
+            require_numeric(op, numbers.dtype)
+        for target in targets:
+            _require_holds(op, numbers, target)
+        if targets and all(target.kind in "iu" for target in targets):
+            # On their way to the device, these would pass through int32 or float32.
+            if type(value) in (bool, int) and abs(value) <= MAX_SLOTS:
+                return value
+            return numbers.real.astype(min(targets, key=operator.attrgetter("itemsize")))
     return value
+
+
+def beside_integers(op: str, value: Any, dtype: DTypeLike) -> Any:
+    """A host operand in the integer `dtype` if that holds it, so that it does not pass through float32 or int32."""
+    if np.dtype(dtype).kind not in "iu" or not isinstance(value, (int, float, np.ndarray, np.generic)):
+        return value
+    numbers = np.asarray(value)
+    if numbers.dtype.kind not in "iuf":
+        return value
+    limits = np.iinfo(np.dtype(dtype))
+    fits = (numbers >= limits.min) & (numbers < limits.max + 1)
+    if fits.all() and (numbers.astype(dtype) == numbers).all():
+        return numbers.astype(dtype)
+    if numbers.dtype.kind == "f":
+        require_unmoved(op, numbers[fits])
+    return value
+
+
+def require_unmoved(op: str, numbers: np.ndarray) -> None:
+    """Refuse large host floats that meet integers, if narrowing would move them to or past another integer."""
+    numbers = numbers[abs(numbers) > 2**20]
+    stored = numbers.astype(canonical(numbers.dtype))
+    moved = (np.floor(stored) != np.floor(numbers)) | (np.ceil(stored) != np.ceil(numbers))
+    if moved.any():
+        raise narrowing.refusal(op, f"{numbers[moved][0]} would become {stored[moved][0]:.1f}, unlike a Python int")
 
 
 def as_indices(op: str, value: Any) -> Any:

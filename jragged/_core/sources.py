@@ -62,6 +62,11 @@ def as_array(op: str, source: Any) -> np.ndarray | jax.Array:
     if type(source) is np.ndarray or isinstance(source, jax.Array):
         return source
     _require_complete(op, source)
+    if hasattr(type(source), "units") or hasattr(type(source), "unit"):
+        raise TypeError(
+            f"jragged.{op}: the unit of a {type(source).__name__} would be lost. Pass its plain numbers, in a unit "
+            "that you choose."
+        )
     if isinstance(source, (np.ndarray, np.generic)):
         return np.asarray(source)
     if is_instance(source, "pyarrow", "Array", "ChunkedArray"):

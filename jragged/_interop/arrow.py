@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import jax
@@ -13,29 +13,44 @@ from jax.typing import DTypeLike
 from jragged._array import is_ragged, wrap
 from jragged._core import dtypes, optional, placement
 from jragged._core.placement import Device
-from jragged._interop import hugging_face, transfer
+from jragged._interop import times, transfer
+from jragged._interop.columns import as_pyarrow, as_table, categories, is_arrow as is_arrow
 from jragged._ops import host
 
 
-def is_arrow(obj: Any) -> bool:
-    """Whether `obj` offers the Arrow PyCapsule interface."""
-    ways = "__arrow_c_array__", "__arrow_c_stream__"
-    return not is_ragged(obj) and any(hasattr(type(obj), way) for way in ways)
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What to do with all that is not plain numbers.
+
+    Attributes:
+        null_rows: `"raise"` or `"empty"`.
+        fill_value: What replaces a null item: None, a number, or a dict by column.
+        dtype: The dtype of the elements: None, a dtype, or a dict by column.
+        clock: How times are counted. Without one they are refused.
+        has_codes: Whether categories become their codes. Otherwise they are refused as text is.
+    """
+
+    null_rows: str = "raise"
+    fill_value: Any = None
+    dtype: Any = None
+    clock: times.Clock | None = None
+    has_codes: bool = False
 
 
-def as_pyarrow(op: str, pa: Any, obj: Any) -> Any:
-    if isinstance(obj, (pa.Array, pa.ChunkedArray, pa.Table)):
-        return obj
-    if optional.is_instance(obj, "pandas", "DataFrame"):
-        return pa.Table.from_pandas(obj, preserve_index=False)
-    if optional.is_instance(obj, "datasets", "Dataset", "Column"):
-        return hugging_face.as_arrow(op, obj)
-    if not is_arrow(obj):
-        raise TypeError(
-            f"jragged.{op}: a {type(obj).__name__} is not Arrow data. Pass an Arrow array or table, or use "
-            "jragged.asarray."
-        )
-    return pa.array(obj) if hasattr(obj, "__arrow_c_array__") else pa.chunked_array(obj)
+_STRICT = Options()
+
+
+def is_number(pa: Any, kind: Any) -> bool:
+    """Whether the Arrow type `kind` is one of integers, floats or booleans."""
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+
+
+def is_list(pa: Any, kind: Any) -> bool:
+    """Whether the Arrow type `kind` is one of lists that may differ in length."""
+    types = pa.types
+    return any(
+        test(kind) for test in (types.is_list, types.is_large_list, types.is_list_view, types.is_large_list_view)
+    )
 
 
 def _buffers(pa: Any, data: Any) -> Iterator[np.ndarray]:
@@ -48,13 +63,11 @@ def _buffers(pa: Any, data: Any) -> Iterator[np.ndarray]:
 
 @dataclasses.dataclass(frozen=True)
 class _Reader:
-    """Reads pyarrow's arrays into a host tree under one null policy."""
+    """Reads pyarrow's arrays into a host tree."""
 
     op: str
     pa: Any
-    null_rows: str
-    fill_value: Any
-    dtype: Any
+    options: Options
 
     def read(self, array: Any, path: tuple[str, ...] = (), *, as_rows: bool = False) -> Any:
         """`array` as a host tree. `as_rows` makes a fixed-size list ragged, though it could be dense."""
@@ -62,6 +75,8 @@ class _Reader:
         if isinstance(array, pa.Table):
             self._require_no_extension(array.schema, path)
             return self._record(array.column_names, array.columns, path)
+        if types.is_dictionary(array.type) and self.options.has_codes and self._is_label(array.type.value_type):
+            return self.read(categories(pa, array)[1], path)
         if isinstance(array, pa.ChunkedArray):
             array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
         kind = array.type
@@ -69,7 +84,9 @@ class _Reader:
             return self._extension(array, path, as_rows)
         self._require_no_extension([kind.field(i) for i in range(kind.num_fields)], path)
         if types.is_dictionary(kind):
-            self.read(array.dictionary[:0], path)  # Refuses strings, which pyarrow cannot always decode.
+            if self._is_label(kind.value_type):
+                fix = "Encode them as their codes by naming the column in columns="
+                raise self._refusal(path, f"categories of {kind.value_type}", fix)
             return self.read(array.dictionary_decode(), path, as_rows=as_rows)
         if types.is_run_end_encoded(kind):
             return self.read(optional.require(self.op, "pyarrow.compute").run_end_decode(array), path, as_rows=as_rows)
@@ -82,21 +99,36 @@ class _Reader:
             return self._filled(
                 array, items.reshape(len(array) - array.null_count, kind.list_size, *items.shape[1:]), path
             )
-        if any(
-            test(kind) for test in (types.is_list, types.is_large_list, types.is_list_view, types.is_large_list_view)
-        ):
+        if is_list(pa, kind):
             return wrap(self.read(array.flatten(), path), self._offsets(array, path))
         if types.is_null(kind):
-            return self._filled(
-                array, np.zeros(0, transfer.for_column(self.dtype, path) or dtypes.canonical(float)), path
-            )
-        if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
+            dtype = transfer.for_column(self.options.dtype, path) or dtypes.canonical(float)
+            return self._filled(array, np.zeros(0, dtype), path)
+        if is_number(pa, kind):
             present = array.drop_null() if array.null_count else array
             return self._filled(array, present.to_numpy(zero_copy_only=False), path)
-        raise TypeError(
-            f"jragged.{self.op}: {transfer.name_of(path)} holds {kind}, but only numbers, booleans, lists and structs "
-            "can be stored. Encode it as numbers, or leave it out, as with table.select([...])."
+        if times.is_time(pa, kind):
+            return self._times(array, path)
+        raise self._refusal(path, kind, "Encode it as numbers")
+
+    def _is_label(self, kind: Any) -> bool:
+        """Whether the values of a dictionary are names for categories, rather than the data itself."""
+        return not (is_number(self.pa, kind) or times.is_time(self.pa, kind) or self.pa.types.is_nested(kind))
+
+    def _refusal(self, path: tuple[str, ...], what: Any, fix: str) -> TypeError:
+        reader = "group_by" if self.op == "group_by" else "from_arrow"
+        return TypeError(
+            f"jragged.{self.op}: {transfer.name_of(path)} holds {what}, but only numbers, booleans, lists and structs "
+            f"can be stored. {fix}, or leave it out by choosing the columns= of jragged.{reader}."
         )
+
+    def _times(self, array: Any, path: tuple[str, ...]) -> np.ndarray:
+        if self.options.clock is None:
+            raise self._refusal(path, array.type, "Pass a time_unit=, such as 's', to count times as integers")
+        asked = transfer.for_column(self.options.dtype, path)
+        dtype = dtypes.canonical(int) if asked is None else np.dtype(np.int64)  # The caller's dtype is checked later.
+        counts = self.options.clock.counts(self.op, self.pa, array.drop_null(), transfer.name_of(path), dtype)
+        return self._filled(array, counts, path)
 
     def _extension(self, array: Any, path: tuple[str, ...], as_rows: bool) -> Any:
         kind = array.type
@@ -134,7 +166,7 @@ class _Reader:
         return {name: self.read(column, (*path, name)) for name, column in zip(names, columns, strict=True)}
 
     def _offsets(self, lists: Any, path: tuple[str, ...]) -> np.ndarray:
-        if lists.null_count and self.null_rows == "raise":
+        if lists.null_count and self.options.null_rows == "raise":
             raise ValueError(
                 f"jragged.{self.op}: {transfer.name_of(path)} has {lists.null_count} null rows. "
                 "Pass null_rows='empty' to jragged.from_arrow to read them as empty rows."
@@ -146,13 +178,13 @@ class _Reader:
         """The items of `array`, from those that are not null."""
         if not array.null_count:
             return present
-        name, fill_value = transfer.name_of(path), transfer.for_column(self.fill_value, path)
+        name, fill_value = transfer.name_of(path), transfer.for_column(self.options.fill_value, path)
         if fill_value is None:
             raise ValueError(
                 f"jragged.{self.op}: {name} has {array.null_count} null items. "
                 f"Pass fill_value= to jragged.{'group_by' if self.op == 'group_by' else 'from_arrow'} to replace them."
             )
-        dtype = transfer.for_column(self.dtype, path) or present.dtype
+        dtype = transfer.for_column(self.options.dtype, path) or present.dtype
         with np.errstate(invalid="ignore"):
             fill = np.asarray(fill_value).astype(dtype)
         if dtype.kind in "biu" and fill.item() != fill_value:
@@ -170,9 +202,7 @@ def read(
     op: str,
     obj: Any,
     copy: bool | None,
-    null_rows: str = "raise",
-    fill_value: Any = None,
-    dtype: Any = None,
+    options: Options = _STRICT,
     *,
     as_rows: bool = True,
     path: tuple[str, ...] = (),
@@ -180,14 +210,18 @@ def read(
     """Arrow data as a host tree. `as_rows` makes an outermost fixed-size list ragged, and `path` names a column."""
     pa = optional.require(op, "pyarrow")
     data = as_pyarrow(op, pa, obj)
-    tree = _Reader(op, pa, null_rows, fill_value, dtype).read(data, path, as_rows=as_rows)
+    tree = _Reader(op, pa, options).read(data, path, as_rows=as_rows)
     if copy is False:
         transfer.require_views(op, tree, list(_buffers(pa, data)))
     return tree
 
 
-def as_options(op: str, fill_value: Any, dtype: Any) -> tuple[Any, Any]:
-    """The arguments of those names, each of which may be a dict by column."""
+def as_options(
+    op: str, null_rows: str, fill_value: Any, dtype: Any, clock: times.Clock | None, *, has_codes: bool
+) -> Options:
+    """The arguments of those names, checked."""
+    if null_rows not in ("raise", "empty"):
+        raise ValueError(f"jragged.{op}: null_rows must be 'raise' or 'empty', but is {null_rows!r}.")
 
     def one_fill(given: Any) -> Any:
         fill = dtypes.as_operand(op, given)
@@ -198,7 +232,7 @@ def as_options(op: str, fill_value: Any, dtype: Any) -> tuple[Any, Any]:
     def each(function: Any, option: Any) -> Any:
         return jax.tree.map(function, option, is_leaf=lambda node: not isinstance(node, dict))
 
-    return each(one_fill, fill_value), each(dtypes.optional, dtype)
+    return Options(null_rows, each(one_fill, fill_value), each(dtypes.optional, dtype), clock, has_codes)
 
 
 def from_arrow(
@@ -210,11 +244,14 @@ def from_arrow(
     dtype: DTypeLike | dict[str, Any] | None = None,
     copy: bool | None = None,
     device: Device | None = None,
+    columns: str | Sequence[str] | None = None,
+    time_unit: str | None = None,
+    time_origin: Any = None,
 ) -> Any:
     """Read Arrow data: lists become a `Ragged`, numbers an array, and a table or structs a dict of these.
 
-    A fixed-size list of numbers becomes a dense axis, unless it is `obj` itself. Strings, maps, dates and unknown
-    extension types are refused.
+    A fixed-size list of numbers becomes a dense axis, unless it is `obj` itself. Text, maps and unknown
+    extension types are refused. Given `columns` or `time_unit`, categories become their int32 codes.
 
     Args:
         obj: A pyarrow array, chunked array or table; any object with the Arrow PyCapsule interface, such as a Polars
@@ -225,6 +262,10 @@ def from_arrow(
         dtype: The dtype of all elements, by default each column's own; or likewise a dict.
         copy: False shares the values, or raises and says why it cannot.
         device: Where to put the result, by default on JAX's default device.
+        columns: The columns of a table to read, by default all.
+        time_unit: `"D"`, `"h"`, `"m"`, `"s"`, `"ms"`, `"us"` or `"ns"`. Timestamps, dates and durations become
+            integers of this unit. One that is not whole, or does not fit, is refused.
+        time_origin: The time that counts as 0, by default the start of 1970. A time without a zone is taken as UTC.
 
     Examples:
         >>> import pyarrow as pa
@@ -234,15 +275,16 @@ def from_arrow(
         ([[1, -1], [], [3]], [0, 1, 1])
     """
     op = "from_arrow"
-    if null_rows not in ("raise", "empty"):
-        raise ValueError(f"jragged.{op}: null_rows must be 'raise' or 'empty', but is {null_rows!r}.")
-    fill_value, dtype = as_options(op, fill_value, dtype)
+    clock = times.clock(op, time_unit, time_origin)
+    options = as_options(op, null_rows, fill_value, dtype, clock, has_codes=columns is not None or clock is not None)
     if device is not None:
         placement.require_device(op, device)
         placement.require_whole_rows(op, device, 0)
-    tree = read(op, obj, copy, null_rows, fill_value, dtype)
-    transfer.require_columns(op, tree, fill_value=fill_value, dtype=dtype)
-    return transfer.place(op, tree, dtype, copy, device)
+    if columns is not None:
+        obj = as_table(op, optional.require(op, "pyarrow"), obj, columns)
+    tree = read(op, obj, copy, options)
+    transfer.require_columns(op, tree, fill_value=options.fill_value, dtype=options.dtype)
+    return transfer.place(op, tree, options.dtype, copy, device)
 
 
 def write(op: str, pa: Any, part: Any, nan_is_null: bool) -> Any:

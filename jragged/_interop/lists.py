@@ -12,7 +12,7 @@ import numpy as np
 
 from jragged._array import Ragged, Values, wrap
 from jragged._array.validity import require_valid
-from jragged._core import dtypes, optional, placement, sources
+from jragged._core import dtypes, narrowing, optional, placement, sources
 from jragged._interop import arrow, transfer
 
 _MAX_DEPTH = 32
@@ -73,6 +73,19 @@ def _scalars(items: Sequence[Any], kinds: set[type], dtype: Any) -> Any:
     return dtypes.private_copy("asarray", array, dtype)
 
 
+def _reader(rows: Sequence[np.ndarray], offsets: np.ndarray) -> narrowing.Read:
+    """Reads a run of the items of `rows`, without joining them all."""
+
+    def read(start: int, stop: int) -> np.ndarray:
+        first, last = np.searchsorted(offsets, np.array([start, stop - 1], offsets.dtype), side="right") - 1
+        pieces = list(rows[first : last + 1])
+        pieces[-1] = pieces[-1][: stop - offsets[last]]
+        pieces[0] = pieces[0][start - offsets[first] :]
+        return np.concatenate(pieces)
+
+    return read
+
+
 def _join(rows: Sequence[Any], dtype: Any, depth: int) -> Any:
     """Arrays end to end. Empty ones have no say in the dtype or the item shape, unless all are empty."""
     filled = [row for row in rows if len(row)] or [max(rows, key=lambda row: (hasattr(row, "dtype"), np.ndim(row)))]
@@ -87,7 +100,8 @@ def _join(rows: Sequence[Any], dtype: Any, depth: int) -> Any:
     found = {row.dtype for row in filled}
     for one in found:
         dtypes.require_numeric("asarray", one)
-    if dtype is None:
+    is_asked = dtype is not None
+    if not is_asked:
         with jax.numpy_dtype_promotion("standard"):
             native = [dtypes.canonical(one.newbyteorder("=")) for one in found]
             dtype = dtypes.canonical(jnp.result_type(*native) if len(filled[0]) or has_dtype else float)
@@ -95,7 +109,12 @@ def _join(rows: Sequence[Any], dtype: Any, depth: int) -> Any:
     _require_item_shape(filled, depth)
     for row in filled:
         dtypes.require_fit("asarray", row, dtype)
-    return np.concatenate(filled, out=out, casting="unsafe")
+    is_narrowed = not is_asked and any(dtypes.is_narrowed(one, dtype) for one in found)
+    with narrowing.refusing_overflow("asarray", is_narrowed):
+        np.concatenate(filled, out=out, casting="unsafe")
+    if is_narrowed:
+        narrowing.require_kept("asarray", _reader(filled, _offsets(filled)), out)
+    return out
 
 
 def _join_alike(rows: Sequence[np.ndarray], dtype: Any) -> Ragged | None:
@@ -103,9 +122,19 @@ def _join_alike(rows: Sequence[np.ndarray], dtype: Any) -> Ragged | None:
     own = rows[0].dtype
     if own.kind not in "biufc" or not own.isnative:
         return None
+    is_narrowed = dtype is None and dtypes.is_narrowed(own, dtypes.canonical(own))
+    with narrowing.refusing_overflow("asarray", is_narrowed):
+        x = _join_in_steps(rows, dtypes.canonical(dtype or own))
+    if x is not None and is_narrowed:
+        narrowing.require_kept("asarray", _reader(rows, np.asarray(x.offsets)), x.values)
+    return x
+
+
+def _join_in_steps(rows: Sequence[np.ndarray], dtype: np.dtype) -> Ragged | None:
+    own = rows[0].dtype
     try:
         offsets = _offsets(rows)
-        out = dtypes.aligned_empty((int(offsets[-1]), *rows[0].shape[1:]), dtypes.canonical(dtype or own))
+        out = dtypes.aligned_empty((int(offsets[-1]), *rows[0].shape[1:]), dtype)
         if out.dtype == own:
             return wrap(np.concatenate(rows, out=out, casting="no"), offsets)
         # A few rows at a time, so that the range check and the cast both read from the cache.
@@ -165,9 +194,11 @@ def _read(items: Sequence[Any], dtype: Any, rank: int | None, depth: int, seen: 
         if not names or any(item.keys() != names for item in items) or not all(isinstance(n, str) for n in names):
             raise ValueError("jragged.asarray: every record must have the same one or more fields, with str names.")
         _require_acyclic(items, seen)
-        return {
-            name: _read([item[name] for item in items], dtype, None, depth + 1, set(seen)) for name in sorted(names)
-        }
+        fields = {}
+        for name in sorted(names):
+            with narrowing.in_column(name):
+                fields[name] = _read([item[name] for item in items], dtype, None, depth + 1, set(seen))
+        return fields
     if kinds == {np.ndarray} and rank in (None, 1) and (joined := _join_alike(items, dtype)) is not None:
         return joined
     arrays = {kind for kind in kinds if _is_array(kind)}

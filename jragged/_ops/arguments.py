@@ -14,8 +14,9 @@ from jragged._array.ragged import Ragged, Values, is_ragged, slot_count, stack_n
 from jragged._array.structure import numbers, require_ragged
 from jragged._array.validity import require_valid
 from jragged._checks import checks
-from jragged._core import dtypes, placement
+from jragged._core import dtypes, narrowing, placement
 from jragged._core.placement import Device
+from jragged._ops.building.buffers import adopt
 
 
 def as_values(op: str, values: Any, depth: int = 0) -> Values:
@@ -49,7 +50,25 @@ def placed(op: str, device: Device | None, *operands: Any) -> Any:
     if device is not None:
         depth = max((stack_ndim(x) for x in operands if is_ragged(x)), default=0)
         placement.require_whole_rows(op, device, depth)
-    return placement.place(op, operands, device)
+    try:
+        return placement.place(op, operands, device)
+    except narrowing.NarrowingError:
+        for values in operands:
+            narrowed_fields(op, values)  # This raises too, and knows the field's name.
+        raise
+
+
+def narrowed_fields(op: str, values: Any, merged: int = 1) -> Any:
+    """`values` with each host array of 64-bit floats narrowed. Its items lie along the first `merged` axes."""
+    if isinstance(values, dict):
+        fields = {}
+        for name, field in values.items():
+            with narrowing.in_column(name):
+                fields[name] = narrowed_fields(op, field, merged)
+        return fields
+    if isinstance(values, np.ndarray) and values.dtype == np.float64 != dtypes.canonical(np.float64):
+        return adopt(dtypes.private_copy(op, values, merged=merged), None)
+    return values
 
 
 def as_vector(op: str, name: str, value: Any) -> Any:

@@ -18,7 +18,7 @@ from jragged._array.ragged import Ragged, Values, is_ragged, slot_count, stack_n
 from jragged._array.structure import map_fields
 from jragged._array.validity import mark_valid, require_valid_to_leave
 from jragged._checks import checks
-from jragged._core import dtypes
+from jragged._core import dtypes, narrowing
 from jragged._core.placement import Device
 from jragged._ops.building.buffers import adopt
 
@@ -229,24 +229,39 @@ def member(stack: Any, index: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[index], stack)
 
 
-def narrowed(op: str, tree: Any) -> Any:
-    """`tree` with int32 offsets and the dtypes that JAX stores. Integers that do not fit raise."""
+def narrowed(op: str, tree: Any, floats: np.dtype | None = None) -> Any:
+    """`tree` with int32 offsets and the dtypes that JAX stores. What would not survive that raises.
 
-    def array(leaf: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        return leaf if leaf.dtype == dtype else dtypes.private_copy(op, leaf, dtype)
+    Arrays of floats get the dtype `floats` if there is one, whatever they lose.
+    """
 
-    def one(field: Any) -> Any:
-        if not is_ragged(field):
-            return array(field, dtypes.canonical(field.dtype.newbyteorder("=")))
-        dtypes.static_int(op, "the number of items", slot_count(field.values, stack_ndim(field)))
-        return wrap(narrowed(op, field.values), array(field.offsets, np.dtype(np.int32)))
+    def array(leaf: np.ndarray, dtype: np.dtype | None, merged: int = 1) -> np.ndarray:
+        if leaf.dtype == (dtypes.canonical(leaf.dtype.newbyteorder("=")) if dtype is None else dtype):
+            return leaf
+        return dtypes.private_copy(op, leaf, dtype, merged=merged)
 
-    return map_fields(one, tree)
+    def one(field: Any, merged: int) -> Any:
+        if type(field) is dict:
+            columns = {}
+            for name, column in field.items():
+                with narrowing.in_column(name):
+                    columns[name] = each(column, merged)
+            return columns
+        if is_ragged(field):
+            dtypes.static_int(op, "the number of items", slot_count(field.values, stack_ndim(field)))
+            return wrap(each(field.values, 1 + stack_ndim(field)), array(field.offsets, np.dtype(np.int32)))
+        is_float = floats is not None and jax.dtypes.issubdtype(field.dtype, np.floating)
+        return array(field, floats if is_float else None, merged)
+
+    def each(tree: Any, merged: int) -> Any:
+        return jax.tree.map(lambda node: one(node, merged), tree, is_leaf=lambda n: is_ragged(n) or type(n) is dict)
+
+    return each(tree, 1)
 
 
-def put(op: str, tree: Any, device: Device | None) -> Any:
-    """A host tree that nobody else holds, on `device`."""
-    return mark_valid(with_keys(jax.tree.map(lambda leaf: adopt(leaf, device), narrowed(op, tree))))
+def put(op: str, tree: Any, device: Device | None, floats: np.dtype | None = None) -> Any:
+    """A host tree that nobody else holds, on `device`. `floats` is as in `narrowed`."""
+    return mark_valid(with_keys(jax.tree.map(lambda leaf: adopt(leaf, device), narrowed(op, tree, floats))))
 
 
 def elements_before(values: Values, bounds: np.ndarray) -> np.ndarray:

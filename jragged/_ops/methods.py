@@ -14,6 +14,7 @@ from jragged._array import pickling, structure, validity
 from jragged._array.ragged import Axis, Ragged, implement, levels, stack_ndim
 from jragged._core import placement
 from jragged._dispatch import sizing, stacks
+from jragged._ops import writable
 from jragged._ops.along import cumulative, order
 from jragged._ops.building import from_values, records
 from jragged._ops.elements import elementwise, matmul
@@ -55,7 +56,8 @@ def _operator(function: Callable[[Any, Any], Ragged], *, reflected: bool = False
     def method(x: Ragged, other: Any) -> Any:
         if not isinstance(other, _OPERANDS):
             return NotImplemented
-        return function(other, x) if reflected else function(x, other)
+        result = function(other, x) if reflected else function(x, other)
+        return writable.writable(result) if writable.is_writable(x) or writable.is_writable(other) else result
 
     return method
 
@@ -120,6 +122,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "__iter__": _iterate,
     "__reduce__": pickling.reduce,
     "__getitem__": indexing.getitem,
+    "__setitem__": writable.assign,
 }
 
 for _name, _function in _METHODS.items():

@@ -188,3 +188,13 @@ def test_a_stack_that_spans_processes_shows_the_local_members(monkeypatch):
     for rank, output in enumerate(outputs):
         assert output.count(f"[{rank}, 7]") == output.count("in another process") == 2
         assert f"[{1 - rank}, 7]" not in output
+
+
+def test_digits_are_numpys():
+    with jax.enable_x64():
+        days = jrg.asarray([[2460310.125, 2460310.635]])
+        assert "[2460310.125, 2460310.635]" in repr(days)
+        with np.printoptions(precision=1):
+            assert "[2460310.1, 2460310.6]" in repr(days)
+    assert "[123456.7, 12352.0]" in repr(jrg.asarray([[123456.7, 12352.0]]))
+    assert "[12352.0]" in repr(jrg.asarray([[12352.0]], dtype=jnp.bfloat16))

@@ -16,6 +16,7 @@ import scipy.special
 from op_table import assert_same
 
 import jragged as jrg
+from jragged import _protocols
 from jragged._array import ragged, signatures
 
 pytestmark = pytest.mark.both_jax
@@ -75,7 +76,11 @@ def test_numpy_functions_of_the_whole_array(x):
     ("call", "message"),
     [
         (np.asarray, "no dense form"),
-        (np.linalg.norm, "no dense form"),
+        (np.linalg.svd, "numpy.linalg.svd is not implemented.*jragged.vmap"),
+        (np.nancumsum, "numpy.nancumsum is not implemented.*nearest function is jragged.cumsum"),
+        (lambda x: np.array_equiv(x, x), "nearest function is jragged.array_equal"),
+        (lambda x: np.unique(x, axis=1), r"jragged.unique\(x, axis=1\)"),
+        (np.modf, "numpy.modf is not implemented"),
         (np.add.reduce, "add.reduce does not take"),
         (lambda x: np.sqrt(x, out=np.zeros(8)), "sqrt with out="),
         (scipy.special.erf, "map_elements"),
@@ -94,6 +99,69 @@ def test_numpys_default_of_flattening_is_not_taken_for_the_rows(x, call):
         call(x)
 
 
+SQUARE = np.float32([[3, 1, 2], [5, 9, 4], [8, 7, 6]])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: np.isin(x, x[::-1, :1]),
+        lambda x: np.isin([1, 5, 0], x),
+        lambda x: np.roll(x, (1, 1), axis=1),
+        lambda x: np.roll(x, np.array([1, 0, 1]), axis=1),
+        lambda x: np.roll(x, (1, 2), axis=(0, 1)),
+        lambda x: np.roll(x, 1, axis=(0, 1)),
+        lambda x: np.repeat(x, [2], axis=1),
+        lambda x: np.repeat(x, [2, 0, 1], axis=0),
+        lambda x: np.append(x, 0.5),
+        lambda x: np.append(x, x, axis=1),
+        lambda x: np.var(x, axis=1, correction=1),
+        lambda x: np.nanstd(x, correction=1),
+        lambda x: np.take_along_axis(x, np.argsort(x), 1),
+        lambda x: np.linalg.norm(x, 1, 1),
+        lambda x: np.average(x, 0, [1, 2, 3]),
+        lambda x: np.trapezoid(x, x),
+        lambda x: np.percentile(x, [10, 50], 1),
+        lambda x: np.isclose(x, 2.1, 0.1),
+    ],
+)
+def test_rows_of_one_length_give_numpys_answer(call):
+    assert_same(call(jrg.asarray(SQUARE)), call(SQUARE))
+
+
+def test_counts_for_positions_are_not_taken_for_rows():
+    with pytest.raises(ValueError, match=r"each position.*call jragged.repeat"):
+        np.repeat(jrg.asarray(SQUARE), [2, 0, 1], axis=1)
+
+
+def test_an_axis_that_numpy_requires(x):
+    """NumPy 2.0 has no default for it."""
+
+    def take_along_axis(arr, indices, axis): ...
+
+    assert_same(_protocols._translated(take_along_axis, jrg.take_along_axis, (x, x.argsort(), 1), {}), x.sort())
+
+
+class Metres:
+    units = "m"
+
+    def __array__(self, dtype=None, copy=None):
+        return np.float32(2)[...]
+
+    def __array_ufunc__(self, *args, **options):
+        return "its own ufunc"
+
+    def __array_function__(self, *args):
+        return "its own function"
+
+
+def test_a_type_that_we_do_not_know_gets_its_turn(x):
+    assert np.multiply(x, Metres()) == "its own ufunc"
+    assert np.clip(x, Metres(), None) == "its own function"
+    with pytest.raises(TypeError, match="unit of a Metres would be lost"):
+        jrg.multiply(x, Metres())
+
+
 def test_size(x):
     nested = jrg.asarray([[[1], [2, 3]], [[4]]])
     cases = [(x, 5), (nested[:1], 3), (x[..., None] * jnp.ones((1, 1, 2)), 10), (jrg.stack([x, x]), 10)]
@@ -102,8 +170,7 @@ def test_size(x):
         assert jax.jit(lambda one: one.size)(one) == size
 
 
-def test_namespace_and_arrow(x):
-    assert x.__array_namespace__() is jrg
+def test_arrow(x):
     assert pa.array(x).to_pylist() == pl.Series(x).to_list() == ROWS
     assert pa.array(x, pa.large_list(pa.float64())).type == pa.large_list(pa.float64())
     assert pl.DataFrame({"x": x})["x"].to_list() == ROWS

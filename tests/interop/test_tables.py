@@ -37,11 +37,13 @@ def test_any_table_groups_alike(make):
 
 def test_keys_and_order_keep_all_their_digits():
     table = {"id": np.array([2**40, -5, 2**40], ">i8"), "t": 1.7e9 + np.array([2.0, 0, 1]), "v": jnp.arange(3.0)}
-    ids, records = jrg.group_by(table, "id", sort_by="t")
+    ids, records = jrg.group_by(table, "id", sort_by="t", dtype={"t": "float32"})
     assert ids.tolist() == [-5, 2**40] and records["v"].tolist() == [[1], [2, 0]]
     small, _ = jrg.group_by({"k": np.tile(np.int8([127, -128]), 200), "v": np.arange(400)}, "k")
     assert small.tolist() == [-128, 127]
-    assert jax.grad(lambda v: jrg.group_by(table | {"v": v}, "id")[1]["v"].max(1).sum())(table["v"]).tolist() == [
+    assert jax.grad(lambda v: jrg.group_by(table | {"v": v}, "id", columns="v")[1]["v"].max(1).sum())(
+        table["v"]
+    ).tolist() == [
         0,
         1,
         1,

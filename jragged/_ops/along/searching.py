@@ -26,6 +26,7 @@ from jragged._core import dtypes
 from jragged._dispatch.broadcast import nest, share_rows
 from jragged._dispatch.compiling import compiled
 from jragged._dispatch.stacks import map_stack
+from jragged._ops import exact
 from jragged._ops.arguments import as_operand
 
 Lookup = Callable[[Any, Array, Array, Array], Array]
@@ -73,10 +74,25 @@ def _require_scalars(op: str, name: str, table: Any) -> None:
         raise ValueError(f"jragged.{op}: {name} must be a vector, or rows of scalars, but has shape {table.shape}.")
 
 
+def _search_near(table: Array, offsets: Array, near: Array, rest: Array | None, rows: Array, side: str) -> Array:
+    """`K.search` for queries that lie `rest` beyond `near`, as `exact.promote_exactly` gives them."""
+    if rest is None:
+        return K.search(table, offsets, near, rows, side)
+    left, right = (K.search(table, offsets, near, rows, own) for own in ("left", "right"))
+    found = jnp.where(rest <= 0 if side == "left" else rest < 0, left, right)
+    return jnp.where(jnp.isnan(rest), _around(offsets, near, rows)[1], found)
+
+
+def search_exactly(table: Array, offsets: Array, queries: Array, query_offsets: Array, side: str) -> Array:
+    """`K.search`, in which no integer is rounded or wrapped on the way to a common dtype."""
+    table, near, rest = exact.promote_exactly(table, queries)
+    return _search_near(table, offsets, near, rest, query_offsets, side)
+
+
 @compiled
 def _searchsorted(x: Any, v: Any, *, op: str, side: str) -> Any:
     _require_scalars(op, "x", x)
-    return _look_up(op, functools.partial(K.search, side=side), x, v)
+    return _look_up(op, functools.partial(search_exactly, side=side), x, v)
 
 
 def searchsorted(x: Ragged | ArrayLike, v: Ragged | ArrayLike, /, *, side: Literal["left", "right"] = "left") -> Any:
@@ -99,7 +115,12 @@ def searchsorted(x: Ragged | ArrayLike, v: Ragged | ArrayLike, /, *, side: Liter
 
 def _operands(op: str, *operands: Any) -> list[Any]:
     require_ragged(op, next(filter(is_ragged, operands), operands[0]))
-    return [as_operand(op, x) for x in operands]
+    first, second, *others = (as_operand(op, x) for x in operands)
+    if is_ragged(first):
+        second = dtypes.beside_integers(op, second, numbers(op, first).dtype)
+    elif is_ragged(second):
+        first = dtypes.beside_integers(op, first, numbers(op, second).dtype)
+    return [first, second, *others]
 
 
 def _around(offsets: Array, queries: Array, query_offsets: Array) -> list[Array]:
@@ -111,14 +132,18 @@ def _around(offsets: Array, queries: Array, query_offsets: Array) -> list[Array]
 
 def _contains(values: Array, offsets: Array, queries: Array, query_offsets: Array) -> Array:
     size = int(np.prod(values.shape[1:]))
-    dtype = jnp.result_type(values, queries)
-    values, offsets = lax.stop_gradient(values).astype(dtype).ravel(), offsets * size
+    values, queries, rest = exact.promote_exactly(lax.stop_gradient(values).ravel(), queries)
+    found = _is_among(values, offsets * size, queries, query_offsets)
+    return found if rest is None else found & (rest == 0)
+
+
+def _is_among(values: Array, offsets: Array, queries: Array, query_offsets: Array) -> Array:
     if offsets.shape[0] == 2 and 0 < len(values) <= 16:  # XLA makes one quick pass of so few comparisons.
-        matches = [(queries.astype(dtype) == values[i]) & (i < offsets[1]) for i in range(len(values))]
+        matches = [(queries == values[i]) & (i < offsets[1]) for i in range(len(values))]
         return K.zero_spares(functools.reduce(jnp.logical_or, matches), query_offsets[-1])
     ordered, (start, length) = K.sort(values, offsets), _around(offsets, queries, query_offsets)
     place = K.search(ordered, offsets, queries, query_offsets, "left")
-    return (place < length) & (K.gather(ordered, start + place) == queries.astype(dtype))
+    return (place < length) & (K.gather(ordered, start + place) == queries)
 
 
 @compiled
@@ -127,6 +152,14 @@ def _isin(x: Any, test: Any, *, op: str, invert: bool) -> Any:
     if is_ragged(test):
         numbers(op, test)
     return _look_up(op, contains, test if is_ragged(test) else jnp.ravel(test), x)
+
+
+def _possible(test: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Those of the host numbers `test` that an element of `dtype` could equal."""
+    if dtype.kind not in "iu" or test.dtype.kind not in "iuf":
+        return test
+    test = test[(test >= np.iinfo(dtype).min) & (test < np.iinfo(dtype).max + 1)]
+    return test[test.astype(dtype) == test].astype(dtype)
 
 
 def isin(x: Ragged | ArrayLike, test: Ragged | ArrayLike, /, *, invert: bool = False) -> Any:
@@ -145,25 +178,34 @@ def isin(x: Ragged | ArrayLike, test: Ragged | ArrayLike, /, *, invert: bool = F
         [[True, False, True], [False]]
     """
     op = "isin"
-    return _isin(*_operands(op, x, [*test] if isinstance(test, (set, frozenset)) else test), op=op, invert=bool(invert))
+    test = as_operand(op, [*test] if isinstance(test, (set, frozenset)) else test)
+    if is_ragged(x) and isinstance(test, (int, float, np.ndarray, np.generic)):
+        test = _possible(np.ravel(test), numbers(op, x).dtype)  # type: ignore[arg-type]
+    return _isin(*_operands(op, x, test), op=op, invert=bool(invert))
 
 
 def _interpolated(table: Any, offsets: Array, points: Array, point_offsets: Array, left: Any, right: Any) -> Array:
     dtype = dtypes.inexact(jnp.result_type(points, table["x"]))
-    xp, points = table["x"].astype(dtype), K.keep_live(points.astype(dtype), point_offsets[-1])
     fp = table["f"].astype(jnp.promote_types(dtypes.inexact(table["f"].dtype), dtype))
+    xp, points, rest = exact.promote_exactly(table["x"], K.keep_live(points, point_offsets[-1]))
     start, length = _around(offsets, points, point_offsets)
-    upper = jnp.minimum(jnp.maximum(K.search(xp, offsets, points, point_offsets, "right"), 1), length - 1)
+    upper = jnp.minimum(jnp.maximum(_search_near(xp, offsets, points, rest, point_offsets, "right"), 1), length - 1)
     slots = [
         K.keep_live(jnp.where(length > 0, start + at, -1), point_offsets[-1], -1)
         for at in (jnp.maximum(upper - 1, 0), upper)
     ]
-    (x0, x1), (f0, f1) = ([K.gather(array, slot) for slot in slots] for array in (xp, fp))
-    is_step = abs(x1 - x0) <= np.spacing(jnp.finfo(dtype).eps)
-    share = (points - x0) / jnp.where(is_step, 1, x1 - x0)
-    found = jnp.where(is_step, f0, f0 + share.astype(fp.dtype) * (f1 - f0))
-    found = jnp.where(points < x0, f0 if left is None else left, found)
-    return jnp.where(length > 0, jnp.where(points > x1, f1 if right is None else right, found), jnp.nan)
+    x0, x1 = (K.gather(xp, slot) for slot in slots)
+    f0, f1 = (K.gather(fp, slot) for slot in slots)
+    past_x0, past_x1 = (exact.difference(points, knot, dtype) for knot in (x0, x1))
+    if rest is not None:
+        past_x0 += rest.astype(dtype)
+        past_x1 += rest.astype(dtype)
+    width = exact.difference(x1, x0, dtype)
+    is_step = abs(width) <= np.spacing(jnp.finfo(dtype).eps)
+    share = jnp.where(is_step, 0, past_x0 / jnp.where(is_step, 1, width))
+    found = exact.between(f0, f1, jnp.where((past_x0 < 0) | (past_x1 > 0), 0, share).astype(fp.dtype))
+    found = jnp.where(past_x0 < 0, f0 if left is None else left, found)
+    return jnp.where(length > 0, jnp.where(past_x1 > 0, f1 if right is None else right, found), jnp.nan)
 
 
 @compiled

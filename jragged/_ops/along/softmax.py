@@ -10,14 +10,21 @@ from jragged._array import Ragged
 from jragged._array.structure import along
 from jragged._core import dtypes
 from jragged._dispatch.stacks import rowwise
+from jragged._ops import exact
 
 
 @rowwise
 def _softmax(x: Ragged, *, op: str, axis: int) -> Ragged:
     def rows(values: Array, offsets: Array) -> Array:
+        values = exact.from_extreme(values, offsets, "max")
         return K.softmax(values.astype(dtypes.inexact(values.dtype)), offsets, log=op == "log_softmax")
 
-    return along(op, x, axis, rows, getattr(jax.nn, op))
+    def dense(values: Array, axis: int) -> Array:
+        if exact.is_rounded(values) and values.shape[axis]:
+            values = exact.difference(values, values.max(axis, keepdims=True), dtypes.inexact(values.dtype))
+        return getattr(jax.nn, op)(values, axis)
+
+    return along(op, x, axis, rows, dense)
 
 
 def softmax(x: Ragged, /, axis: int = -1) -> Ragged:

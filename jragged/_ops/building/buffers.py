@@ -110,7 +110,7 @@ def import_array(
             except ValueError:
                 if copy is False:
                     raise
-        return adopt(dtypes.private_copy(op, array, target).reshape(shape), device)
+        return adopt(dtypes.private_copy(op, array, dtype, merged=merged).reshape(shape), device)
     target = dtypes.canonical(array.dtype if dtype is None else dtype)
     is_concrete = not isinstance(array, jax.core.Tracer)
     if copy is False and target != array.dtype:

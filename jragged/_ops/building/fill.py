@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
@@ -45,6 +46,19 @@ def arange(
     return _generate(None, vector, op=op, capacity=capacity, dtype=dtypes.requested(int if dtype is None else dtype))
 
 
+def _converted(op: str, item: Any, dtype: np.dtype | None) -> Any:
+    """`item` in a `dtype` that the caller asked for, whatever it loses. Integers that do not fit are still refused."""
+    item = dtypes.as_operand(op, item)
+    if dtype is None or isinstance(item, dict) or is_ragged(item):
+        return item
+    if isinstance(item, jax.Array):
+        return item.astype(dtype) if dtypes.is_inexact(item.dtype) else item
+    numbers = np.asarray(item)
+    if numbers.dtype.kind == "f" and dtype.kind in "iu":
+        return np.trunc(numbers)
+    return dtypes.private_copy(op, numbers, dtype) if numbers.dtype.kind in "iuf" else item
+
+
 def full(
     lengths: ArrayLike,
     fill_value: ArrayLike,
@@ -63,7 +77,10 @@ def full(
     op, dtype = "full", dtypes.optional(dtype)
     if fill_value is None or is_ragged(fill_value):
         raise TypeError(f"jragged.{op}: fill_value must be a number or an array, but is {type(fill_value).__name__}.")
-    item, vector = placed(op, device, dtypes.as_fill(op, fill_value, dtype), as_vector(op, "lengths", lengths))
+    if dtype is None and type(fill_value) is float:
+        dtypes.private_copy(op, np.array([fill_value]))  # It refuses what the default dtype would destroy.
+    item = dtypes.as_fill(op, _converted(op, fill_value, dtype), dtype)
+    item, vector = placed(op, device, item, as_vector(op, "lengths", lengths))
     return _generate(item, vector, op=op, capacity=capacity, dtype=dtype)
 
 
@@ -88,7 +105,7 @@ def _like(op: str, x: Ragged, item: Any, dtype: Any, capacity: Capacity, device:
     require_ragged(op, x)
     dtype = dtypes.optional(dtype)
     target = jax.tree.map(lambda own: own if dtype is None else dtype, x.dtype)
-    x, item = placed(op, device, x, as_fills(op, item, target))
+    x, item = placed(op, device, x, as_fills(op, _converted(op, item, dtype), target))
     if not x.fields and jnp.ndim(item):
         return with_capacity(apply(op, _stretched, x, item, static=(dtype,)), capacity, op)
     return with_capacity(_fill(x, item, op=op, dtype=dtype), capacity, op)

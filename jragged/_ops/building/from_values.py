@@ -22,7 +22,7 @@ from jragged._core.placement import Device
 from jragged._dispatch.compiling import compiled
 from jragged._dispatch.sizing import SizeResolver, sized, with_capacity
 from jragged._dispatch.stacks import map_stack
-from jragged._ops.arguments import as_values, as_vector, checked_offsets, placed
+from jragged._ops.arguments import as_values, as_vector, checked_offsets, narrowed_fields, placed
 from jragged._ops.items import copy_items, gather_items
 
 
@@ -203,7 +203,7 @@ def from_padded(
     dense, lengths, mask = placed(
         op,
         device,
-        as_values(op, dense),
+        narrowed_fields(op, as_values(op, dense), merged=2),
         None if lengths is None else as_vector(op, "lengths", lengths),
         dtypes.as_operand(op, mask),
     )

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jragged import _kernels as K
@@ -21,8 +22,10 @@ from jragged._dispatch.stacks import map_stack
 # These give booleans, which carry neither gradient nor NaN, so spare slots need no masks. Those would cost the most.
 _PREDICATES = frozenset([
     "equal", "not_equal", "greater", "greater_equal", "less", "less_equal", "isfinite", "isinf", "isnan", "signbit",
-    "logical_and", "logical_not", "logical_or", "logical_xor",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "isclose",
 ])  # fmt: skip
+_BY_DIFFERENCE = frozenset(["subtract", "equal", "not_equal", "greater", "greater_equal", "less", "less_equal"])
+_SURELY_KEPT = 2.0**20
 
 
 def _require_common_items(op: str, buffers: list[Any], shapes: list[Any]) -> None:
@@ -89,6 +92,17 @@ def _apply(
     return map_stack(op, member, *pad_axes(op, operands))
 
 
+def _require_kept(op: str, number: float, operands: tuple[Any, ...]) -> None:
+    """Refuse a Python float that narrowing makes infinite, or moves among the integers that it is compared with."""
+    dtypes.private_copy(op, np.asarray(number))
+    if op not in _BY_DIFFERENCE:
+        return
+    for x in filter(is_ragged, operands):
+        dtype = numbers(op, x).dtype
+        if dtype.kind in "iu" and np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
+            dtypes.require_unmoved(op, np.asarray(number))
+
+
 def apply(op: str, function: Callable[..., Array], *operands: Any, static: tuple[Any, ...] = ()) -> Any:
     """`function(*operands, *static)`, broadcast. It must be elementwise, and close over no array."""
     found = False
@@ -96,6 +110,9 @@ def apply(op: str, function: Callable[..., Array], *operands: Any, static: tuple
         if type(x) is Ragged:
             require_ragged(op, x)
             found = True
+        elif type(x) is float:
+            if not -_SURELY_KEPT < x < _SURELY_KEPT:
+                _require_kept(op, x, operands)
         elif isinstance(x, (list, tuple)):
             return apply(op, function, *(dtypes.as_operand(op, x) for x in operands), static=static)
     if not found:

@@ -1,4 +1,4 @@
-"""Whether two arrays hold the same rows."""
+"""Whether two arrays hold the same numbers."""
 
 from __future__ import annotations
 
@@ -7,13 +7,26 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jragged import _kernels as K
 from jragged._array import Ragged, Values, stack_ndim
 from jragged._array.capacity import resize
 from jragged._array.structure import require_ragged
+from jragged._core import dtypes
 from jragged._dispatch.compiling import compiled
 from jragged._dispatch.stacks import map_stack
+from jragged._ops import exact
+from jragged._ops.elements.applying import apply
+
+
+def _is_close(a: Any, b: Any, rtol: Any, atol: Any, equal_nan: bool) -> Array:
+    dtype = jnp.result_type(a, b)
+    if dtype.kind not in "iu":
+        return jnp.isclose(a, b, rtol, atol, equal_nan)
+    a, b = (jnp.asarray(x, dtype) for x in (a, b))
+    real = dtypes.inexact(dtype)
+    return abs(exact.difference(a, b, real)) <= atol + rtol * abs(b.astype(real))
 
 
 def _agree(a: Values, b: Values, count: Any, same: Any) -> Array:
@@ -32,7 +45,7 @@ def _agree(a: Values, b: Values, count: Any, same: Any) -> Array:
 def _compare(a: Ragged, b: Ragged, tolerances: dict[str, Any], *, op: str, equal_nan: bool) -> Array:
     def same(x: Array, y: Array) -> Array:
         if tolerances:
-            return jnp.isclose(x, y, **tolerances, equal_nan=equal_nan)
+            return _is_close(x, y, **tolerances, equal_nan=equal_nan)
         return (x == y) | (equal_nan & (x != x) & (y != y))
 
     if a.shape != b.shape or stack_ndim(a) != stack_ndim(b):
@@ -63,3 +76,15 @@ def allclose(a: Ragged, b: Ragged, /, *, rtol: float = 1e-5, atol: float = 1e-8,
     op = "allclose"
     tolerances = {"rtol": rtol, "atol": atol}
     return _compare(require_ragged(op, a, "a"), require_ragged(op, b, "b"), tolerances, op=op, equal_nan=equal_nan)
+
+
+def isclose(
+    a: Ragged | ArrayLike, b: Ragged | ArrayLike, /, *, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Ragged:
+    """Whether `abs(a - b) <= atol + rtol * abs(b)`, for every element, as in `jnp.isclose`.
+
+    Examples:
+        >>> jrg.isclose(jrg.asarray([[1.0, 2.0], [1.000001]]), 1.0).tolist()
+        [[True, False], [True]]
+    """
+    return apply("isclose", _is_close, a, b, rtol, atol, static=(bool(equal_nan),))

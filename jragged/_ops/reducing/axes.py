@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jragged import _kernels as K
@@ -50,6 +51,10 @@ class Formula(NamedTuple):
     takes_second: bool = False
 
 
+def _gives_positions(op: str) -> bool:
+    return op.startswith(("arg", "nanarg"))
+
+
 def _first(buffers: Buffers) -> Array:
     return jax.tree.leaves(buffers)[0]
 
@@ -74,12 +79,19 @@ class _Bound(NamedTuple):
             return self.formula.rows(values, offsets, *self.operands, **self.options)
         shape = (offsets.shape[0] - 1, *_first(values).shape[1:])
 
-        def by_column(operand: Any) -> Any:
+        def stretched(operand: Any) -> Any:
             """An `initial=` or a `fill_value=` may have the shape of the result."""
-            return jnp.moveaxis(jnp.broadcast_to(operand, shape), 0, -1).ravel() if jnp.ndim(operand) else operand
+            return jnp.broadcast_to(operand, shape) if np.ndim(operand) else None
 
-        rows = _chosen(values["first"], values["second"], offsets)
-        found = self.formula.rows(*rows, *jax.tree.map(by_column, self.operands), **self.options)
+        return K.by_columns(self._masked_rows)(values, offsets, [*map(stretched, self.operands)])
+
+    def _masked_rows(self, values: Buffers, offsets: Array, stretched: list[Array | None]) -> Array:
+        shape = (offsets.shape[0] - 1, *_first(values).shape[1:])
+        operands = [
+            given if own is None else jnp.moveaxis(own, 0, -1).ravel()
+            for given, own in zip(self.operands, stretched, strict=True)
+        ]
+        found = self.formula.rows(*_chosen(values["first"], values["second"], offsets), *operands, **self.options)
         return jnp.moveaxis(found.reshape(*shape[1:], shape[0]), -1, 0)
 
     def has_dense(self, values: Buffers) -> bool:
@@ -164,7 +176,7 @@ def _reduce_outer_axis(op: str, x: Ragged, axes: list[int], keepdims: bool, max_
     order, groups = K.group(overlay.places, overlay.capacity)
     values = jax.tree.map(lambda array: K.gather(array, order, unique=True), x.flat_values)
     result = reduction.rows(*_fold_in(op, values, groups, items))
-    if op.startswith("arg"):
+    if _gives_positions(op):
         slots = K.column(groups[:-1], result) + dtypes.to_int32(result)
         result = jnp.where(result < 0, result, K.gather(K.gather(overlay.sources, order), slots))
     return nest(overlay.offsets, lax.expand_dims(result, axes if keepdims else ()))
@@ -259,7 +271,9 @@ def _reduce(
     max_length: Any,
     **options: Any,
 ) -> Any:
-    axes, skips_nan = _axes(op, x, axis), dtypes.is_inexact(numbers(op, x).dtype) and op.startswith("nan")
+    axes = _axes(op, x, axis)
+    # Dropping the NaNs would shift the positions, so those formulas see to them.
+    skips_nan = dtypes.is_inexact(numbers(op, x).dtype) and op.startswith("nan") and not _gives_positions(op)
     if second is not None or skips_nan:
         if (
             not formula.takes_second

@@ -4,16 +4,26 @@ from __future__ import annotations
 
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jragged._array import Axis, Ragged
-from jragged._array.structure import require_ragged
+from jragged._array.structure import numbers, require_ragged
+from jragged._checks import checks
 from jragged._core import dtypes
+from jragged._dispatch.compiling import compiled
 from jragged._ops.reducing import formulas
-from jragged._ops.reducing.axes import reduce
+from jragged._ops.reducing.axes import columns, reduce
 
 Mask: TypeAlias = Ragged | ArrayLike | None
+
+
+def one_axis(op: str, axis: Any) -> Any:
+    if isinstance(axis, (tuple, list)):
+        raise TypeError(f"jragged.{op}: axis must be one int or None, but is {axis}.")
+    return axis
 
 
 def fill(op: str, fill_value: Any) -> Any:
@@ -22,8 +32,12 @@ def fill(op: str, fill_value: Any) -> Any:
 
 
 def total(op: str, x: Ragged, axis: Axis, dtype: Any, initial: Any, keepdims: bool, most: Any, where: Mask) -> Any:
-    formula, initial = formulas.PROD if op == "prod" else formulas.SUM, dtypes.as_operand(op, initial)
-    return reduce(op, formula, x, axis, keepdims, most, initial, second=where, dtype=dtypes.optional(dtype))
+    formula = formulas.PROD if op == "prod" else formulas.SUM
+    dtype = dtypes.optional(dtype)
+    if initial is not None:
+        result = dtypes.namesake_dtype(jnp.sum, numbers(op, require_ragged(op, x)), dtype=dtype)
+        initial = dtypes.as_fill(op, initial, result)
+    return reduce(op, formula, x, axis, keepdims, most, initial, second=where, dtype=dtype)
 
 
 def extreme(op: str, x: Ragged, axis: Axis, initial: Any, keepdims: bool, most: Any, where: Mask) -> Any:
@@ -44,3 +58,31 @@ def spread(op: str, x: Ragged, axis: Axis, ddof: float, empty: Any, keepdims: bo
 
 def median(op: str, x: Ragged, axis: Axis, empty: Any, keepdims: bool, most: Any, where: Mask) -> Any:
     return reduce(op, formulas.QUANTILE, x, axis, keepdims, most, 0.5, fill(op, empty), second=where, method="midpoint")
+
+
+def _checked_fraction(op: str, q: Any) -> Any:
+    most, fix = (100, "") if op == "percentile" else (1, " Divide percentiles by 100.")
+    q = jnp.asarray(q).astype(dtypes.inexact(jnp.result_type(q)))
+    message = f"jragged.{op}: q must lie between 0 and {most}.{fix}"
+    zero = checks.require(~jnp.all((q >= 0) & (q <= most)), ValueError, message)
+    return (q if most == 1 else q / most) + jnp.asarray(zero, q.dtype)
+
+
+@compiled
+def _quantiles(x: Ragged, q: Any, empty: Any, where: Any, *, op: str, method: str, common: tuple[Any, ...]) -> Any:
+    def one(q: Any) -> Any:
+        return reduce(op, formulas.QUANTILE, x, *common, q, empty, second=where, method=method)
+
+    q = _checked_fraction(op, q)
+    return jax.vmap(one)(q) if q.ndim else one(q)
+
+
+def quantile(
+    op: str, x: Ragged, q: Any, axis: Axis, method: str, empty: Any, keepdims: bool, most: Any, where: Mask
+) -> Any:
+    q = dtypes.as_operand(op, q)
+    if method not in formulas.METHODS or np.ndim(q) > 1:
+        raise ValueError(f"jragged.{op}: method must be one of {formulas.METHODS}, and q a scalar or a vector.")
+    axis, most = columns(op, require_ragged(op, x), axis, most)
+    where = dtypes.as_operand(op, where)
+    return _quantiles(x, q, fill(op, empty), where, op=op, method=method, common=(axis, keepdims, most))

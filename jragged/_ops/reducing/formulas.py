@@ -13,6 +13,8 @@ from jax import Array, lax
 from jragged import _kernels as K
 from jragged._core import dtypes
 from jragged._core.dtypes import namesake_dtype
+from jragged._kernels.along.extremes import extreme
+from jragged._ops import exact
 from jragged._ops.reducing.axes import Formula
 
 Axes = tuple[int, ...]
@@ -48,7 +50,7 @@ def _monoid(op: str, combine: Any) -> Formula:
 
     def dense(array: Array, axes: Axes, keepdims: bool, where: Any, initial: Any, **options: Any) -> Array:
         if op in ("min", "max"):
-            options["initial"] = dtypes.identity(op, array.dtype)
+            return start(extreme(array, op, axes, keepdims=keepdims, where=where), initial)
         return start(namesake(array, axes, keepdims=keepdims, where=where, **options), initial)
 
     return Formula(rows, dense)
@@ -58,9 +60,9 @@ SUM = _monoid("sum", jnp.add)
 PROD = _monoid("prod", jnp.multiply)
 
 
-def _or_nan(extreme: Formula) -> Formula:
+def _or_nan(formula: Formula) -> Formula:
     def rows(values: Array, offsets: Array, initial: Any) -> Array:
-        found = extreme.rows(values, offsets, initial)
+        found = formula.rows(values, offsets, initial)
         if initial is not None or not dtypes.is_inexact(found.dtype):
             return found
         return _or_fill(_lengths(offsets, found) > 0, found, None)
@@ -97,6 +99,20 @@ def _position(op: str) -> Formula:
 ARGMIN, ARGMAX = _position("min"), _position("max")
 
 
+def _position_without_nan(op: str) -> Formula:
+    def rows(values: Array, offsets: Array) -> Array:
+        values = lax.stop_gradient(values)
+        best = K.reduce(jnp.where(values == values, values, dtypes.identity(op, values.dtype)), offsets, op)
+        is_extreme = values == K.expand(best, offsets, values.shape[0])
+        found = K.argreduce(is_extreme, offsets, "max")
+        return jnp.where(K.reduce(is_extreme, offsets, "count") > 0, found, -1).astype(int)
+
+    return Formula(rows)
+
+
+NANARGMIN, NANARGMAX = _position_without_nan("min"), _position_without_nan("max")
+
+
 def _wide_mean(values: Array, offsets: Array, dtype: Any) -> Array:
     total = K.reduce(values, offsets, "sum", dtypes.accumulator(dtypes.inexact(dtype)))
     # Divide by at least 1: where() hides 0/0 from the value, not the gradient.
@@ -129,7 +145,7 @@ def _squared_deviations(values: Array, offsets: Array) -> Array:
 
 
 def _spread(values: Array, offsets: Array, fill: Any, *, ddof: float, is_root: bool) -> Array:
-    total = _squared_deviations(values, offsets)
+    total = _squared_deviations(exact.from_extreme(values, offsets, "min"), offsets)
     lengths = _lengths(offsets, total)
     freedom = lengths.astype(total.dtype) - ddof
     variance = total / jnp.where(freedom > 0, freedom, 1)
@@ -140,6 +156,9 @@ def _spread(values: Array, offsets: Array, fill: Any, *, ddof: float, is_root: b
 def _dense_spread(
     array: Array, axes: Axes, keepdims: bool, where: Any, fill: Any, *, ddof: Any, is_root: bool
 ) -> Array:
+    if exact.is_rounded(array):
+        least = array.min(axes, keepdims=True, where=where, initial=dtypes.identity("min", array.dtype))
+        array = exact.difference(array, least, dtypes.inexact(array.dtype))
     variance = jnp.var(array, axes, ddof=ddof, keepdims=keepdims, where=where)
     return _or_fill(_count(array, axes, keepdims, where) > ddof, root(variance) if is_root else variance, fill)
 
@@ -170,23 +189,22 @@ def _quantile(values: Array, offsets: Array, q: Any, fill: Any, *, method: str) 
 
     def read(position: Array) -> Array:
         slot = offsets[:-1] + jnp.clip(position.astype(jnp.int32), 0, last)
-        return K.gather(ordered, jnp.where(lengths > 0, slot, -1), unique=True).astype(wide)
+        return K.gather(ordered, jnp.where(lengths > 0, slot, -1), unique=True)
 
     low, high = read(jnp.floor(rank)), read(jnp.ceil(rank))
     weight = K.column(rank - jnp.floor(rank), low)
-    result = {
-        "linear": lambda: low * (1 - weight) + high * weight,
-        "lower": lambda: low,
-        "higher": lambda: high,
-        "midpoint": lambda: (low + high) * 0.5,
-        "nearest": lambda: jnp.where(weight <= 0.5, low, high),
-    }[method]()
+    is_filled = K.column(lengths, low) > 0
+    if method == "linear":
+        result = exact.between(low.astype(wide), high.astype(wide), weight)
+    elif method == "midpoint":
+        result = low.astype(wide) * 0.5 + high.astype(wide) * 0.5
+    else:
+        chosen = {"lower": low, "higher": high, "nearest": jnp.where(weight <= 0.5, low, high)}[method]
+        fix = "Subtract an origin first, or use jragged.pick on jragged.sort(x)."
+        result = exact.as_floats("quantile", chosen, is_filled, fix)
     # NaN sorts last.
-    return _or_fill(K.column(lengths, low) > 0, jnp.where(jnp.isnan(read(last)), jnp.nan, result), fill).astype(dtype)
+    return _or_fill(is_filled, jnp.where(jnp.isnan(read(last)), jnp.nan, result), fill).astype(dtype)
 
 
-QUANTILE = Formula(
-    _quantile,
-    lambda array, axes, keepdims, _, q, fill, method: jnp.quantile(array, q, axes, method=method, keepdims=keepdims),
-    masks=False,
-)
+# It has no dense form, because `jnp.quantile` gives NaN beside an infinity.
+QUANTILE = Formula(_quantile)

@@ -12,10 +12,32 @@ from jax.typing import ArrayLike
 
 from jragged import _kernels as K
 from jragged._array import Axis, Ragged, is_ragged
-from jragged._array.structure import equal_offsets
+from jragged._array.structure import numbers, require_ragged
 from jragged._checks import checks
 from jragged._core import dtypes
+from jragged._ops import exact
 from jragged._ops.reducing.axes import Formula, reduce
+
+
+def _bins(values: Array, edges: Array, live: Array) -> Array:
+    """The bin of each element, from -1 to the number of bins. The last bin is closed."""
+    bins = edges.shape[0] - 1
+    values, edges, rest = exact.promote_exactly(values, edges)
+    count = jnp.int32(bins + 1)
+    is_last = values == edges[-1]
+    if rest is not None:
+        # The edges are now in the dtype of the elements. One that was just past its new place moves up to the next.
+        if dtypes.is_inexact(edges.dtype):
+            is_topmost = jnp.zeros(edges.shape, bool)
+            following = jnp.nextafter(edges, jnp.full_like(edges, jnp.inf))
+        else:
+            is_topmost = edges == dtypes.identity("min", edges.dtype)
+            following = edges + 1
+        count -= ((rest > 0) & is_topmost).sum(dtype=jnp.int32)
+        edges = jnp.where((rest > 0) & ~is_topmost, following, edges)
+        is_last &= rest[-1] == 0
+    place = K.search(edges, K.iota(2) * count, values, live, "right")
+    return jnp.where(is_last, bins, place) - 1
 
 
 def _counts(values: Array, offsets: Array, edges: Array, weights: Array | None = None) -> Array:
@@ -26,10 +48,8 @@ def _counts(values: Array, offsets: Array, edges: Array, weights: Array | None =
     message = "jragged.histogram: edges must never decrease, but edges[{0}] is followed by a smaller one. Sort them."
     falls = ~(edges[1:] >= edges[:-1])
     zero = checks.require(falls.any(), ValueError, message, falls, explain=checks.at_first)
-    common = jnp.result_type(values, edges)
-    values, edges = values.astype(common).reshape(values.shape[0], width), edges.astype(common)
-    place = K.search(edges, equal_offsets(1, edges.shape[0]), values, K.iota(2) * offsets[-1], "right") + zero
-    place = jnp.where(values == edges[-1], bins, place) - 1  # The last bin is closed.
+    values = values.reshape(values.shape[0], width)
+    place = _bins(values, edges, K.iota(2) * offsets[-1]) + zero
     first = (K.row_ids(offsets, values.shape[0])[:, None] * width + K.iota(width)[None]) * bins
     cells = K.keep_live(jnp.where((place >= 0) & (place < bins), first + place, -1), offsets[-1], -1).ravel()
     if weights is None:
@@ -78,5 +98,5 @@ def histogram(
             f"jragged.{op}: edges must be a vector of two or more numbers. For n equal bins, pass "
             "jnp.linspace(x.min(), x.max(), n + 1)."
         )
-
+    bounds = dtypes.beside_integers(op, bounds, numbers(op, require_ragged(op, x)).dtype)
     return reduce(op, _HISTOGRAM, x, axis, False, max_length, bounds, second=weights)

@@ -8,25 +8,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jragged._array import Axis, Ragged
-from jragged._array.structure import require_ragged
-from jragged._checks import checks
-from jragged._core import dtypes
-from jragged._dispatch.compiling import compiled
 from jragged._ops.reducing import calls, formulas
-from jragged._ops.reducing.axes import columns, reduce
+from jragged._ops.reducing.axes import reduce
 from jragged._ops.reducing.calls import Mask
-
-
-def _one_axis(op: str, axis: Any) -> Any:
-    if isinstance(axis, (tuple, list)):
-        raise TypeError(f"jragged.{op}: axis must be one int or None, but is {axis}.")
-    return axis
 
 
 def sum(
@@ -289,7 +277,7 @@ def argmin(x: Ragged, /, axis: int | None = None, *, keepdims: bool = False, max
         >>> jrg.argmin(jrg.asarray([[8, 3], [], [5]]), axis=1).tolist()
         [1, -1, 0]
     """
-    return reduce("argmin", formulas.ARGMIN, x, _one_axis("argmin", axis), keepdims, max_length)
+    return reduce("argmin", formulas.ARGMIN, x, calls.one_axis("argmin", axis), keepdims, max_length)
 
 
 def argmax(x: Ragged, /, axis: int | None = None, *, keepdims: bool = False, max_length: int | None = None) -> Any:
@@ -299,7 +287,7 @@ def argmax(x: Ragged, /, axis: int | None = None, *, keepdims: bool = False, max
         >>> jrg.argmax(jrg.asarray([[1, 9], [], [5]]), axis=1).tolist()
         [1, -1, 0]
     """
-    return reduce("argmax", formulas.ARGMAX, x, _one_axis("argmax", axis), keepdims, max_length)
+    return reduce("argmax", formulas.ARGMAX, x, calls.one_axis("argmax", axis), keepdims, max_length)
 
 
 def logsumexp(
@@ -347,22 +335,6 @@ def median(
     return calls.median("median", x, axis, fill_value, keepdims, max_length, where)
 
 
-@compiled
-def _checked_fraction(q: Any) -> Any:
-    message = "jragged.quantile: q must lie between 0 and 1. Divide percentiles by 100."
-    q = jnp.asarray(q).astype(dtypes.inexact(jnp.result_type(q)))
-    return q + jnp.asarray(checks.require(~jnp.all((q >= 0) & (q <= 1)), ValueError, message), q.dtype)
-
-
-@compiled
-def _quantiles(x: Ragged, q: Any, fill: Any, where: Any, *, op: str, method: str, common: tuple[Any, ...]) -> Any:
-    def one(q: Any) -> Any:
-        return reduce(op, formulas.QUANTILE, x, *common, q, fill, second=where, method=method)
-
-    q = _checked_fraction(q)
-    return jax.vmap(one)(q) if q.ndim else one(q)
-
-
 def quantile(
     x: Ragged,
     q: ArrayLike,
@@ -391,17 +363,25 @@ def quantile(
         >>> jrg.quantile(jrg.asarray([[0, 4, 8], [], [6]]), 0.25, axis=1).tolist()
         [2.0, nan, 6.0]
     """
-    op = "quantile"
-    q = dtypes.as_operand(op, q)
-    if method not in formulas.METHODS or np.ndim(q) > 1:
-        raise ValueError(f"jragged.{op}: method must be one of {formulas.METHODS}, and q a scalar or a vector.")
-    axis, max_length = columns(op, require_ragged(op, x), axis, max_length)
-    return _quantiles(
-        x,
-        q,
-        calls.fill(op, fill_value),
-        dtypes.as_operand(op, where),
-        op=op,
-        method=method,
-        common=(axis, keepdims, max_length),
-    )
+    return calls.quantile("quantile", x, q, axis, method, fill_value, keepdims, max_length, where)
+
+
+def percentile(
+    x: Ragged,
+    q: ArrayLike,
+    /,
+    axis: Axis = None,
+    *,
+    method: str = "linear",
+    fill_value: ArrayLike = jnp.nan,
+    keepdims: bool = False,
+    max_length: int | None = None,
+    where: Mask = None,
+) -> Any:
+    """`jragged.quantile`, with `q` from 0 to 100.
+
+    Examples:
+        >>> jrg.percentile(jrg.asarray([[0, 4, 8], [], [6]]), 25, axis=1).tolist()
+        [2.0, nan, 6.0]
+    """
+    return calls.quantile("percentile", x, q, axis, method, fill_value, keepdims, max_length, where)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jragged._array import Axis, Ragged
-from jragged._ops.reducing import calls
+from jragged._ops.reducing import calls, formulas
+from jragged._ops.reducing.axes import reduce
 from jragged._ops.reducing.calls import Mask
 
 
@@ -147,3 +148,44 @@ def nanmedian(
         [2.0, nan]
     """
     return calls.median("nanmedian", x, axis, fill_value, keepdims, max_length, where)
+
+
+def nanquantile(
+    x: Ragged,
+    q: ArrayLike,
+    /,
+    axis: Axis = None,
+    *,
+    method: str = "linear",
+    fill_value: ArrayLike = jnp.nan,
+    keepdims: bool = False,
+    max_length: int | None = None,
+    where: Mask = None,
+) -> Any:
+    """`jragged.quantile` of the elements that are not NaN. A row with none gives `fill_value`.
+
+    Examples:
+        >>> jrg.nanquantile(jrg.asarray([[1.0, jnp.nan, 3.0], [jnp.nan]]), 0.25, axis=1).tolist()
+        [1.5, nan]
+    """
+    return calls.quantile("nanquantile", x, q, axis, method, fill_value, keepdims, max_length, where)
+
+
+def nanargmin(x: Ragged, /, axis: int | None = None, *, keepdims: bool = False, max_length: int | None = None) -> Any:
+    """The position of the first least element that is not NaN. A row with none gives -1.
+
+    Examples:
+        >>> jrg.nanargmin(jrg.asarray([[1.0, jnp.nan, 3.0], [jnp.nan]]), axis=1).tolist()
+        [0, -1]
+    """
+    return reduce("nanargmin", formulas.NANARGMIN, x, calls.one_axis("nanargmin", axis), keepdims, max_length)
+
+
+def nanargmax(x: Ragged, /, axis: int | None = None, *, keepdims: bool = False, max_length: int | None = None) -> Any:
+    """The position of the first greatest element that is not NaN. A row with none gives -1.
+
+    Examples:
+        >>> jrg.nanargmax(jrg.asarray([[1.0, jnp.nan, 3.0], [jnp.nan]]), axis=1).tolist()
+        [2, -1]
+    """
+    return reduce("nanargmax", formulas.NANARGMAX, x, calls.one_axis("nanargmax", axis), keepdims, max_length)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -43,7 +42,19 @@ def _spans_stack(x: Ragged, key: Any) -> bool:
     parts, depth = key if isinstance(key, tuple) else (key,), stack_ndim(x)
     if parts and (is_ragged(parts[0]) or (parts[0] is Ellipsis and len(parts) <= x.ndim - depth + 1)):
         return True
+    if depth and any(map(_is_scalar, parts[depth : depth + 1])):
+        return False  # One row of each member makes a single array.
     return all(isinstance(part, slice) and part == slice(None) for part in parts[:depth])
+
+
+def _keeps_items(x: Ragged, key: Any) -> bool:
+    """Whether `key` chooses whole items, so that each column, and the device that holds it, can update itself."""
+    parts, lead = key if isinstance(key, tuple) else (key,), stack_ndim(x) + 1 + len(levels(x))
+    if any(part is None or part is Ellipsis for part in parts):
+        return False
+    if any(map(is_ragged, parts)):
+        return len(parts) == 1 and parts[0].ndim <= lead
+    return len(parts) <= lead and all(np.ndim(part) <= 1 for part in parts)
 
 
 def _updates(op: str, chosen: Any, value: Any) -> tuple[Array, Array]:
@@ -65,17 +76,33 @@ def _updates(op: str, chosen: Any, value: Any) -> tuple[Array, Array]:
 
 
 @compiled
-def _scatter(x: Ragged, chosen: Any, value: Any, *, op: str, how: str, one_row: bool, by_member: bool) -> Ragged:
+def _scatter(
+    x: Ragged, chosen: Any, value: Any, *, op: str, how: str, one_row: bool, by_member: bool, by_column: bool
+) -> Ragged:
     if is_ragged(value):
         numbers(op, value)
     elif one_row and jnp.ndim(value) == chosen.ndim - 1 and len(value) != 1:
         value = wrap(value, jnp.array([0, len(value)], jnp.int32))
     operands = x, *_updates(op, chosen, value)
-    return map_stack(op, functools.partial(_write, how), *operands) if by_member else _write(how, *operands)
+
+    def member(x: Ragged, addresses: Array, updates: Array) -> Ragged:
+        values = x.flat_values
+        if not by_column or values.ndim == 1 or not values.size or jax.typeof(values).sharding.mesh.empty:
+            return with_flat(x, _write(values, addresses, updates, how=how))
+        slots = (addresses.reshape(-1, *values.shape[1:]) - 1) // values[0].size
+        return with_flat(x, _write_columns(values, slots, updates.reshape(slots.shape), how=how))
+
+    return map_stack(op, member, *operands) if by_member else member(*operands)
 
 
-def _write(how: str, x: Ragged, addresses: Array, updates: Array) -> Ragged:
-    values = x.flat_values
+@K.by_columns
+def _write_columns(values: Array, slots: Array, updates: Array, *, how: str) -> Array:
+    """Each update goes to its own column of the item at its slot, or nowhere if that is -1."""
+    columns = K.iota(values[0].size).reshape(1, *values.shape[1:])
+    return _write(values, jnp.where(slots < 0, 0, slots * columns.size + columns + 1), updates, how=how)
+
+
+def _write(values: Array, addresses: Array, updates: Array, *, how: str) -> Array:
     index, updates, flat = addresses.ravel() - 1, updates.ravel().astype(values.dtype), values.ravel()
     if how == "add" and values.dtype != np.bool_:
         flat = flat + K.scatter_add(updates, index, flat.size)
@@ -86,7 +113,7 @@ def _write(how: str, x: Ragged, addresses: Array, updates: Array) -> Ragged:
         flat = getattr(flat.at[index], "max" if how == "add" else how)(
             updates, mode="drop", wrap_negative_indices=False
         )
-    return with_flat(x, flat.reshape(values.shape))
+    return flat.reshape(values.shape)
 
 
 def _is_scalar(part: Any) -> bool:
@@ -132,11 +159,16 @@ def _update(x: Ragged, key: Any, value: Any, how: str) -> Ragged:
         key = (dtypes.as_indices(op, first)[None], *rest)
         if is_ragged(value):
             value = _as_row(value, op=op)
-    value = value if is_ragged(value) else dtypes.as_fill(op, value, x.dtype)
+    if is_ragged(value):
+        dtypes.require_same_kind(op, numbers(op, value).dtype, x.dtype)
+    else:
+        value = dtypes.as_fill(op, value, x.dtype)
     x, value = placement.place(op, (x, value))
     by_member = _spans_stack(x, key)
     chosen = getitem(_addresses(x, op=op, by_member=by_member), key)
-    return _scatter(x, chosen, value, op=op, how=how, one_row=one_row, by_member=by_member)
+    return _scatter(
+        x, chosen, value, op=op, how=how, one_row=one_row, by_member=by_member, by_column=_keeps_items(x, key)
+    )
 
 
 @rowwise
@@ -146,7 +178,7 @@ def _as_row(value: Ragged, *, op: str) -> Ragged:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Selection:
-    """The elements `x[key]`, to be updated. The value broadcasts against them and is cast to the dtype of `x`."""
+    """The elements `x[key]`, to be updated. The value broadcasts against them, and the dtype of `x` must hold it."""
 
     x: Ragged
     key: Any

@@ -152,7 +152,7 @@ def _by_member(x: Ragged, parts: list[Any]) -> Any:
                 return _rest(points, [_ALL] * max(np.ndim(first), np.ndim(ragged[1])) + parts[2:])
             return _rest(points, [0, *parts[2:]] if has_ragged(x.values) else parts[2:])
         if not _is_array(first):
-            return _rest(row(x, as_index(_OP, first), _OP), parts[1:])
+            return _rest(row(x, as_index(_OP, first), _OP), [_ALL] * depth + parts[1:])
     if sum(map(_is_array, parts)) > 1:
         raise IndexError(f"jragged.{_OP}: index arrays can be paired only on the first two axes. Index in two steps.")
     result: Any = x

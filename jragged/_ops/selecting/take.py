@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
@@ -32,7 +33,7 @@ from jragged._dispatch.sizing import SizeResolver, sized, with_capacity
 from jragged._dispatch.stacks import map_stack
 from jragged._ops import host
 from jragged._ops.arguments import as_index, as_values, in_range
-from jragged._ops.items import gather_items, take_rows
+from jragged._ops.items import as_one, gather_items, take_rows
 
 
 def filled(values: Values, index: Array, fill: Any) -> Values:
@@ -136,11 +137,21 @@ def _is_in_host_memory(x: Ragged) -> bool:
     return is_plain and getattr(x.device, "platform", None) == "cpu"
 
 
+@compiled
+def _members_as_rows(x: Ragged, *, op: str) -> Ragged:
+    """A stack whose members have one row each, with its last stack axis as the rows."""
+    if stack_ndim(x) == 1:
+        return as_one(x)
+    return jax.vmap(functools.partial(_members_as_rows, op=op))(x)
+
+
 def row(x: Ragged, index: Any, op: str, check: bool = True) -> Values:
-    """One row, whose length must be concrete."""
-    if stack_ndim(x) or placement.is_traced((x.offsets, index)):
+    """One row, whose length must be concrete. A stack gives a `Ragged` with that row of each member."""
+    if stack_ndim(x):
+        return _members_as_rows(_take_rows(x, index, op=op, check=check), op=op)
+    if placement.is_traced((x.offsets, index)):
         raise checks.TracedSizeError(
-            f"jragged.{op}: one row is a dense array, so its length must be concrete and x no stack. "
+            f"jragged.{op}: one row is a dense array, so its length must be concrete. "
             "Use x[jnp.array([i])], which stays ragged, or jragged.vmap."
         )
     if type(index) is int and -x.nrows <= index < x.nrows and _is_in_host_memory(x):

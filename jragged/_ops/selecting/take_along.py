@@ -7,12 +7,25 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jragged import _kernels as K
 from jragged._array import Capacity, Fill, Ragged, is_ragged, levels, wrap
-from jragged._array.structure import as_fills, compose_offsets, member_axis, numbers, rebuild, require_ragged, with_flat
+from jragged._array.structure import (
+    as_fills,
+    compose_offsets,
+    live_count,
+    member_axis,
+    numbers,
+    rebuild,
+    require_ragged,
+    with_flat,
+)
+from jragged._checks import checks
+from jragged._core import dtypes
 from jragged._dispatch.broadcast import align, nest, pad_axes, share_rows
 from jragged._dispatch.compiling import compiled
+from jragged._dispatch.poisoning import one_op
 from jragged._dispatch.sizing import SizeResolver, sized, with_capacity
-from jragged._dispatch.stacks import map_stack
+from jragged._dispatch.stacks import map_stack, rowwise
 from jragged._ops.arguments import as_index, in_range
 from jragged._ops.selecting.take import filled, read_at, read_dense, read_one
 
@@ -89,8 +102,6 @@ def take_along_axis(
 @sized
 def _pick(data: tuple[Ragged, Any], index: Any, *, room: SizeResolver, axis: int) -> Any:
     x, fill = data
-    if axis > len(levels(x)):
-        raise ValueError(f"jragged.{room.op}: i has shape {index.shape}, but needs fewer ragged axes than {x.shape}.")
     if axis > 1:
         outer, (positions, rows) = share_rows(room.op, [index, x], axis - 1)
     elif jnp.shape(index)[:1] in ((), (x.nrows,)):
@@ -102,19 +113,46 @@ def _pick(data: tuple[Ragged, Any], index: Any, *, room: SizeResolver, axis: int
     return nest(outer, read_one(rows, positions, outer[-1][-1] if outer else None, fill, room, axis - 1))
 
 
+@rowwise
+def _without_wrapping(index: Ragged, *, op: str, is_filled: bool) -> Ragged:
+    """`index` with each negative position out of range, instead of counted from the end."""
+    positions = dtypes.to_int32(index.flat_values)
+    if is_filled:
+        return with_flat(index, jnp.where(positions < 0, dtypes.MAX_SLOTS, positions))
+    message = f"jragged.{op}: a position is negative, which means that there is no item. Pass fill_value= for those."
+    zero = checks.require(K.any_true(K.keep_live(positions < 0, live_count(index))), IndexError, message)
+    return with_flat(index, positions + zero)
+
+
+@one_op
+def _pick_each(op: str, x: Ragged, index: Ragged, fill: Any) -> Ragged:
+    positions = _without_wrapping(index, op=op, is_filled=fill is not None)
+    return take_inside_rows(op, x, positions, len(levels(x)), None, fill)
+
+
 def pick(x: Ragged, i: Ragged | ArrayLike, /, *, fill_value: Fill | None = None) -> Any:
-    """One item of each row, which removes a ragged axis: `[row[j] for row, j in zip(x, i)]`.
+    """The items that a search found: `[row[j] for row, j in zip(x, i)]`, with a fill where it found none.
 
     Args:
-        x: The rows. Records give a dict of arrays.
-        i: A position for each row, as `argmax` gives it. A `Ragged` has one for each inner row.
-        fill_value: What a position out of range gives, instead of an error. So does the -1 of an empty row.
+        x: The rows. Records give a dict of arrays, or records.
+        i: One position for each row or inner row, as `argmax` gives it, which removes a ragged axis. A negative one
+            counts from the row's end. Or a `Ragged` with as many ragged axes as `x`, as `searchsorted(...) - 1` gives
+            it, whose rows the result gets. There a negative position means no item.
+        fill_value: What a position with no item gives, instead of an error. So does the -1 of an empty row.
 
     Examples:
         >>> jets = jrg.asarray([[{"pt": 20.0, "eta": 1.0}, {"pt": 45.0, "eta": -2.0}], []])
         >>> jrg.pick(jets, jets["pt"].argmax(axis=1), fill_value=jnp.nan)["eta"].tolist()
         [-2.0, nan]
+
+        An as-of join gives each trade the latest price that is not later:
+
+        >>> quoted, price, traded = jrg.asarray([[10, 20]]), jrg.asarray([[1.5, 2.5]]), jrg.asarray([[5, 10, 25]])
+        >>> jrg.pick(price, jrg.searchsorted(quoted, traded, side="right") - 1, fill_value=jnp.nan).tolist()
+        [[nan, 1.5, 2.5]]
     """
     op = "pick"
     fill, index = as_fills(op, fill_value, require_ragged(op, x).dtype), as_index(op, i)
+    if is_ragged(index) and len(levels(index)) >= len(levels(x)):
+        return _pick_each(op, x, index, fill)
     return _pick((x, fill), index, op=op, axis=1 + len(levels(index)) if is_ragged(index) else 1)
