@@ -16,11 +16,12 @@ import pyarrow as pa
 
 import jragged as jrg
 from benchmarks.harness import Cell, Contender, flat
-from benchmarks.workloads import Workload, workload
+from benchmarks.workloads import Workload, over, workload
 
 Calls = dict[str, Callable[[], Any]]
 EDGES = np.linspace(-3, 3, 13, dtype=np.float32)
 WINDOW = 8
+SPAN = 100
 
 
 def _read(result: Any) -> np.ndarray:
@@ -158,14 +159,53 @@ def _verbs(w: Workload) -> dict[str, Calls]:
     }
 
 
-def _cell(verb: str, name: str, calls: Calls) -> Cell:
+def _in_time(w: Workload) -> dict[str, Calls]:
+    """Readings 1 to 20 seconds apart. A peer gets them sorted as it needs them, and for a join that is by time."""
+    rng = np.random.default_rng(0)
+    elapsed = np.cumsum(rng.integers(1, 21, len(w.values)))
+    seconds = np.int32(elapsed - elapsed[w.offsets[w.ids]])
+    asked = seconds + np.int32(w.ids % 7 - 3)
+    x, t, u = (jrg.from_lengths(column, w.lengths) for column in (w.values, seconds, asked))
+    long = pl.DataFrame({"id": pl.Series(w.ids).set_sorted(), "t": seconds, "x": w.values})
+    questions = pl.DataFrame({"id": long["id"], "t": asked})
+    lists = long.group_by("id", maintain_order=True).agg("x")
+    frame = pd.DataFrame({"id": w.ids, "x": w.values}, index=pd.to_datetime(seconds, unit="s"))
+    left, right = (table.to_pandas().sort_values("t", kind="stable") for table in (questions, long))
+    back = np.argsort(left.index)
+
+    def window(name: str) -> Calls:
+        theirs = getattr(pl.col("x"), f"rolling_{name}_by")("t", f"{SPAN}i")
+        return {
+            "jragged": lambda: jrg.rolling(x, SPAN, name, by=t),  # type: ignore[arg-type]
+            "Polars": lambda: long.select(theirs.over("id")),
+            "pandas": lambda: getattr(frame.groupby("id").x.rolling(f"{SPAN}s"), name)(),
+        }
+
+    return {
+        "mean over a time": window("mean"),
+        "max over a time": window("max"),
+        "rank": {
+            "jragged": lambda: jrg.rank(x, 1),
+            "Polars": lambda: long.select(pl.col("x").rank().over("id")),
+            "Polars, on lists": lambda: lists.select(pl.col("x").list.eval(pl.element().rank())),
+            "pandas": lambda: frame.groupby("id").x.rank(),
+        },
+        "as-of join": {
+            "jragged": lambda: jrg.pick(x, jrg.searchsorted(t, u, side="right") - 1, fill_value=np.nan),
+            "Polars": lambda: questions.join_asof(long, on="t", by="id", check_sortedness=False),
+            "pandas": lambda: pd.merge_asof(left, right, on="t", by="id")["x"].to_numpy()[back],
+        },
+    }
+
+
+def _cell(verb: str, name: str, calls: Calls, warm_ups: int = 32) -> Cell:
     expected = _read(calls["jragged"]())
 
     def agrees(got: np.ndarray) -> None:
         """A number can lie on the edge of a bin."""
         assert np.mean(~np.isclose(got, expected, rtol=1e-3, atol=2e-3, equal_nan=True)) < 1e-5
 
-    for _ in range(32):  # An eager call that is repeated gets compiled.
+    for _ in range(warm_ups):  # An eager call that is repeated gets compiled.
         calls["jragged"]()
     contenders = [
         Contender(own, lambda call=call: call, "ours" if own == "jragged" else "peer", _read)
@@ -174,7 +214,17 @@ def _cell(verb: str, name: str, calls: Calls) -> Cell:
     return Cell(verb, name, contenders, agrees)
 
 
+def cells_in_time(scale: float = 1) -> Iterator[Cell]:
+    """On rows of like lengths, and with a quarter of the items in one row."""
+    medium = workload("medium", scale)
+    rest = medium.lengths[: 3 * medium.nrows // 4]
+    for w in (medium, over("one long row", np.append(rest, rest.sum() // 3))):
+        for verb, calls in _in_time(w).items():
+            yield _cell(verb, w.name, calls, warm_ups=10)
+
+
 def cells(scale: float = 1) -> Iterator[Cell]:
     for name in ("short", "medium"):
         for verb, calls in _verbs(workload(name, scale)).items():
             yield _cell(verb, name, calls)
+    yield from cells_in_time(scale)

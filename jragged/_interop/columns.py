@@ -74,7 +74,10 @@ class Table:
         if isinstance(table, Mapping):
             pairs = list(table.items())
         elif optional.is_instance(table, "pandas", "DataFrame"):
-            pairs = [(str(name), column) for name, column in table.items()]
+            # An index that has a name is data, such as the times of a series.
+            levels = [name for name in table.index.names if name is not None and name not in table.columns]
+            pairs = [(str(name), table.index.get_level_values(name)) for name in levels]
+            pairs += [(str(name), column) for name, column in table.items()]
         elif optional.is_instance(table, "polars", "DataFrame"):
             pairs = [(column.name, column) for column in table]
         else:

@@ -35,11 +35,15 @@ def in_chunks(frame):
     return pa.concat_tables([table.slice(3), table.slice(0, 2), table.slice(2)]).slice(1)
 
 
+def with_an_index(frame):
+    return frame.set_index(["id", "t"])
+
+
 def in_a_dict(frame):
     return dict(frame.items())
 
 
-forms = pytest.mark.parametrize("form", [pd.DataFrame, in_polars, in_chunks, in_a_dict])
+forms = pytest.mark.parametrize("form", [pd.DataFrame, with_an_index, in_polars, in_chunks, in_a_dict])
 
 
 @forms
