@@ -7,16 +7,20 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jragged._array import is_ragged, stack_ndim, wrap
-from jragged._core import optional
+from jragged._array import Ragged, is_ragged, stack_ndim, wrap
+from jragged._core import optional, placement
 from jragged._ops import host
 
 VERSION = 1
+
+Node: TypeAlias = dict[str, Any]
+"""A node of the manifest."""
 
 _KEY = "jragged"
 _SEAL = ',"checksum":'
@@ -55,6 +59,20 @@ def _is_storable(stack: tuple[int, ...], nrows: int) -> bool:
     return 0 < math.prod(stack) <= max(nrows, 1024) and nrows % math.prod(stack) == 0
 
 
+def require_storable(op: str, tree: Any, where: str = "the tree") -> None:
+    """Refuse anything but arrays, `Ragged` and dicts of them."""
+    if type(tree) is dict:
+        for key, item in tree.items():
+            if not isinstance(key, str):
+                raise TypeError(f"jragged.{op}: keys must be str, but {where} has the key {key!r}.")
+            require_storable(op, item, repr(key))
+    elif not isinstance(tree, (Ragged, jax.Array, np.ndarray, np.generic, *placement.SCALARS)):
+        raise TypeError(
+            f"jragged.{op}: a file holds arrays, Ragged and dicts of them, but {where} is a {type(tree).__name__}. "
+            "Use a plain dict, or jragged.asarray for lists of rows."
+        )
+
+
 def _merged(op: str, stack: Any) -> Any:
     """The rows of all members of a stack, in turn."""
     lead = stack.offsets.shape[:-1]
@@ -63,11 +81,11 @@ def _merged(op: str, stack: Any) -> Any:
     return host.join([host.trimmed(host.member(stack, index)) for index in np.ndindex(lead)])
 
 
-def encode(op: str, tree: Any) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """The tensors and the metadata of the file that holds a host tree."""
+def describe(op: str, tree: Any) -> tuple[dict[str, np.ndarray], Node]:
+    """The tensors of the file that holds a host tree, and the manifest's tree, which still lacks their checksums."""
     tensors: dict[str, np.ndarray] = {}
 
-    def tensor(array: np.ndarray, path: tuple[str, ...]) -> dict[str, Any]:
+    def tensor(array: np.ndarray, path: tuple[str, ...]) -> Node:
         dtype, shape = array.dtype.name, list(array.shape)
         stored, stored_shape = _stored(dtype, shape)
         if stored not in _CODES:
@@ -77,9 +95,9 @@ def encode(op: str, tree: Any) -> tuple[dict[str, np.ndarray], dict[str, str]]:
             name += "_"
         data = as_bytes(np.ascontiguousarray(array))
         tensors[name] = data.view(jnp.dtype(stored)).reshape(stored_shape)
-        return {"type": "array", "name": name, "dtype": dtype, "shape": shape, "xxh3": hasher(op, data).hexdigest()}
+        return {"type": "array", "name": name, "dtype": dtype, "shape": shape}
 
-    def node(part: Any, path: tuple[str, ...], longest: Iterator[int] | None = None) -> dict[str, Any]:
+    def node(part: Any, path: tuple[str, ...], longest: Iterator[int] | None = None) -> Node:
         if isinstance(part, dict):
             return {"type": "dict", "items": {key: node(part[key], (*path, key), longest) for key in sorted(part)}}
         if not is_ragged(part):
@@ -96,9 +114,39 @@ def encode(op: str, tree: Any) -> tuple[dict[str, np.ndarray], dict[str, str]]:
             "values": node(part.values, (*path, "values"), longest),
         }
 
-    # One metadata entry, because safetensors writes several in no fixed order and equal trees should give equal bytes.
-    text = json.dumps({"version": VERSION, "tree": node(tree, ())}, separators=(",", ":"))[:-1]
-    return tensors, {_KEY: f'{text}{_SEAL}"{hasher(op, text.encode()).hexdigest()}"}}'}
+    return tensors, node(tree, ())
+
+
+def nodes(node: Node, kind: str) -> Iterator[Node]:
+    """Each node of this type in a manifest's tree, before those inside it."""
+    if node["type"] == kind:
+        yield node
+    members = [node[member] for member in ("offsets", "values", "rows") if member in node]
+    for inner in (*members, *node.get("items", {}).values()):
+        yield from nodes(inner, kind)
+
+
+def _metadata(op: str, tree: Node) -> dict[str, str]:
+    # One entry, because safetensors writes several in no fixed order and equal trees should give equal bytes.
+    text = json.dumps({"version": VERSION, "tree": tree}, separators=(",", ":"))[:-1]
+    return {_KEY: f'{text}{_SEAL}"{hasher(op, text.encode()).hexdigest()}"}}'}
+
+
+def encode(op: str, tree: Any) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """The tensors and the metadata of the file that holds a host tree."""
+    tensors, manifest = describe(op, tree)
+    for array in nodes(manifest, "array"):
+        array["xxh3"] = hasher(op, as_bytes(tensors[array["name"]])).hexdigest()
+    return tensors, _metadata(op, manifest)
+
+
+def header(op: str, manifest: Node, extents: dict[str, tuple[int, int]]) -> bytes:
+    """The JSON of a safetensors header, for tensors that lie at these `extents` of the bytes after it."""
+    entries: dict[str, Any] = {"__metadata__": _metadata(op, manifest)}
+    for array in nodes(manifest, "array"):
+        dtype, shape = _stored(array["dtype"], array["shape"])
+        entries[array["name"]] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": extents[array["name"]]}
+    return json.dumps(entries, separators=(",", ":")).encode()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from jax.typing import DTypeLike
 
 from jragged._array import is_ragged
 from jragged._array.structure import map_fields
@@ -40,10 +41,22 @@ class MappedFile:
     """The rows of a file, or of some of its columns. `open_memmap` describes it."""
 
     def __init__(
-        self, path: str, mapped: mmap.mmap, checksum: str, layout: Any, tree: Any, chosen: tuple[Any, ...] = ()
+        self,
+        path: str,
+        mapped: mmap.mmap,
+        checksum: str,
+        floats: np.dtype | None,
+        layout: Any,
+        tree: Any,
+        chosen: tuple[Any, ...] = (),
     ) -> None:
-        self._path, self._mapped, self._checksum = path, mapped, checksum
-        self._layout, self._tree, self._chosen = layout, tree, chosen
+        self._path = path
+        self._mapped = mapped
+        self._checksum = checksum
+        self._floats = floats
+        self._layout = layout
+        self._tree = tree
+        self._chosen = chosen
 
     @functools.cached_property
     def _nrows(self) -> int:
@@ -58,12 +71,13 @@ class MappedFile:
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str) or (isinstance(index, list) and index and isinstance(index[0], str)):
             layout, tree = _choose(self._layout, index), _choose(self._tree, index)
-            return MappedFile(self._path, self._mapped, self._checksum, layout, tree, (*self._chosen, index[:]))
+            chosen = (*self._chosen, index[:])
+            return MappedFile(self._path, self._mapped, self._checksum, self._floats, layout, tree, chosen)
         require_whole(self)
         rows = self._rows(index)
         taken = host.take_ranges(_OP, self._tree, rows.ravel(), rows.ravel() + 1)
         if rows.ndim:
-            return host.put(_OP, taken, None)
+            return host.put(_OP, taken, None, self._floats)
         return map_fields(lambda field: field.values if is_ragged(field) else field[0], taken)
 
     def _rows(self, index: Any) -> np.ndarray:
@@ -86,7 +100,7 @@ class MappedFile:
         return np.asarray(rows.astype(np.int64) % max(count, 1))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._path, self._checksum, self._chosen)
+        return _reopen, (self._path, self._checksum, self._chosen, self._floats)
 
     def __repr__(self) -> str:
         # Loaders such as Grain compare this text to see that a checkpoint belongs to the source.
@@ -99,6 +113,11 @@ def require_whole(file: MappedFile) -> None:
         raise format.damaged(_OP, file._path, f"it was truncated from {len(file._mapped)} bytes to {size} while open")
 
 
+def floats_of(file: MappedFile) -> np.dtype | None:
+    """The `dtype` that the file was opened with."""
+    return file._floats
+
+
 def contents(file: MappedFile) -> tuple[Any, list[int]]:
     """The host tree over the mapped bytes, and what `host.longest` would find by reading all its offsets."""
     if any(getattr(leaf, "stack", ()) for leaf in format.leaves(file._layout)):
@@ -107,8 +126,8 @@ def contents(file: MappedFile) -> tuple[Any, list[int]]:
     return file._tree, list(_longest(file._layout))
 
 
-def _reopen(path: str, checksum: str, chosen: tuple[Any, ...]) -> MappedFile:
-    file = open_memmap(path)
+def _reopen(path: str, checksum: str, chosen: tuple[Any, ...], floats: np.dtype | None = None) -> MappedFile:
+    file = open_memmap(path, dtype=floats)
     if file._checksum != checksum:
         raise ValueError(f"jragged.{_OP}: {path!r} has changed since it was opened and pickled. Open it again.")
     return functools.reduce(MappedFile.__getitem__, chosen, file)
@@ -120,7 +139,7 @@ def _absolute(path: Path) -> str:
     return plain if os.path.realpath(plain) == real else real
 
 
-def open_memmap(path: Path, /, *, verify: bool = False) -> MappedFile:
+def open_memmap(path: Path, /, *, verify: bool = False, dtype: DTypeLike | None = None) -> MappedFile:
     """Open a file that `save` wrote without reading its rows. It may be larger than memory.
 
     The result has a `len`, can be pickled, and can be passed to `batches` or to a loader such as Grain.
@@ -134,6 +153,7 @@ def open_memmap(path: Path, /, *, verify: bool = False) -> MappedFile:
     Args:
         path: The file's name.
         verify: Read the whole file once now, and raise `ValueError` if any array's checksum does not match.
+        dtype: As for `load`. It applies to the rows that indexing puts on a device, and to `batches`.
 
     Examples:
         >>> jrg.save("train.safetensors", {"tokens": jrg.asarray([[5, 6], [], [7]]), "label": jnp.array([0, 1, 1])})
@@ -152,4 +172,4 @@ def open_memmap(path: Path, /, *, verify: bool = False) -> MappedFile:
             format.require_checksum(_OP, path, tensor, format.hasher(_OP, format.as_bytes(array)))
         return array.reshape(tensor.shape)
 
-    return MappedFile(path, mapped, checksum, layout, format.build(_OP, path, layout, view))
+    return MappedFile(path, mapped, checksum, dtypes.optional(dtype), layout, format.build(_OP, path, layout, view))

@@ -71,6 +71,16 @@ def _given(tree: Any, capacity: Any) -> list[int | None]:
     return [sizes[depth] if depth < len(sizes) else None for depth in depths]
 
 
+def require_capacities(tree: Any, capacity: Any) -> None:
+    """Refuse a `capacity` that leaves a ragged axis open, for data of which `tree` is only a part."""
+    sizes = zip(_names(tree), _given(tree, capacity), strict=True)
+    if names := sorted({name for name, size in sizes if size is None}):
+        raise TypeError(
+            f"jragged.{_OP}: an iterator's longest row is not known ahead, so every ragged axis needs a capacity, but "
+            f"{', '.join(names)} lacks one. Pass capacity=: an int, a tuple for nested axes, or a dict by column."
+        )
+
+
 def _totals(tree: Any, count: int) -> Iterator[int]:
     for field in filter(is_ragged, host.fields(tree)):
         yield int(field.offsets[count])

@@ -43,11 +43,13 @@ def _seeds(op: str, key: Any) -> np.ndarray:
     return jax.device_get(jax.random.bits(key, (2 * _ROUNDS,), np.uint32)).view(np.uint64)
 
 
-def order(op: str, key: Any, count: int) -> Order:
-    """The order that `key` gives to `count` rows. None leaves them as they are."""
+def order(op: str, key: Any, count: int, window: int = 0) -> Order:
+    """The order that `key` gives to `count` rows, which differs for each `window`. None leaves them as they are."""
     if key is None:
         return lambda start, stop: np.arange(start, stop)
     seeds = _seeds(op, key)
+    if window:
+        seeds = _mix(seeds, np.uint64(window))
     if count <= _TABLE:
         table = np.argsort(_mix(np.arange(count, dtype=np.uint64), seeds[0]))
         return lambda start, stop: table[start:stop]

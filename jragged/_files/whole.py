@@ -2,89 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import functools
 import math
 import os
 import re
-import shutil
-import uuid
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
-from jragged._array import Ragged
 from jragged._core import dtypes, optional, placement
 from jragged._core.placement import Device
 from jragged._files import format
+from jragged._files.replacing import replacing
 from jragged._ops import host
 
 Path = str | os.PathLike[str]
 
 # Small enough that the checksum finds the bytes just read in the cache.
 _CHUNK = 2**19
-
-
-def _require_storable(op: str, tree: Any, where: str = "the tree") -> None:
-    if type(tree) is dict:
-        for key, item in tree.items():
-            if not isinstance(key, str):
-                raise TypeError(f"jragged.{op}: keys must be str, but {where} has the key {key!r}.")
-            _require_storable(op, item, repr(key))
-    elif not isinstance(tree, (Ragged, jax.Array, np.ndarray, np.generic, *placement.SCALARS)):
-        raise TypeError(
-            f"jragged.{op}: a file holds arrays, Ragged and dicts of them, but {where} is a {type(tree).__name__}. "
-            "Use a plain dict, or jragged.asarray for lists of rows."
-        )
-
-
-def _sync(path: str, flags: int) -> None:
-    descriptor = os.open(path, flags)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _replace(draft: str, path: str) -> None:
-    try:
-        os.replace(draft, path)
-    except PermissionError as error:
-        message = (
-            "jragged.save: nothing was changed, because the file may not be replaced. On Windows that is so while it "
-            "is read-only or open, as by open_memmap. Let go of it, or save under another name"
-        )
-        raise PermissionError(error.errno, message, path) from None
-
-
-@contextlib.contextmanager
-def _replacing(path: str) -> Iterator[str]:
-    """A name to write to, whose file takes the place of `path` once it is whole and on the disk."""
-    folder = os.path.dirname(path)
-    if not os.path.isdir(folder):
-        raise FileNotFoundError(errno.ENOENT, "jragged.save: there is no such folder", folder)
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise OSError(errno.EISDIR if os.path.isdir(path) else errno.EINVAL, "jragged.save: not a regular file", path)
-    # A folder, because safetensors may make a temporary file of its own beside the one that it is asked for.
-    scratch = os.path.join(folder, f".jragged-{uuid.uuid4().hex}")
-    # On Windows a file that is made in a private folder stays private wherever it is moved.
-    os.mkdir(scratch, 0o777 if os.name == "nt" else 0o700)
-    try:
-        draft, fresh = os.path.join(scratch, "draft"), os.path.join(scratch, "fresh")
-        yield draft
-        _sync(draft, os.O_RDWR)
-        # An empty file shows the mode that the umask gives, which cannot be read without changing it.
-        open(fresh, "x").close()
-        with contextlib.suppress(OSError):  # Some file systems have no modes.
-            shutil.copymode(path if os.path.exists(path) else fresh, draft)
-        _replace(draft, path)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-    with contextlib.suppress(OSError):  # Nor can all of them sync a folder.
-        _sync(folder, os.O_RDONLY)
 
 
 def save(path: Path, tree: Any, /) -> None:
@@ -105,9 +43,9 @@ def save(path: Path, tree: Any, /) -> None:
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"jragged.{op}: the path comes first, as in save(path, tree), but got {type(path).__name__}.")
     safetensors = optional.require(op, "safetensors", "files")
-    _require_storable(op, tree)
+    format.require_storable(op, tree)
     tensors, metadata = format.encode(op, host.fetch(op, tree))
-    with _replacing(os.path.realpath(path)) as draft:
+    with replacing(op, os.path.realpath(path)) as draft:
         try:
             optional.require(op, "safetensors.numpy", "files").save_file(tensors, draft, metadata)
         except safetensors.SafetensorError as error:
@@ -154,15 +92,16 @@ def _require_addressable(op: str, layout: Any) -> None:
             _require_addressable(op, leaf.values)
 
 
-def load(path: Path, /, *, device: Device | None = None) -> Any:
+def load(path: Path, /, *, device: Device | None = None, dtype: DTypeLike | None = None) -> Any:
     """Read a file that `save` wrote, and verify every byte of it. A damaged file raises `ValueError`.
 
-    Capacities are exact. Unless x64 is on, 64-bit arrays are narrowed as everywhere in JAX, and integers that do not
-    fit raise `OverflowError`.
+    Capacities are exact. Unless x64 is on, 64-bit arrays are narrowed as everywhere in JAX. Integers that do not
+    fit raise `OverflowError`, and floats that float32 would destroy, such as timestamps, raise `ValueError`.
 
     Args:
         path: The file's name.
         device: Where to put the arrays, by default on JAX's default device.
+        dtype: The dtype for all arrays of floats, whatever they lose by it. Others keep theirs.
 
     Examples:
         >>> jrg.save("x.safetensors", jrg.asarray([[1, 2], [], [3]], dtype=jnp.bfloat16, capacity=8))
@@ -183,4 +122,4 @@ def load(path: Path, /, *, device: Device | None = None) -> Any:
     for x, _ in host.ragged_axes(tree):
         if (x.offsets[1:] < x.offsets[:-1]).any():
             raise format.damaged(op, path, "some offsets decrease")
-    return host.put(op, jax.tree.map(functools.partial(_restacked, op), layout, tree), device)
+    return host.put(op, jax.tree.map(functools.partial(_restacked, op), layout, tree), device, dtypes.optional(dtype))

@@ -442,3 +442,19 @@ def test_a_file_that_may_not_be_replaced_stays_whole(tmp_path, monkeypatch):
         jrg.save(tmp_path / "a", jrg.asarray([[2]]))
     assert [path.name for path in tmp_path.iterdir()] == ["a"]
     assert jrg.load(tmp_path / "a").tolist() == [[1], []]
+
+
+def test_floats_that_narrowing_would_destroy_need_a_dtype(path):
+    table = {"t": np.array([20000001.0, 20000003.0]), "n": np.arange(2)}
+    jrg.save(path, table)
+    readers = [
+        lambda **dtype: jrg.load(path, **dtype),
+        lambda **dtype: pickle.loads(pickle.dumps(jrg.open_memmap(path, **dtype)))[:],
+        lambda **dtype: next(iter(jrg.batches(jrg.open_memmap(path, **dtype), 2)))[0],
+        lambda **dtype: next(iter(jrg.batches(table, 2, **dtype)))[0],
+        lambda **dtype: next(jrg.batches(iter([table]), 2, **dtype))[0],
+    ]
+    for read in readers:
+        with pytest.raises(ValueError, match="float32"):
+            read()
+        assert jax.tree.map(lambda column: column.dtype.name, read(dtype="float32")) == {"t": "float32", "n": "int32"}
