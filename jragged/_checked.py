@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jragged._array import sharing
 from jragged._checks import checks, failures
 from jragged._checks.discharging import collect
 from jragged._checks.failures import Message
@@ -48,7 +49,7 @@ class CheckResult:
             >>> jnp.where(error.failed, -1, total).tolist()
             -1
         """
-        return jnp.any(self._records[..., 0] != 0)
+        return jnp.any(self._records != 0)
 
     @property
     def needed_capacity(self) -> int | None:
@@ -72,7 +73,8 @@ class CheckResult:
                 "Inside, use error.failed."
             )
         # Mapping or scanning a checked function gives a record for each member or step.
-        return failures.first(jax.device_get(placement.gathered(self._records)), np)
+        records = jax.device_get(jax.block_until_ready(placement.gathered(self._records)))
+        return failures.first(records.reshape(-1, failures.RECORD), np)
 
     def _exception(self) -> Exception | None:
         record = self._record()
@@ -121,7 +123,7 @@ def _collect_trees(function: Callable[..., R], *trees: Any) -> tuple[CheckResult
     supply = iter(outputs)
     results = [next(supply) if isinstance(leaf, Array) else leaf for leaf in given["leaves"]]
     error = CheckResult(failures.no_failure() if record is None else record, tuple(messages.values()))
-    return error, jax.tree.unflatten(given["structure"], results)
+    return error, sharing.apart(jax.tree.unflatten(given["structure"], results), leaves)
 
 
 def _call_checked(f: Callable[..., R], /, *args: Any, **kwargs: Any) -> tuple[CheckResult, R]:

@@ -8,6 +8,7 @@ from jax import lax
 from jax.interpreters import mlir
 
 import jragged as jrg
+from jragged._checks import deferred
 from jragged._core import kernel_sets
 
 
@@ -28,7 +29,10 @@ def as_on(platform, kernels="xla"):
         mock.patch.object(lax, "platform_dependent", lambda *operands, default, **_: default(*operands)),
         jrg.options(kernels=name),
     ):
-        yield
+        try:
+            yield
+        finally:
+            deferred.take()  # It would be raised in another test.
 
 
 def text_for(platform, traced):

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jragged._array import flax_state
 from jragged._array.ragged import Ragged, Values, is_ragged, wrap
 from jragged._array.validity import require_valid_to_leave
 from jragged._core import placement
@@ -75,10 +76,22 @@ class _Level:
         return wrap, self._children
 
 
+def _holds_data(x: Ragged) -> bool:
+    leaves = jax.tree.leaves(x, is_leaf=lambda leaf: leaf is None)
+    return not placement.is_traced(leaves) and all(isinstance(leaf, (jax.Array, np.ndarray)) for leaf in leaves)
+
+
 def reduce(x: Ragged) -> tuple[Any, ...]:
     """`x.__reduce__()`. Leaves that are not data, such as shapes, shardings and None, are pickled as they are."""
-    leaves = jax.tree.leaves(x, is_leaf=lambda leaf: leaf is None)
-    if placement.is_traced(leaves) or not all(isinstance(leaf, (jax.Array, np.ndarray)) for leaf in leaves):
+    if not _holds_data(x):
         return wrap, (x._values, x._offsets)
     require_valid_to_leave("pickle", x)
     return _real_part(x, np.full(x.offsets.shape[:-1], x.nrows)).__reduce__()
+
+
+def _require_valid_for_flax(x: Ragged) -> None:
+    if _holds_data(x):
+        require_valid_to_leave("to_state_dict", x)
+
+
+flax_state.add(Ragged, _require_valid_for_flax)

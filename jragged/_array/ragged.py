@@ -21,8 +21,9 @@ from jax import Array
 from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike, DTypeLike
 
-from jragged._array import signatures
+from jragged._array import flax_state, signatures
 from jragged._array.signatures import Axis as Axis, P, Reduction
+from jragged._checks.failures import DAMAGE_FIX
 from jragged._core.placement import Device
 
 Values: TypeAlias = Any
@@ -539,6 +540,7 @@ _VALID = Known(is_valid=True)
 
 def wrap(values: Values, offsets: Any, known: Known = _NOTHING) -> Ragged:
     """A `Ragged` of these children, unchecked."""
+    flax_state.catch_up()
     x = object.__new__(Ragged)
     _set_values(x, values)
     _set_offsets(x, offsets)
@@ -623,10 +625,29 @@ def _is_plain_batch(offsets: Any) -> bool:
     return isinstance(offsets, np.ndarray) and offsets.ndim > 1
 
 
+def _refuse_floats(offsets: Array | np.ndarray) -> None:
+    """Stop arithmetic on the offsets while it can still be seen.
+
+    An optimiser adds a float to them and casts the sum back, which gives valid offsets of other rows. So they are
+    refused as soon as they are floats. A summary of a leaf, such as its norm, has one entry and can move no item.
+    """
+    if jax.dtypes.issubdtype(offsets.dtype, np.inexact) and offsets.shape[-1:] not in ((), (1,)):
+        raise TypeError(
+            f"jragged: the offsets of a Ragged have been made {offsets.dtype}, which would move items between rows. "
+            + DAMAGE_FIX
+        )
+
+
+_INT32 = np.dtype(np.int32)
+
+
 def _unflatten(_: None, children: Any) -> Ragged:
     offsets, values = children
-    if getattr(offsets, "dtype", None) is jax.dtypes.float0 and _is_plain_batch(offsets):
-        offsets = np.zeros(offsets.shape, offsets.dtype).view(_TangentOffsets)
+    dtype = getattr(offsets, "dtype", _INT32)
+    if dtype is not _INT32 and isinstance(offsets, (Array, np.ndarray)):
+        if dtype is jax.dtypes.float0 and _is_plain_batch(offsets):
+            offsets = np.zeros(offsets.shape, dtype).view(_TangentOffsets)
+        _refuse_floats(offsets)
     return wrap(values, offsets)
 
 

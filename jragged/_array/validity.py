@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from jragged._array.ragged import Ragged, Values, is_ragged, set_valid, slot_count, stack_ndim
-from jragged._checks import checks, failures
+from jragged._checks import checks, deferred, failures
 from jragged._core import dtypes, placement
 from jragged._core.options import use_checks
 
@@ -25,6 +25,7 @@ T = TypeVar("T")
 def contents_error(op: str, offsets: np.ndarray, capacity: int) -> Exception:
     """The exception for the host offsets of one member, which do not rise from 0 to at most `capacity`."""
     if offsets[0] <= failures.GREATEST_CODE:
+        deferred.take()  # The failure is raised here, and must not be raised again by the next call.
         return failures.exception(failures.in_offsets(offsets, capacity, np))
     falls = np.flatnonzero(offsets[1:] < offsets[:-1])
     if offsets[0] != 0:
@@ -127,6 +128,7 @@ def require_valid_to_leave(op: str, tree: Any, *, trusts_marks: bool = False) ->
     """Refuse damaged offsets anywhere in what is about to be saved, exported or shown, even with checks off."""
     for x in _arrays(tree):
         _inspect(op, x, reads=True, trusts=trusts_marks)
+    deferred.raise_if_any()
 
 
 def mark_valid(tree: T) -> T:

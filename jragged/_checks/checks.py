@@ -8,11 +8,16 @@ twice: `EARLY`, where it stands, and `LATE`, together with the other checks of i
 
 | where | `EARLY` | `LATE` |
 |---|---|---|
-| CPU | raises, before any kernel meets the bad input | nothing |
+| CPU | raises, before any kernel meets the bad input | raises only for damaged offsets |
 | GPU | nothing | raises. The device waits for the host once for all the op's checks |
-| TPU, Metal, `jax.export` | nothing | gives the record of the failure, which poisons the op's results |
+| in the body of `shard_map` | nothing | the devices exchange their flags, and all raise |
+| deeper inside `shard_map`, or TPU | nothing | defers the failure, and gives its record, which poisons the results |
+| Metal, `jax.export` | nothing | gives the record |
 
-`collecting` takes the checks out of a traced function instead. That serves eager calls and `jragged.checked`.
+A device that raised alone would leave the others waiting in their next collective, until XLA ends the process. Devices
+can agree only where all of them are sure to be, and inside a branch, a loop or a function they may not.
+
+`discharging` takes the checks out of a traced function instead. That serves eager calls and `jragged.checked`.
 """
 
 from __future__ import annotations
@@ -64,6 +69,11 @@ class Scope:
     def verdict(self) -> Array:
         """The late check: a record where a failure cannot raise, and otherwise zeros."""
         return bind(LATE, self.failures, [*self.arrays, *self.zeros])
+
+    def put_first(self, records: Array) -> None:
+        """Add the damage that was found in an operand's offsets, which is the cause of whatever else fails."""
+        self.failures.insert(0, Failure(None, 2, is_only_late=True))
+        self.arrays[:0] = [records[..., 0] != 0, records]
 
 
 class _Open(threading.local):
@@ -181,6 +191,12 @@ def _each(checks: Sequence[Failure], arrays: Sequence[Array]) -> Iterator[tuple[
     return ((check, [next(supply) for _ in range(check.arity)]) for check in checks)
 
 
+def without_early_turn(checks: Sequence[Failure], arrays: Sequence[Array]) -> tuple[list[Failure], list[Array]]:
+    """Those of `checks` that have had no early turn, and their arrays."""
+    found = [(check, own) for check, own in _each(checks, arrays) if check.is_only_late]
+    return [check for check, _ in found], [array for _, own in found for array in own]
+
+
 def any_failed(*arrays: Array, checks: Sequence[Failure]) -> Array:
     """Whether one of `checks` has failed."""
     return functools.reduce(operator.or_, [own[0].any() for _, own in _each(checks, arrays)])
@@ -223,4 +239,5 @@ check_p.def_impl(_run_now)
 check_p.def_abstract_eval(_record_type)
 batching.fancy_primitive_batchers[check_p] = _batch
 for _target, _platform in kernel_sets.PLATFORMS.items():
-    mlir.register_lowering(check_p, functools.partial(_lower, platform=_platform), _target)
+    # What a check becomes depends on where in the program it stands, so one lowering cannot serve another.
+    mlir.register_lowering(check_p, functools.partial(_lower, platform=_platform), _target, cacheable=False)

@@ -15,11 +15,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import jaxprs_in_params
-from jax.sharding import PartitionSpec, Sharding
+from jax.sharding import AbstractMesh, PartitionSpec, Sharding
 
 from jragged._checks import checks, failures
 from jragged._checks.failures import Message
-from jragged._core import jax_internals, jaxprs, lowering
+from jragged._core import jax_internals, jaxprs, lowering, meshes, placement
+from jragged._core.jaxprs import AnyJaxpr, Equation
 
 R = TypeVar("R")
 
@@ -27,7 +28,7 @@ Outcome = tuple[list[Any], Array | None]
 """Results, and a record unless nothing was checked."""
 
 
-def _is_ours(equation: Any, *, only_checks: bool) -> bool:
+def _is_ours(equation: Equation, *, only_checks: bool) -> bool:
     if equation.primitive.name.startswith("jragged_"):
         return equation.primitive is checks.check_p if only_checks else "settings" in equation.params
     inner = (own for jaxpr in jaxprs_in_params(equation.params) for own in jaxpr.eqns)
@@ -59,63 +60,80 @@ class _Collector:
     keeps: bool
     messages: dict[int, Message] = dataclasses.field(default_factory=dict)
 
-    def run(self, jaxpr: Any, *operands: Any) -> Outcome:
+    def run(self, jaxpr: AnyJaxpr, *operands: Any) -> Outcome:
         record = None
+        mesh = jax.sharding.get_abstract_mesh()
 
-        def apply(equation: Any, operands: list[Any]) -> list[Any]:
+        def apply(equation: Equation, operands: list[Any]) -> list[Any]:
             nonlocal record
-            is_ours = _is_ours(equation, only_checks=self.keeps)
-            rule = getattr(self, f"_{equation.primitive.name}", self._other) if is_ours else self._as_it_is
-            results, own = rule(equation, *operands)
+            # An op on an Explicit mesh was traced with Auto axes. Its record must leave those to meet the others.
+            with equation.ctx.manager:
+                results, own = self._rule(equation)(equation, *operands)
+                if own is not None and jax.typeof(own).sharding.mesh not in (mesh, AbstractMesh((), ())):
+                    own = checks.first_of(own)
             record = _earlier(record, own)
             return results
 
         # A check in dead code must not count. JAX leaves that of a while loop to XLA, so it goes at every level.
-        return jaxprs.run(jaxpr, operands, apply), record
+        return jaxprs.eval_jaxpr(jaxpr, operands, apply), record
 
-    def _carrying(self, jaxpr: Any, *operands: Any) -> tuple[list[Any], Array]:
+    def _rule(self, equation: Equation) -> Callable[..., Outcome]:
+        name = equation.primitive.name
+        if not _is_ours(equation, only_checks=self.keeps):
+            return self._unchanged
+        if name in jaxprs.PLAIN_CALLS:
+            return self._plain_call
+        if name in jaxprs.REMAT_CALLS:
+            return self._remat_call
+        if name in jaxprs.CUSTOM_CALLS:
+            return self._custom_call
+        return getattr(self, f"_{name}", self._other)
+
+    def _carrying(self, jaxpr: AnyJaxpr, *operands: Any) -> tuple[list[Any], Array]:
         results, record = self.run(jaxpr, *operands)
         return results, _as_carry(record)
 
-    def _as_it_is(self, equation: Any, *operands: Any) -> Outcome:
-        return jaxprs.as_it_is(equation, operands), None
+    def _unchanged(self, equation: Equation, *operands: Any) -> Outcome:
+        return jaxprs.bind(equation, operands), None
 
-    def _other(self, equation: Any, *operands: Any) -> Outcome:
+    def _other(self, equation: Equation, *operands: Any) -> Outcome:
         """A kernel, or a primitive with a function inside that is not known here. Checks in that stay as they are."""
         if self.keeps or "settings" not in equation.params:
-            return self._as_it_is(equation, *operands)
+            return self._unchanged(equation, *operands)
         # After a failure the program runs on, and its kernels must not raise at what they meet.
         params = {**equation.params, "settings": equation.params["settings"]._replace(checks=False)}
         return jax_internals.bind_again(equation, operands, params), None
 
-    def _jragged_check(self, equation: Any, *arrays: Array) -> Outcome:
+    def _jragged_check(self, equation: Equation, *arrays: Array) -> Outcome:
         params, record = equation.params, None
         if params["role"] == checks.EARLY:
             self.messages.update({check.message.code: check.message for check in params["checks"]})
             [record] = jax_internals.bind_again(equation, arrays, {**params, "role": checks.RECORD})
         if params["role"] == checks.RECORD or (self.keeps and params["role"] == checks.EARLY):
-            return self._as_it_is(equation, *arrays)[0], record
+            return self._unchanged(equation, *arrays)[0], record
         return lowering.vary_together(failures.no_failure(), arrays[0])[:1], record
 
-    def _jragged_failure(self, equation: Any, offsets: Array) -> Outcome:
+    def _jragged_failure(self, equation: Equation, offsets: Array) -> Outcome:
         [records], _ = self._other(equation, offsets)
         return [records], checks.first_of(records)
 
-    def _jragged_poison(self, equation: Any, array: Array, record: Array) -> Outcome:
+    _jragged_damage = _jragged_failure
+
+    def _jragged_poison(self, equation: Equation, array: Array, record: Array) -> Outcome:
         return [array], None
 
-    def _jit(self, equation: Any, *operands: Any) -> Outcome:
+    def _plain_call(self, equation: Equation, *operands: Any) -> Outcome:
         def constrained(arrays: Sequence[Any], name: str) -> list[Any]:
-            pairs = zip(arrays, equation.params[name], strict=True)
+            pairs = zip(arrays, equation.params.get(name, [None] * len(arrays)), strict=True)
             return [lax.with_sharding_constraint(x, to) if isinstance(to, Sharding) else x for x, to in pairs]
 
-        results, record = self._closed_call(equation, *constrained(operands, "in_shardings"))
+        results, record = self._body(equation, *constrained(operands, "in_shardings"))
         return constrained(results, "out_shardings"), record
 
-    def _closed_call(self, equation: Any, *operands: Any) -> Outcome:
-        return self.run(jax_internals.body_of_call(equation.params), *operands)
+    def _body(self, equation: Equation, *operands: Any) -> Outcome:
+        return self.run(jaxprs.body_of(equation), *operands)
 
-    def _remat2(self, equation: Any, *operands: Any) -> Outcome:
+    def _remat_call(self, equation: Equation, *operands: Any) -> Outcome:
         params = equation.params
         if params["differentiated"] and params["prevent_cse"] is not False:
             # A new checkpoint has no barrier until it is differentiated, and XLA would undo the recomputation.
@@ -123,9 +141,9 @@ class _Collector:
         body = functools.partial(self.run, params["jaxpr"])
         return jax.checkpoint(body, policy=params["policy"], prevent_cse=params["prevent_cse"] is not False)(*operands)
 
-    def _custom_jvp_call(self, equation: Any, *operands: Any) -> Outcome:
+    def _custom_call(self, equation: Equation, *operands: Any) -> Outcome:
         """The function's body with its checks taken out, and the derivative that its author gave it."""
-        function = jax.custom_jvp(functools.partial(self._closed_call, equation))
+        function = jax.custom_jvp(functools.partial(self._body, equation))
 
         @function.defjvp
         def jvp(primals: Any, tangents: Any) -> tuple[Outcome, Any]:
@@ -135,9 +153,7 @@ class _Collector:
 
         return function(*operands)
 
-    _custom_vjp_call = _custom_jvp_call
-
-    def _cond(self, equation: Any, index: Array, *operands: Any) -> Outcome:
+    def _cond(self, equation: Equation, index: Array, *operands: Any) -> Outcome:
         branches = [functools.partial(self._carrying, branch) for branch in equation.params["branches"]]
         platforms = jax_internals.platforms_of_branches(equation.params)
         if platforms is None:
@@ -145,7 +161,7 @@ class _Collector:
         named = {name: branch for branch, names in zip(branches, platforms, strict=True) for name in names}
         return lax.platform_dependent(*operands, **named)
 
-    def _scan(self, equation: Any, *operands: Any) -> Outcome:
+    def _scan(self, equation: Equation, *operands: Any) -> Outcome:
         params, (nconstants, ncarries) = equation.params, jax_internals.scan_counts(equation.params)
         constants, carry = operands[:nconstants], list(operands[nconstants : nconstants + ncarries])
 
@@ -159,7 +175,7 @@ class _Collector:
         )
         return carry + outputs, record
 
-    def _while(self, equation: Any, *operands: Any) -> Outcome:
+    def _while(self, equation: Equation, *operands: Any) -> Outcome:
         params = equation.params
         a, b = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
@@ -183,7 +199,7 @@ class _Collector:
         _, carry, record = lax.while_loop(goes_on, step, tested(list(operands[b:]), None))
         return carry, record
 
-    def _shard_map(self, equation: Any, *operands: Any) -> Outcome:
+    def _shard_map(self, equation: Equation, *operands: Any) -> Outcome:
         options = jax_internals.shard_map_options(equation.params)
         # Each device gives its own record, so they need not meet inside.
         options["out_specs"] = list(options["out_specs"]), PartitionSpec(tuple(sorted(options["axis_names"])))
@@ -212,5 +228,9 @@ def collect(function: Callable[..., R], *arrays: Any, keep: bool = False) -> tup
     traced = jax.make_jaxpr(flat)(*arrays)
     jaxpr = traced.jaxpr.replace(constvars=[], invars=[*traced.jaxpr.constvars, *traced.jaxpr.invars])
     collector = _Collector(keep)
-    results, record = collector.run(jaxpr, *traced.consts, *arrays)
+    operands = [*traced.consts, *arrays]
+    run: Callable[..., Outcome] = functools.partial(collector.run, jaxpr)
+    if meshes.explicit_mesh(operands) and not placement.is_traced(operands):
+        run = jax.jit(run)  # Outside jit, JAX cannot run an equation on other axes than those of the current mesh.
+    results, record = run(*operands)
     return jax.tree.unflatten(structures[0], results), record, collector.messages

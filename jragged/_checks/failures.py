@@ -67,11 +67,13 @@ class Failure:
         message: None if the check passes on a record, which is then its one operand.
         arity: How many arrays the check has: a flag that is true on failure, and then its operands.
         explain: Gives the numbers from the operands. By default the operands are the numbers.
+        is_only_late: Whether the check has no early turn, so that the late one must raise it on a CPU too.
     """
 
     message: Message | None
     arity: int
     explain: Callable[..., Sequence[Array]] | None = dataclasses.field(default=None, repr=False)
+    is_only_late: bool = False
 
     def record(self, bad: Array, *operands: Array) -> Array:
         """The record of the first batch member that failed. The leading axes of `bad` are batch axes."""
@@ -102,9 +104,16 @@ def first(records: Any, xp: Any = jnp) -> Any:
     if records.size == 0:
         return xp.zeros(RECORD, xp.int32)
     table = records.reshape(-1, RECORD)
-    codes = table[:, 0]
-    is_alike = codes == codes[xp.argmax(codes != 0)]
-    return table[xp.argmax(xp.where(is_alike, xp.maximum(table[:, 1], 0), -1))]
+    places = xp.arange(len(table))
+
+    # Members may lie on several devices. Reductions combine those in place, where an index would gather them all.
+    def first_where(flags: Any) -> Any:
+        is_chosen = places == xp.where(flags, places, len(table)).min()
+        return xp.where(is_chosen[:, None], table, 0).sum(0, dtype=xp.int32)
+
+    is_alike = table[:, 0] == first_where(table[:, 0] != 0)[0]
+    needs = xp.where(is_alike, xp.maximum(table[:, 1], 0), -1)
+    return first_where(needs == needs.max())
 
 
 def earlier(record: Array, later: Array) -> Array:
@@ -120,6 +129,12 @@ def in_offsets(offsets: Any, capacity: Any, xp: Any = jnp) -> Any:
     is_damaged = (offsets[0] != 0) | (offsets[-1] < 0) | (offsets[-1] > capacity)
     damage = xp.where(is_damaged & (xp.arange(RECORD) == 0), DAMAGED.code, 0).astype(head.dtype)
     return xp.where(head[0] <= GREATEST_CODE, xp.concatenate([head[:1], numbers]), damage)
+
+
+def in_all_offsets(offsets: Array, has_fall: Array, capacity: int) -> Array:
+    """`in_offsets`, given whether the offsets decrease anywhere."""
+    damage = no_failure().at[0].set(DAMAGED.code)
+    return earlier(in_offsets(offsets, capacity), jnp.where(has_fall, damage, 0))
 
 
 def as_offsets(record: Array, size: int) -> Array:

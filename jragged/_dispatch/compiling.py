@@ -12,8 +12,9 @@ from typing import Any, ParamSpec, TypeVar, cast
 import jax
 from jax.tree_util import tree_flatten
 
+from jragged._array import sharing
 from jragged._array.validity import mark_valid, require_valid
-from jragged._checks import checks, failures
+from jragged._checks import checks, deferred, failures
 from jragged._checks.discharging import collect
 from jragged._core import placement
 from jragged._core.options import use_checks
@@ -27,6 +28,9 @@ R = TypeVar("R")
 # An op is compiled for some shapes once the host has spent about as long on them as compiling takes. Both are counted
 # in the time that the host takes for one element.
 _CALL, _COMPILING = 2**18, 2**25
+
+# From this many elements on, allocating a result may fail, and waiting for it costs little beside computing it.
+_LARGE = 2**22
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -50,11 +54,11 @@ class _ResultLayout:
 
 
 def aliases(leaves: list[Any]) -> tuple[int, ...]:
-    """For each leaf, the position of the first that is the same object.
+    """For each leaf, the position of the first that is the same object, or a twin of it.
 
     `jit` forgets which of its arguments were one array. It matters here, because offsets that are need no check.
     """
-    ids = [*map(id, leaves)]
+    ids = [id(sharing.origin(leaf)) for leaf in leaves]
     return (*map(ids.index, ids),)
 
 
@@ -87,12 +91,17 @@ def _taken_apart(result: Any, inputs: Sequence[Any], record: Any = None) -> tupl
     return recipe, [*outputs, record] if recipe.has_checks else outputs
 
 
+def _is_on_cpu(array: jax.Array) -> bool:
+    return next(iter(array.sharding.device_set)).platform == "cpu"
+
+
 class _Program:
     """An op with its static arguments, for inputs of certain shapes."""
 
     def __init__(self, op: _Op, static: Any, shapes: tuple[tuple[int, ...], ...]) -> None:
         self._op, self._static = op, static
-        self._host_calls_left = _COMPILING // (_CALL + sum(map(math.prod, shapes)) + sum(eager.sizes_in(static)))
+        elements = sum(map(math.prod, shapes)) + sum(eager.sizes_in(static))
+        self._host_calls_left = _COMPILING // (_CALL + elements)
 
     @functools.cached_property
     def _jitted(self) -> Any:
@@ -119,6 +128,9 @@ class _Program:
             # Concrete inputs give concrete results even inside a trace, so that sizes can still be read.
             with placement.outside_traces():
                 [(recipe, outputs)] = self._jitted(*leaves).items()
+        if recipe.has_checks or (sum(array.size for array in outputs) >= _LARGE and _is_on_cpu(outputs[0])):
+            # If XLA's CPU client cannot allocate one result, reading any of them never returns. Waiting raises.
+            outputs[-1].block_until_ready()
         return recipe, outputs
 
 
@@ -139,27 +151,38 @@ def _call(program: Any, leaves: list[Any]) -> tuple[_ResultLayout, list[Any]]:
         if original is None:
             raise
         raise original from None
+    deferred.raise_if_any()
     if record is not None and record[0]:
         raise failures.exception(record)
     return recipe, outputs
 
 
-def _run(program: Any, leaves: list[Any]) -> Any:
-    if jax.config.jax_transfer_guard_host_to_device in (None, "allow"):  # type: ignore[attr-defined]
-        recipe, outputs = _call(program, leaves)
-    else:
-        # Only Python scalars are left on the host. The caller passed them on purpose, and putting each on the device
-        # first would cost more than the op.
-        with jax.transfer_guard_host_to_device("allow"):
-            recipe, outputs = _call(program, leaves)
+def _results(program: Any, leaves: list[Any], operands: Any) -> Any:
+    recipe, outputs = _call(program, leaves)
     pool = leaves + outputs
-    for i in recipe.forwarded if outputs else ():
-        # An uncommitted input that passes through must end up beside the outputs, wherever JAX ran the program.
-        if not pool[i].committed and pool[i].sharding != outputs[0].sharding:
+    taken = set(recipe.forwarded)
+    arrays = []
+    for i in recipe.sources:
+        array = pool[i]
+        if i < len(leaves) and outputs and not array.committed and array.sharding != outputs[0].sharding:
+            # An uncommitted input that passes through must end up beside the outputs, wherever JAX ran the program.
             with placement.outside_traces():
-                pool[i] = jax.device_put(pool[i], outputs[0].sharding)
-    result = recipe.structure.unflatten([pool[i] for i in recipe.sources])
+                array = jax.device_put(array, outputs[0].sharding, may_alias=False)
+        elif i in taken and (sharing.can_view(array) or id(array) not in sharing.bare_arrays(operands)):
+            array = sharing.twin(array)
+        taken.add(i)
+        arrays.append(array)
+    result = recipe.structure.unflatten(arrays)
     return mark_valid(result) if use_checks() else result
+
+
+def _run(program: Any, leaves: list[Any], operands: Any) -> Any:
+    if jax.config.jax_transfer_guard_host_to_device in (None, "allow"):  # type: ignore[attr-defined]
+        return _results(program, leaves, operands)
+    # Only Python scalars are left on the host. The caller passed them on purpose, and putting each on the device first
+    # would cost more than the op.
+    with jax.transfer_guard_host_to_device("allow"):
+        return _results(program, leaves, operands)
 
 
 def _is_ready(leaves: list[Any]) -> bool:
@@ -195,11 +218,13 @@ def compiled(function: Callable[P, R], *, eagerly: Mapping[str, Any] | None = No
         if not _is_ready(leaves):
             given, leaves = leaves, placement.place(static.get("op", name), leaves)
             if placement.is_traced(leaves):
+                leaves = [leaves[first] for first in aliases(leaves)]
                 # Rebuilding a `Ragged` would lose what is `Known` about it.
                 if not all(map(operator.is_, given, leaves)):
                     operands = structure.unflatten(leaves)
                 return guarded(functools.partial(function, **static), *operands)
         shapes = tuple([getattr(leaf, "shape", ()) for leaf in leaves])
-        return _run(_program(function, structure, aliases(leaves), (*static.items(), *extra), shapes), leaves)
+        program = _program(function, structure, aliases(leaves), (*static.items(), *extra), shapes)
+        return _run(program, leaves, operands)
 
     return cast(Callable[P, R], call)

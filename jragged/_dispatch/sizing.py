@@ -159,7 +159,7 @@ def sized(function: Callable[..., Any]) -> Callable[..., Any]:
             result, lacking = run(probe, *controls, known=known, sizes_only=values_are_traced)
             if lacking is None:
                 break
-            known += (Size(jax.device_get(lacking)),)
+            known += (Size(jax.device_get(lacking.block_until_ready())),)
             if known[-1] == dtypes.MAX_SLOTS:
                 raise OverflowError(too_many(op, "the result needs"))
         return run(data, *controls, known=known)[0] if values_are_traced else result

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from faults import IN_DATA, OTHER, X, arguments, from_compiled_code
 from jax import lax
-from platforms import as_on
+from platforms import as_on, text_for
 
 import jragged as jrg
 
@@ -39,7 +39,7 @@ def test_a_tpu_poisons_the_result(name):
         with pytest.raises(error, match=re.sub(r"-?\d+", r"(\\-?\\d+|\\?)", re.escape(text).replace("\\-", "-"))):
             result.tolist()
     else:
-        assert np.all(np.isnan(result) if result.dtype == np.float32 else result == 0)
+        assert np.all(np.isnan(result) if result.dtype == np.float32 else result == np.iinfo(result.dtype).min)
 
 
 @pytest.mark.parametrize(
@@ -129,11 +129,93 @@ def test_a_check_in_a_loop_that_never_runs_stays_silent(kernels):
     assert add_first_items(jrg.asarray(OTHER, dtype=float)).tolist() == [1, 2, 4]
 
 
+INTEGERS = {
+    "a sum": lambda x: too_small(x.astype(int)).sum(1),
+    "lengths": lambda x: too_small(x).lengths,
+    "flags": lambda x: (too_small(x) > 0).any(1),
+    "unsigned": lambda x: too_small(x.astype(jnp.uint8)).max(1),
+    "an item": lambda x: x.astype(int)[:, 0],
+    "floats from integers": lambda x: too_small(x).argmax(1) * 1.0,
+}
+
+
+@pytest.mark.parametrize("name", INTEGERS)
+def test_export_refuses_what_it_cannot_mark(name):
+    x = jrg.asarray(EMPTY_ROW)
+    with jrg.options(kernels="xla"):
+        with pytest.raises(ValueError, match=r"Export jragged\.checked\(f\)"):
+            jax.export.export(jax.jit(INTEGERS[name]))(x)
+        assert jax.export.export(jax.jit(jrg.checked(INTEGERS[name])))(x).call(x)[0].failed
+
+
+def test_export_takes_integers_that_no_check_precedes_or_that_stay_ragged():
+    x = jrg.asarray(X)
+    with jrg.options(kernels="xla"):
+        exported = jax.export.export(jax.jit(lambda x: (x.sum(1), (x > 1).lengths, too_small(x) > 0)))(x)
+    sums, lengths, flags = exported.call(x)
+    assert (sums.tolist(), lengths.tolist()) == ([6, 6, 9], [3, 1, 2])
+    with pytest.raises(ValueError, match=TOO_SMALL):
+        flags.tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "mark"), [("a sum", -(2**31)), ("lengths", -(2**31)), ("flags", True), ("unsigned", 255)]
+)
+def test_a_tpu_marks_integers_logs_and_raises_in_the_next_eager_call(name, mark, caplog):
+    x = jrg.asarray(EMPTY_ROW)
+    good = jrg.asarray([[1.0, 2.0], [3.0], [4.0, 5.0]])
+    with as_on("tpu"):
+        function = jax.jit(INTEGERS[name])
+        assert function(good).tolist() == INTEGERS[name](good).tolist()
+        assert not caplog.text
+        assert function(x).tolist() == [mark] * 3
+        assert TOO_SMALL in caplog.text
+        with pytest.raises(ValueError, match=TOO_SMALL):
+            good + 1
+        assert (good + 1).sum() == 20
+
+
+def falling(x):
+    return jax.tree.map(lambda leaf: leaf.at[1].set(4) if leaf.dtype == np.int32 else leaf, x)
+
+
 @pytest.mark.parametrize("damage", [lambda a: a * 2, lambda a: a + 1, lambda a: -a])
-def test_offsets_damaged_inside_jit_raise_or_poison(damage):
+def test_offsets_damaged_inside_jit_raise_or_poison(damage, kernels):
     function = jax.jit(lambda x: jax.tree.map(damage, x).sum(1))
     with as_on("tpu"):
         assert np.isnan(function(jrg.asarray(EMPTY_ROW))).all()
-    if jrg.kernels() == "native":
+    with from_compiled_code("the offsets are damaged"):
+        function(jrg.asarray(EMPTY_ROW)).block_until_ready()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: x.sum(1),
+        lambda x: x.lengths,
+        lambda x: (x * 2).argmax(1),
+        lambda x: jrg.to_padded(x, max_length=6),
+        lambda x: x[x > 1].values,
+        lambda x: (x.max(1), x.sum(1))[1],
+    ],
+)
+@pytest.mark.parametrize("where", ["default", "xla", "gpu"])
+def test_offsets_that_fall_fail_a_check(use, where):
+    bad = falling(jrg.asarray(EMPTY_ROW))
+    with as_on("gpu") if where == "gpu" else jrg.options(kernels="xla" if where == "xla" else None):
         with from_compiled_code("the offsets are damaged"):
-            function(jrg.asarray(EMPTY_ROW)).block_until_ready()
+            jax.jit(use)(bad).block_until_ready()
+        if where == "xla":
+            assert "the offsets are damaged" in jax.jit(jrg.checked(use))(bad)[0].get()
+
+
+def test_offsets_are_read_once_for_each_program():
+    def many_ops(x):
+        kept = x[x > x.mean(1, keepdims=True)]
+        return x.sum(1) + x.with_values(-x.values).max(1) + kept.sum(1) + x[:, 0]
+
+    x = jrg.asarray(EMPTY_ROW)
+    with jax.checking_leaks():
+        assert str(jax.make_jaxpr(many_ops)(x)).count("jragged_damage") == 1
+    assert "jragged_damage" not in str(jax.make_jaxpr(lambda x: jrg.exp(x) * 2)(x))
+    assert text_for("cuda", jax.jit(lambda x: x.sum(1) + x.max(1)).trace(x)).count("python_gpu_callback") == 1

@@ -31,14 +31,13 @@ def doubled(x):
 
 
 def cast(x):
-    return jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), x)
+    return jax.tree.map(lambda leaf: leaf.astype(jnp.int8), x)
 
 
 STATIC = {
     "cast": cast,
     "int16": lambda x: with_offsets(x, x.offsets.astype(jnp.int16)),
     "uint32": lambda x: with_offsets(x, x.offsets.astype(jnp.uint32)),
-    "step": lambda x: jax.tree.map(lambda leaf: leaf - 0.1 * leaf, x),
     "tangent": lambda x: jax.jvp(lambda a: a * x, (2.0,), (1.0,))[1],
     "gradient": lambda x: jax.grad(jrg.sum, allow_int=True)(x),
     "out_axes": lambda x: jax.vmap(lambda a: a * x, out_axes=-1)(jnp.ones(2)),
@@ -196,7 +195,7 @@ def test_offsets_on_the_host_are_read_again_since_they_can_change(x):
 
 
 def test_a_damaged_array_can_be_copied(x):
-    assert copy.deepcopy(cast(x)).offsets.dtype == copy.copy(cast(x)).offsets.dtype == jnp.bfloat16
+    assert copy.deepcopy(cast(x)).offsets.dtype == copy.copy(cast(x)).offsets.dtype == jnp.int8
 
 
 def test_iteration_does_not_read_all_the_offsets_for_each_row(x, monkeypatch):
@@ -204,3 +203,39 @@ def test_iteration_does_not_read_all_the_offsets_for_each_row(x, monkeypatch):
     monkeypatch.setattr(validity, "_on_host", lambda offsets: reads.append(offsets) or read(offsets))
     assert [row.tolist() for row in jax.tree.map(lambda leaf: leaf, x)] == ROWS
     assert len(reads) == 1
+
+
+@pytest.mark.parametrize("optimiser", ["adam", "sgd"])
+def test_an_optimiser_is_refused_before_it_moves_items(optimiser):
+    optax = pytest.importorskip("optax")
+    x = jrg.asarray([[1.0, -2.0, 3.0], [], [4.0, 5.0]])
+    transform = getattr(optax, optimiser)(0.1)
+
+    def step(x, gradient):
+        updates, _ = transform.update(gradient, transform.init(x))
+        return optax.apply_updates(x, updates)
+
+    for function in (step, jax.jit(step)):
+        with pytest.raises(TypeError, match=r"move items.*x\.values"):
+            function(x, x.with_values(jnp.ones(5)))
+    assert x.with_values(step(x.values, jnp.ones(5))).lengths.tolist() == [3, 0, 2]
+
+
+@pytest.mark.parametrize("change", [lambda a: a.astype(jnp.bfloat16), lambda a: np.array(a) / 2, lambda a: a * 1j])
+def test_offsets_cannot_become_floats(x, change):
+    for rows in (x, jrg.stack([x, x]), jrg.unflatten(x, [3])):
+        with pytest.raises(TypeError, match=r"move items.*x\.values"):
+            jax.tree.map(change, rows)
+
+
+def test_leaves_may_still_be_descriptions_and_summaries(x):
+    for describe in (
+        np.shape,
+        jnp.linalg.norm,
+        lambda leaf: jnp.mean(leaf, keepdims=True),
+        lambda leaf: leaf.sharding,
+        lambda leaf: None,
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, jnp.bfloat16),
+        lambda leaf: np.zeros(leaf.shape, jax.dtypes.float0),
+    ):
+        assert isinstance(jax.tree.map(describe, x), jrg.Ragged)

@@ -12,6 +12,7 @@ from platforms import as_on
 
 import jragged as jrg
 from jragged.nn import KVCache
+from jragged.nn._evictions import Layout
 
 NROWS, CAPACITY, ITEM = 3, 24, (2, 4)
 
@@ -148,3 +149,74 @@ def test_one_new_token_after_rows_of_any_length(kernels, dtype, window):
     for result, *operands in zip(*(rows(x.astype(float)) for x in (found, q, k, v)), strict=True):
         expected = causal(*(x[seen].astype(np.float64) for x in operands))
         np.testing.assert_allclose(result, expected, atol=2e-2 if dtype == jnp.bfloat16 else 1e-5)
+
+
+def alibi(score, row, head, query, key):
+    return score + 0.1 * jnp.sin(1.0 * query * key)
+
+
+def test_truncating_and_evicting_match_lists_and_compile_once():
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(cache, ancestors, rejected, keep, x):
+        cache = cache.take(ancestors)
+        cache = cache.truncate(jnp.maximum(cache.lengths - rejected, 0)).evict(keep).append(x, x)
+        return cache, cache.attend(x, score_mod=alibi)
+
+    random = np.random.default_rng(0)
+    cache = KVCache.empty(NROWS, CAPACITY, *ITEM)
+    history = [(np.zeros((0, *ITEM)), 0)] * NROWS
+    for seed in range(40):
+        ancestors, rejected, keep, added = (random.integers(n, size=NROWS) for n in (NROWS, 2, 6, 4))
+        x = tokens(seed, added)
+        cache, found = step(cache, ancestors, rejected, keep, x)
+        history = [history[i] for i in ancestors]
+        for row, new in enumerate(rows(x)):
+            seen, first = history[row]
+            seen = seen[: max(len(seen) - rejected[row], first)]
+            first = max(first, len(seen) - keep[row])
+            seen = np.concatenate([seen, new])
+            history[row] = seen, first
+            queries = np.arange(len(seen) - len(new), len(seen))[:, None]
+            keys = np.arange(first, len(seen))
+            scores = np.einsum("qhd,khd->hqk", new, seen[first:]) / 2 + 0.1 * np.sin(queries * keys)
+            weights = np.exp(scores) * (keys <= queries)
+            close(rows(found)[row], np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), seen[first:]))
+        assert cache.positions.tolist() == [len(seen) for seen, _ in history]
+        assert cache.lengths.tolist() == [len(seen) - first for seen, first in history]
+    assert max(cache.positions) > CAPACITY
+    assert step._cache_size() == 1
+    assert pickle.loads(pickle.dumps(cache)).positions.tolist() == cache.positions.tolist()
+    assert cache.clear([True, False, True]).positions.tolist() == [0, cache.positions[1], 0]
+
+
+@pytest.mark.parametrize("capacity", [6, 2**12, 2**20 + 1])
+def test_counts_of_evicted_tokens_leave_the_free_slots_whole(capacity):
+    layout = Layout.of(3, capacity)
+    counts = jnp.array([2**31 - 1, 0, 123_456_789])
+    slots = jnp.arange(capacity)[::-1]
+    free = layout.packed(slots, counts)
+    assert layout.counts(free).tolist() == counts.tolist()
+    assert jnp.array_equal(layout.slots(free), slots)
+
+
+def test_bad_counts_are_refused():
+    x = tokens(0, [1, 0, 1])
+    cache = KVCache.empty(NROWS, 2, *ITEM).append(x, x)
+    with pytest.raises(ValueError, match="row 1 cannot keep -1 tokens"):
+        cache.truncate([1, -1, 0])
+    with pytest.raises(ValueError, match="one for each of the 3 rows"):
+        cache.evict([1, 2])
+    with pytest.raises(OverflowError, match="give the cache more slots"):
+        cache.evict(0)
+
+
+def test_donating_a_derived_cache_leaves_the_first_and_a_step_can_be_exported():
+    x = tokens(0, [3, 0, 4])
+    cache = KVCache.empty(NROWS, CAPACITY, *ITEM).append(x, x)
+    step = jax.jit(lambda cache: cache.evict(3).append(x, x), donate_argnums=0)
+    step(cache.truncate(1))
+    step(cache.append(x, x))
+    assert np.isfinite(cache.attend(x).sum())
+    with jrg.options(kernels="xla"):
+        exported = jax.export.export(jax.jit(lambda cache: cache.take([2, 1, 0]).evict(3).append(x, x).attend(x)))
+        assert exported(cache).in_avals

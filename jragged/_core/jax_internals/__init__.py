@@ -84,7 +84,7 @@ def has_backend(ctx: Any) -> bool:
     """Whether the platform that is being lowered for is here. A callback cannot be lowered without its backend."""
     try:
         ctx.module_context.get_backend()
-    except RuntimeError:
+    except (RuntimeError, ValueError):
         return False
     return True
 

@@ -48,7 +48,8 @@ def _sharding_rule(ctx: Any, batch: int) -> Any:
 def common_attributes(call: Call) -> dict[str, Any]:
     """The attributes that every kernel takes."""
     # What the library raises on meeting offsets that are out of order or bounds. Given nothing, it writes zeros.
-    damage = ": ".join(failures.DAMAGED) if call.settings.checks else ""
+    # A kernel that raised on one of several devices would leave the others waiting in a collective.
+    damage = ": ".join(failures.DAMAGED) if call.settings.checks and call.is_local else ""
     return {"kernel": call.kernel, "batch": np.int64(len(call.batch)), "damage": damage}
 
 

@@ -19,7 +19,7 @@ from jragged._kernels.along.segments import expand
 from jragged._kernels.in_jax import in_jax
 from jragged._kernels.moving.copy import copy_ranges
 from jragged._kernels.native import direct, ffi, generated
-from jragged._kernels.raising import raising_by
+from jragged._kernels.raising import after_early_checks, raising_by
 
 _HALF = ("bfloat16", "float16")
 _ROUND = 64 * 3 * 5 * 7  # Whole vectors for each of most numbers of threads.
@@ -151,7 +151,9 @@ def _lower_poison(ctx: Any, call: Call, operands: Any) -> Any:
 TABLE = {
     # Checks
     checks.EARLY: raising_by(ffi.lower_raise),
+    checks.LATE: in_jax(after_early_checks, supports=lambda call: call.is_local),  # "damage" has raised too.
     "failure": Implementation(lambda call: call.settings.checks, _lower_failure),
+    "damage": Implementation(lambda call: call.settings.checks, _lower_failure),
     "poison": Implementation(lambda call: True, _lower_poison),
     # Offsets
     "prefix": _in_cpp(),
