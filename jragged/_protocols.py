@@ -34,7 +34,8 @@ _LEFT_TO_NUMPY = frozenset(
 # What to use for a function that we lack, where its spelling is no guide.
 _NEAREST = {
     "array_equiv": "array_equal", "array_split": "chunk", "bincount": "histogram", "compress": "filter",
-    "convolve": "windows", "copy": "asarray", "delete": "filter", "digitize": "searchsorted", "dot": "sum",
+    "convolve": "windows", "copy": "asarray", "cumulative_prod": "cumprod", "cumulative_sum": "cumsum",
+    "delete": "filter", "digitize": "searchsorted", "dot": "sum",
     "ediff1d": "diff", "extract": "filter", "gradient": "diff", "hstack": "concatenate", "insert": "concatenate",
     "lexsort": "argsort", "nancumprod": "cumprod", "nancumsum": "cumsum", "nanpercentile": "nanquantile",
     "nanprod": "prod", "nonzero": "positions", "outer": "cartesian", "pad": "to_padded", "partition": "top_k",
@@ -44,7 +45,7 @@ _NEAREST = {
 
 def _lacking(ours: Mapping[str, Any], module: str, name: str) -> TypeError:
     names = [own for own, value in ours.items() if not own.startswith("_") and callable(value)]
-    [nearest] = [_NEAREST[name]] if name in _NEAREST else difflib.get_close_matches(name, names, 1, 0.7) or ["vmap"]
+    [nearest] = [_NEAREST[name]] if name in _NEAREST else difflib.get_close_matches(name, names, 1, 0.6) or ["vmap"]
     return TypeError(
         f"jragged: {module}.{name} is not implemented for a Ragged. The nearest function is jragged.{nearest}. To call "
         "a JAX function on each row, use jragged.vmap."

@@ -303,10 +303,12 @@ def beside_integers(op: str, value: Any, dtype: DTypeLike) -> Any:
     """A host operand in the integer `dtype` if that holds it, so that it does not pass through float32 or int32."""
     if np.dtype(dtype).kind not in "iu" or not isinstance(value, (int, float, np.ndarray, np.generic)):
         return value
+    limits = np.iinfo(np.dtype(dtype))
+    if type(value) is int and not limits.min <= value <= limits.max and abs(value) > MAX_SLOTS:
+        return float(value)
     numbers = np.asarray(value)
     if numbers.dtype.kind not in "iuf":
         return value
-    limits = np.iinfo(np.dtype(dtype))
     fits = (numbers >= limits.min) & (numbers < limits.max + 1)
     if fits.all() and (numbers.astype(dtype) == numbers).all():
         return numbers.astype(dtype)

@@ -145,8 +145,19 @@ def categories(pa: Any, array: Any) -> tuple[Any, Any]:
     return whole.dictionary, whole.indices
 
 
+def _plain_type(pa: Any, kind: Any) -> Any:
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    if pa.types.is_binary_view(kind):
+        return pa.large_binary()
+    if pa.types.is_large_list(kind):
+        return pa.large_list(_plain_type(pa, kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_plain_type(pa, field.type)) for field in kind])
+    return kind
+
+
 def without_views(pa: Any, array: Any) -> Any:
     """`array` with ordinary strings for the views that Polars gives, which few of pyarrow's functions take."""
-    if pa.types.is_string_view(array.type):
-        return array.cast(pa.large_string())
-    return array.cast(pa.large_binary()) if pa.types.is_binary_view(array.type) else array
+    plain = _plain_type(pa, array.type)
+    return array if plain == array.type else array.cast(plain)

@@ -61,16 +61,20 @@ class _Restorer:
         pa = self.pa
         words, _ = categories(pa, like)
         if arrow.is_number(pa, array.type) and not arrow.is_number(pa, words.type):
-            codes = array
-        elif isinstance(words.type, pa.BaseExtensionType):
+            is_missing = self.compute.equal(array, -1)  # It is pandas' code for a null, and the usual fill.
+            return self._coded(self.compute.if_else(is_missing, None, array), words, like.type)
+        if isinstance(words.type, pa.BaseExtensionType):
             known = {word: code for code, word in enumerate(pa.chunked_array([words]).to_pandas())}
             codes = pa.array([known.get(word) for word in pa.chunked_array([array]).to_pandas()], pa.int32())
         else:
             codes = self.compute.index_in(array.cast(words.type), words)
         if codes.null_count > array.null_count:
             raise pa.ArrowInvalid("a value is none of the categories")
-        words = words.cast(like.type.value_type)
-        return pa.DictionaryArray.from_arrays(codes.cast(like.type.index_type), words, ordered=like.type.ordered)
+        return self._coded(codes, words, like.type)
+
+    def _coded(self, codes: Any, words: Any, kind: Any) -> Any:
+        words = words.cast(kind.value_type)
+        return self.pa.DictionaryArray.from_arrays(codes.cast(kind.index_type), words, ordered=kind.ordered)
 
     def _times(self, array: Any, like: Any) -> Any:
         counts = array.drop_null().cast(self.pa.int64()).to_numpy()
@@ -102,6 +106,8 @@ def _for_each_row(pa: Any, name: str, column: Any, nan_is_null: bool) -> Any:
     """A column with an entry for each row, as an array of pyarrow's."""
     if isinstance(column, Array) or (isinstance(column, np.ndarray) and column.ndim > 1):
         return arrow.write(_OP, pa, np.atleast_1d(host.fetch(_OP, column)), nan_is_null)
+    if isinstance(column, (str, bytes)) or not (hasattr(column, "__len__") or is_arrow(column)):
+        raise TypeError(f"jragged.{_OP}: column {name!r} is {column!r}, but needs an entry for each row. Pass a list.")
     if is_arrow(column):
         array = as_pyarrow(_OP, pa, column)
     else:

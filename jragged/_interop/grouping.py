@@ -42,12 +42,17 @@ def _holds_times(column: np.ndarray) -> bool:
     return column.dtype.kind in "Mm" or (column.dtype == object and any(isinstance(one, kinds) for one in column.flat))
 
 
+def _may_hold_nulls(column: np.ndarray) -> bool:
+    return column.dtype == object and (not len(column) or any(one is None for one in column))
+
+
 def _as_column(name: str, column: Any) -> Any:
     """`column` as a `Ragged`, as an array of JAX's or NumPy's, or as pyarrow's if it has more than numbers to read."""
     if is_arrow(column):
         return as_pyarrow(_OP, optional.require(_OP, "pyarrow"), column)
     column = column if is_ragged(column) else dtypes.as_operand(_OP, column)
-    if isinstance(column, np.ndarray) and column.ndim == 1 and _holds_times(column):
+    is_vector = isinstance(column, np.ndarray) and column.ndim == 1
+    if is_vector and (_holds_times(column) or _may_hold_nulls(column)):
         return converted(_OP, optional.require(_OP, "pyarrow"), column, f"column {name!r}")
     return column
 
@@ -59,13 +64,13 @@ def _is_only_a_label(name: str, column: Any, clock: times.Clock | None) -> bool:
     if not is_arrow(column):
         column = dtypes.as_operand(_OP, column)
         return column.dtype.kind in "OSUTMm" and not (clock and _holds_times(column))
-    if is_pandas(column) and column.dtype == object:
+    if is_pandas(column) and column.dtype == object and len(column):
         return _is_only_a_label(name, np.asarray(column.infer_objects()), clock)
     pa = optional.require(_OP, "pyarrow")
     kind = as_pyarrow(_OP, pa, column).type
     if times.is_time(pa, kind):
         return clock is None
-    return not (arrow.is_number(pa, kind) or pa.types.is_dictionary(kind))
+    return not (arrow.is_number(pa, kind) or pa.types.is_dictionary(kind) or pa.types.is_null(kind))
 
 
 def _wanted(keys: Any, names: list[str], is_one: bool) -> dict[str, np.ndarray]:

@@ -114,6 +114,14 @@ def test_keys_that_pandas_makes(key):
     assert jrg.to_table({"k": keys, **rows}, like=frame)["k"].type == pa.array(frame["k"]).type
 
 
+def test_missing_values():
+    frame = pd.DataFrame({"k": 0, "c": pd.Categorical(["x", None])})
+    _, rows = jrg.group_by(frame, "k", fill_value=-1)
+    assert jrg.to_table(rows, like=frame)["c"].to_pylist() == ["x", None]
+    assert jrg.group_by({"k": [0, 0], "v": [1, None]}, "k", fill_value=9)[1]["v"].tolist() == [[1, 9]]
+    assert jrg.group_by(pd.DataFrame(columns=["k", "v"]), "k", sort_by="v")[1].fields == ("v",)
+
+
 def test_polars_columns_in_to_table():
     x = jrg.asarray([[1, 2], [3]])
     columns = {
@@ -123,6 +131,7 @@ def test_polars_columns_in_to_table():
     }
     table = jrg.to_table({"x": x, **columns}, nan_is_null=True)
     assert table.to_pydict() == {"x": [1, 2, 3], "s": [*"aab"], "c": [*"aab"], "f": [None, None, 1]}
+    assert jrg.to_table({"x": x, "n": pl.Series([[{"s": "a"}], []])})["n"].to_pylist() == [[{"s": "a"}]] * 2 + [[]]
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ def test_lookups_among_large_integers():
     for point in (T + 5, float(T + 5), np.float64(T + 5)):
         assert jrg.interp(point, t, f).tolist() == [5]
         assert jrg.searchsorted(t, point).tolist() == [1]
+    assert jrg.searchsorted(t, 2**40).tolist() == [3]
     with pytest.raises(ValueError, match="in float32"):
         jrg.interp(T + 5.5, t, f)
     assert_same(jrg.interp(jnp.float32([2**30]), t - T + 2**30 - 5, f), [[5]])

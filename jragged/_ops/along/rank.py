@@ -15,23 +15,24 @@ from jragged._array import Ragged
 from jragged._array.structure import along, equal_offsets
 from jragged._core import dtypes
 from jragged._dispatch.stacks import rowwise
-from jragged._ops.along.runs import run_offsets, run_starts
 
 _METHODS = ("average", "min", "max", "dense", "ordinal")
 
 
 def _in_order(ordered: Array, offsets: Array, starts: Array, method: str) -> Array:
     """The ranks of sorted rows. `starts` has the first slot of each slot's row."""
-    capacity = ordered.shape[0]
+    place = K.iota(ordered.shape[0]) - starts + 1
     if method == "ordinal":
-        return (K.iota(capacity) - starts + 1).astype(float)
-    is_new = run_starts([ordered], offsets)
+        return place.astype(float)
+    is_first = (place == 1) | (ordered != jnp.roll(ordered, 1))
     if method == "dense":
-        return K.scan(is_new.astype(jnp.int32), offsets, "sum").astype(float)
-    ties = run_offsets(is_new, K.ranks(is_new, offsets)[-1], offsets[-1], capacity)
-    least = (K.expand(ties[:-1], ties, capacity) - starts + 1).astype(float)
-    most = (K.expand(ties[1:], ties, capacity) - starts).astype(float)
-    return {"min": least, "max": most, "average": (least + most) / 2}[method]
+        return K.scan(is_first.astype(jnp.int32), offsets, "sum").astype(float)
+    is_last = jnp.roll(is_first, -1) | (K.iota(ordered.shape[0]) == offsets[-1] - 1)
+    least = K.scan(jnp.where(is_first, place, 0), offsets, "max").astype(float)
+    if method == "min":
+        return least
+    most = K.scan(jnp.where(is_last, place, dtypes.MAX_SLOTS), offsets, "min", reverse=True).astype(float)
+    return most if method == "max" else (least + most) / 2
 
 
 def _of_scalars(values: Array, offsets: Array, method: str) -> Array:

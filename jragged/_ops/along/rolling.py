@@ -95,14 +95,15 @@ class _OfTime(_Windows):
         first = row_start + skipped
         is_head = is_live & ((first == slot) | (block != jnp.roll(block, 1)))
         self.blocks = run_offsets(is_head, K.ranks(is_head, offsets)[-1], offsets[-1], capacity)
-        head = K.expand(self.blocks[:-1], self.blocks, capacity)
         if dtypes.is_inexact(times.dtype):
             # Rounding can put an item at the very edge of a window in the wrong block. The blocks decide then.
+            head = K.expand(self.blocks[:-1], self.blocks, capacity)
             first = jnp.clip(first, K.gather(head, head - 1), head)
+            block = head
         self._offsets = offsets
         self._first = K.keep(is_live, first, -1)
         self._last = K.keep(is_live, row_start + K.search(times, offsets, times, offsets, "right") - 1, -1)
-        self._straddles = is_live & (first < head)
+        self._straddles = is_live & (K.gather(block, first) != block)
 
     def count(self, flags: Array) -> Array:
         ones = flags.astype(jnp.int32)
