@@ -65,10 +65,6 @@ def _row(shared):
     return f
 
 
-def _decay(shared):
-    return lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1])
-
-
 TABLE = {op.name: lambda x, shared, op=op: op.fn(x, 2) for op in OPS if op.inside_rows and op.items}
 """These get items that are sharded over the model axis."""
 
@@ -100,12 +96,32 @@ MOVES = re.compile(r" (all-gather|all-to-all|collective-\w+)[-a-z]*\(")
 """The collectives that move data, and are no sum."""
 
 
-def with_gradients(names):
+ACROSS_FEATURES = {"isin", "members", *(name for name in TABLE if name.startswith("unique"))}
+"""These relate an item's features to one another, so the devices that hold them must exchange them."""
+
+ACROSS_MEMBERS = {"map_flat"}
+
+
+def by_hand(call):
+    """`call` under `shard_map`, with the specs that its operands and results have on an Explicit mesh."""
+
+    def specs(tree):
+        return jax.tree.map(lambda leaf: jax.typeof(leaf).sharding.spec, tree)
+
+    def mapped(x, shared):
+        results = jax.make_jaxpr(call, return_shape=True)(x, shared)
+        out_specs = jax.tree.structure(results[1]).unflatten(aval.sharding.spec for aval in results[0].out_avals)
+        return jax.shard_map(call, in_specs=specs((x, shared)), out_specs=out_specs)(x, shared)
+
+    return mapped
+
+
+def with_gradients(names, wrap=lambda call: call):
     """A function that gives, for each name, the result and the gradients of half its sum of squares."""
 
     def one(name, x, shared):
         def floats(values, shared):
-            result = CALLS[name](x.with_values(values), shared)
+            result = wrap(CALLS[name])(x.with_values(values), shared)
             return [leaf for leaf in jax.tree.leaves(result) if leaf.dtype == np.float32], result
 
         with jax.named_scope(f"case:{name}:"):

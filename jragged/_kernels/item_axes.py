@@ -34,6 +34,8 @@ _BY_ELEMENT = frozenset([
 ])  # fmt: skip
 """The kernels that treat each element of an item apart. Their other operands, such as offsets, have no item axes."""
 
+_FAR_WIDER = 4
+
 _SUBSCRIPTS = {
     "matmul": ".hm .hmn . .hn",
     "outer": ".hm .hn . .hmn",
@@ -80,6 +82,12 @@ def block_counts(named: Labels, arrays: Sequence[Spec], devices: int) -> dict[st
             if array.shape[axis] != 1:
                 sizes.setdefault(name, []).append(array.shape[axis])
     static = {name: found for name, found in sizes.items() if all(isinstance(size, int) for size in found)}
+    if "m" in static and "n" in static:
+        # Each block of one side of a matrix needs an array as wide as the other side. That costs too much memory if
+        # the other is far wider, as a hidden layer is, and then it is the wide side that is sharded.
+        narrow, wide = sorted("mn", key=lambda name: static[name][0])
+        if static[wide][0] >= _FAR_WIDER * static[narrow][0]:
+            del static[narrow]
     counts = {name: math.gcd(devices, *found) for name, found in static.items()}
     return {name: count for name, count in counts.items() if count > 1}
 

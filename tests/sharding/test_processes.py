@@ -3,7 +3,6 @@
 import functools
 import json
 import os
-import runpy
 import socket
 import subprocess
 import sys
@@ -13,18 +12,14 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
+from test_training import history, losses, steps
 
 import jragged as jrg
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "data_parallel.py"
 ROWS = [list(range(i % 5)) for i in range(23)]
 
 
-def train():
-    return runpy.run_path(str(EXAMPLE))["train"](epochs=2, sentences=150, batch_size=32)
-
-
-def work(address, process_id, path):
+def work(address, process_id, path, trains):
     from jaxlib import _jax
 
     from jragged._ops import host
@@ -37,7 +32,11 @@ def work(address, process_id, path):
     )
     sharding = jax.NamedSharding(jax.make_mesh((4,), ("data",)), jax.P("data"))
     stack, is_real_row = jrg.shard(jrg.asarray(ROWS), sharding)
-    report = {"losses": train(), "repr": repr(stack), "local": len(stack.values.addressable_shards)}
+    if trains:
+        checkpoints = Path(path).with_name("checkpoints")
+        print(json.dumps({"report": losses(steps("expert", jax.devices(), capacity=128, checkpoints=checkpoints))}))
+        return
+    report = {"repr": repr(stack), "local": len(stack.values.addressable_shards)}
     report["sums"] = jrg.unshard(stack.sum(axis=-1), is_real_row).tolist()
     report["pairs"] = jrg.unshard(jrg.combinations(stack, 2)[0].lengths, is_real_row).tolist()
     report["rows"] = jrg.unshard(stack, is_real_row).tolist()
@@ -48,23 +47,21 @@ def work(address, process_id, path):
         pairs = list(jrg.batches(jrg.open_memmap(path), 8, capacity=8, device=sharding))
     report["read"] = [call.args[2].tolist() for call in spy.call_args_list]
     report["batches"] = [jrg.unshard(pair).tolist() for pair in pairs]
-    print(json.dumps(report))
+    print(json.dumps({"report": report}))
 
 
-@pytest.fixture(scope="module")
-def reports(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("processes")
+def run_two(folder, *flags):
     jrg.save(folder / "rows", jrg.asarray(ROWS))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-    env |= {"XLA_FLAGS": "--xla_force_host_platform_device_count=2", "JAX_PLATFORMS": "cpu"}
+    env |= {"XLA_FLAGS": env["XLA_FLAGS"].replace("device_count=4", "device_count=2"), "JAX_PLATFORMS": "cpu"}
     env["PYTHONPATH"] = str(Path(jrg.__file__).parents[1])
     logs, processes = [folder / f"log{i}" for i in range(2)], []
     try:
         for i, log in enumerate(logs):
             with log.open("w") as file:
-                command = [sys.executable, __file__, address, str(i), folder / "rows"]
+                command = [sys.executable, __file__, address, str(i), folder / "rows", *flags]
                 processes.append(subprocess.Popen(command, env=env, stdout=file, stderr=subprocess.STDOUT))
         codes = [process.wait(600) for process in processes]
     finally:
@@ -73,17 +70,20 @@ def reports(tmp_path_factory):
             process.wait()
     texts = [log.read_text() for log in logs]
     assert codes == [0, 0], "\n".join(texts)
-    return [json.loads(next(line for line in text.splitlines() if line.startswith('{"losses"'))) for text in texts]
+    lines = [next(line for line in text.splitlines() if line.startswith('{"report"')) for text in texts]
+    return [json.loads(line)["report"] for line in lines]
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    return run_two(tmp_path_factory.mktemp("processes"))
 
 
 @pytest.mark.thorough
-def test_losses_equal_those_of_one_process(reports, cpus, monkeypatch):
-    monkeypatch.setattr(jax, "device_count", lambda: 4)
-    monkeypatch.setattr(jax, "make_mesh", functools.partial(jax.make_mesh, devices=cpus))
-    alone = np.concatenate(train())
-    assert len(alone) >= 10
-    for report in reports:
-        np.testing.assert_allclose(np.concatenate(report["losses"]), alone, 1e-5)
+def test_experts_in_two_processes_give_the_losses_of_one_device(tmp_path):
+    for found in run_two(tmp_path, "--train"):
+        np.testing.assert_allclose(found, losses(history("data", 1)), 1e-5)
+    assert (tmp_path / "checkpoints" / "10").is_dir()
 
 
 def test_shard_and_unshard_span_processes(reports):
@@ -101,4 +101,4 @@ def test_each_process_reads_only_its_part_of_a_batch(reports):
 
 
 if __name__ == "__main__":
-    work(sys.argv[1], int(sys.argv[2]), sys.argv[3])
+    work(sys.argv[1], int(sys.argv[2]), sys.argv[3], trains="--train" in sys.argv)
