@@ -12,6 +12,7 @@ from jragged._core.options import kernels as kernels, options as options
 from jragged._files.batches import batches as batches
 from jragged._files.memmap import open_memmap as open_memmap
 from jragged._files.whole import load as load, save as save
+from jragged._files.writer import open_writer as open_writer
 from jragged._fusing import fuse as fuse
 from jragged._interop.arrow import from_arrow as from_arrow, to_arrow as to_arrow
 from jragged._interop.awkward import to_awkward as to_awkward

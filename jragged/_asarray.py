@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jragged._array import Capacity, Ragged, Values, is_ragged, levels, stack_ndim, wrap
+from jragged._array.sharing import placed_apart
 from jragged._array.structure import map_fields
 from jragged._array.validity import mark_valid, require_valid
 from jragged._core import dtypes, optional, placement
@@ -35,7 +36,7 @@ def _from_ragged(x: Ragged, dtype: Any, copy: bool | None, device: Device | None
             return wrap(map_fields(one, field.values), offsets)
         return buffers.import_array(_OP, field, dtype, copy, device)
 
-    return one(x)
+    return placed_apart(one(x), x, copies_values=False)
 
 
 def _from_rows(rows: Sequence[Any], dtype: Any, copy: bool | None, rank: int | None, device: Device | None) -> Ragged:

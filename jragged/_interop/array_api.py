@@ -246,7 +246,7 @@ _ADAPTED: dict[str, Callable[..., Any]] = {
 def _asarray_of_either(obj: Any, /, *, dtype: Any = None, device: Any = None, copy: Any = None, **options: Any) -> Any:
     """Rows give a `Ragged`. Numbers, flat lists and dense arrays give a dense array, as the standard says."""
     if is_ragged(obj):
-        is_same = device is None and not options and (dtype is None or dtype == obj.dtype)
+        is_same = device is None and not copy and not options and (dtype is None or dtype == obj.dtype)
         return writable(obj if is_same else _asarray(obj, dtype=dtype, device=device, copy=copy, **options))
     has_rows = isinstance(obj, (list, tuple)) and any(
         hasattr(row, "__len__") and getattr(row, "ndim", 1) for row in obj

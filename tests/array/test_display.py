@@ -157,7 +157,7 @@ def test_leaves_that_are_not_arrays(x, cpus):
     shows(jax.tree.map(lambda leaf: leaf.sharding, x), "SingleDeviceSharding")
     shows(jax.tree.map(lambda leaf: leaf.shape, x), "Ragged(offsets=(4,), values=(6,))")
     shows(jax.tree.map(lambda _: Unprintable(), x), "Ragged(")
-    shows(by_leaf(lambda leaf: leaf * 0.5, x), "<unreadable")
+    shows(by_leaf(lambda leaf: leaf > 0, x), "<unreadable")
 
 
 PROCESS = """

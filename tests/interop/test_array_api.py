@@ -14,8 +14,6 @@ from op_table import assert_same
 
 import jragged as jrg
 
-pytestmark = pytest.mark.both_jax
-
 DENSE = np.random.default_rng(0).normal(size=(2, 3, 1, 4)).astype(np.float32)
 
 
@@ -53,12 +51,14 @@ CALLS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", CALLS)
 def test_rows_of_one_length_are_as_in_jnp(name, xp):
     with jax.numpy_rank_promotion("allow"):
         assert_same(CALLS[name](xp, jrg.asarray(DENSE)), CALLS[name](jnp, jnp.asarray(DENSE)))
 
 
+@pytest.mark.both_jax
 def test_dtypes_versions_and_what_has_no_meaning(xp):
     x = jrg.asarray([[1.0], []])
     assert xp.isdtype(x.dtype, "real floating") and xp.result_type(x, xp.int8) == xp.float32 == xp.finfo(x).dtype
@@ -99,6 +99,8 @@ assert x.tolist() == rows
     subprocess.run([sys.executable, "-c", program], check=True, env=environment, cwd=Path(jrg.__file__).parents[1])
 
 
+@pytest.mark.thorough
+@pytest.mark.both_jax
 def test_a_bcsr():
     dense = jnp.array([[0.0, 2, 1], [0, 0, 0], [4, 0, 0]])
     matrix = sparse.BCSR.fromdense(dense, nse=5)

@@ -54,6 +54,7 @@ NUMBERS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("own", "other"), [(a, b) for a in NUMBERS for b in NUMBERS if a != b])
 def test_two_dtypes_are_compared_exactly(own, other):
     x, y = (jrg.asarray([NUMBERS[name]], dtype=name) for name in (own, other))

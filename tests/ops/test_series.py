@@ -18,6 +18,7 @@ def series(dtype, first):
     return times, [rng.choice([np.nan, 1e30, *rng.normal(size=30)], n).astype(np.float32) for n in LENGTHS]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("dtype", "first", "span"),
     [("int32", -50, 5), ("int32", -(2**31), 2.5), ("int32", 9, 2**31 - 1), ("uint32", 0, 1), ("float32", -99.5, 3),
@@ -79,6 +80,7 @@ def test_ranks(method):
     assert_same(jrg.rank(ragged(rows), 1, method=method), [scipy.stats.rankdata(row, method) for row in rows])
 
 
+@pytest.mark.thorough
 def test_item_axes_and_columns():
     rows = random_rows((3, 3), item=(3, 4))
     x, dense, weights = ragged(rows), np.stack(rows), np.float32([1, 2, 4])

@@ -14,6 +14,7 @@ from jragged import _kernels as K
 from jragged._array import Capacity, Ragged, Values, is_ragged, slot_count, stack_ndim, wrap
 from jragged._array.capacity import resize
 from jragged._array.ragged import Known
+from jragged._array.sharing import placed_apart, unshared
 from jragged._array.structure import equal_offsets, has_ragged, map_fields, seal
 from jragged._array.validity import require_valid
 from jragged._checks import checks
@@ -232,6 +233,7 @@ def from_equal_rows(flat: Values, *, nrows: int, length: int) -> Any:
     return _from_equal_rows(flat, nrows=nrows, length=length)
 
 
+@unshared
 def with_values(x: Ragged, values: Values) -> Ragged:
     """`x` over other values."""
     op = "with_values"
@@ -259,4 +261,4 @@ def _sealed(x: Ragged) -> Ragged:
 def to_device(x: Ragged, device: Device) -> Ragged:
     """`x` committed to `device`."""
     placement.require_device("to_device", device)
-    return placed("to_device", device, x)[0]
+    return placed_apart(placed("to_device", device, x)[0], x)

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jragged._array import Ragged, is_ragged, levels, stack_ndim
+from jragged._array.sharing import unshared
 from jragged._array.structure import has_ragged, map_fields, require_ragged, with_flat
 from jragged._checks import checks
 from jragged._core import dtypes, placement
@@ -177,6 +178,7 @@ def _by_item(x: Ragged, parts: list[Any]) -> Ragged:
     return placement.place(_OP, with_flat(x, _dense(x.flat_values, [_ALL] * (stack_ndim(x) + 1) + parts)))
 
 
+@unshared
 def getitem(x: Ragged, key: Any) -> Any:
     """`x[key]`."""
     require_ragged(_OP, x)
