@@ -11,6 +11,8 @@ import types
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from jragged._checks import failures
+
 # The modules under `jragged._ops` that version 0.1.0 wrote into pickles.
 _RELEASED = (
     "buffers", "build", "combine", "compare", "concatenate", "elementwise", "fill", "filter", "leave", "mapping",
@@ -31,3 +33,4 @@ def keep_loading(public: Mapping[str, Any]) -> None:
         module = types.ModuleType(f"jragged._ops.{name}")
         vars(module).update(public)
         sys.modules[module.__name__] = module
+    sys.modules["jragged._core.failures"] = failures  # A pickled `CheckResult` names its messages' class there.
