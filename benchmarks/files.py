@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 import jragged as jrg
+from benchmarks import long_runs
 from benchmarks.harness import ROUNDS, Cell, Contender
 
 _COLUMNS, _NROWS = ("input_ids", "labels"), 10_000
@@ -127,6 +128,8 @@ def notes() -> Iterator[str]:
             found = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1]))
             private, mapped = (f"{found[name] / 1e6:.1f} MB" for name in ("private", "mapped"))
             yield f"| {label} | {found['seconds'] * 1e3:.2f} ms | {private} | {mapped} |"
+    yield ""
+    yield from long_runs.notes()
 
 
 if __name__ == "__main__":

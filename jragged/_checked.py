@@ -18,8 +18,8 @@ from jragged._checks import checks, failures
 from jragged._checks.discharging import collect
 from jragged._checks.failures import Message
 from jragged._core import placement
-from jragged._dispatch import layers
 from jragged._dispatch.compiling import aliases
+from jragged._interop import flax
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -127,7 +127,7 @@ def _collect_trees(function: Callable[..., R], *trees: Any) -> tuple[CheckResult
 
 
 def _call_checked(f: Callable[..., R], /, *args: Any, **kwargs: Any) -> tuple[CheckResult, R]:
-    return layers.call_in_new_trace("checked", _collect_trees, f, args, kwargs)
+    return flax.call_in_new_trace("checked", _collect_trees, f, args, kwargs)
 
 
 def checked(f: Callable[P, R], /) -> Callable[P, tuple[CheckResult, R]]:

@@ -47,10 +47,15 @@ def origin(leaf: object) -> object:
     return leaf if twin is None else twin.origin
 
 
+def is_on_cpu(array: Array) -> bool:
+    """Whether the concrete `array` lies on a CPU, or on several."""
+    device: Any = next(iter(array.sharding.device_set))
+    return device.platform == "cpu"
+
+
 def can_view(array: Array) -> bool:
     """Whether a twin of `array` needs no copy."""
-    devices = array.sharding.device_set
-    return len(devices) == 1 and next(iter(devices)).platform == "cpu" and isinstance(array.dtype, np.dtype)
+    return array.sharding.num_devices == 1 and is_on_cpu(array) and isinstance(array.dtype, np.dtype)
 
 
 def twin(array: Array) -> Array:

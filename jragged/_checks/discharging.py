@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jax.sharding import AbstractMesh, PartitionSpec, Sharding
 
 from jragged._checks import checks, failures
@@ -28,7 +28,7 @@ Outcome = tuple[list[Any], Array | None]
 """Results, and a record unless nothing was checked."""
 
 
-def _is_ours(equation: Equation, *, only_checks: bool) -> bool:
+def _is_ours(equation: JaxprEqn, *, only_checks: bool) -> bool:
     if equation.primitive.name.startswith("jragged_"):
         return equation.primitive is checks.check_p if only_checks else "settings" in equation.params
     inner = (own for jaxpr in jaxprs_in_params(equation.params) for own in jaxpr.eqns)

@@ -91,10 +91,6 @@ def _taken_apart(result: Any, inputs: Sequence[Any], record: Any = None) -> tupl
     return recipe, [*outputs, record] if recipe.has_checks else outputs
 
 
-def _is_on_cpu(array: jax.Array) -> bool:
-    return next(iter(array.sharding.device_set)).platform == "cpu"
-
-
 class _Program:
     """An op with its static arguments, for inputs of certain shapes."""
 
@@ -128,7 +124,7 @@ class _Program:
             # Concrete inputs give concrete results even inside a trace, so that sizes can still be read.
             with placement.outside_traces():
                 [(recipe, outputs)] = self._jitted(*leaves).items()
-        if recipe.has_checks or (sum(array.size for array in outputs) >= _LARGE and _is_on_cpu(outputs[0])):
+        if recipe.has_checks or (sum(array.size for array in outputs) >= _LARGE and sharing.is_on_cpu(outputs[0])):
             # If XLA's CPU client cannot allocate one result, reading any of them never returns. Waiting raises.
             outputs[-1].block_until_ready()
         return recipe, outputs

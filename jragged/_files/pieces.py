@@ -14,7 +14,7 @@ from jragged._ops import host
 
 def _columns(tree: Any, name: str = "piece") -> dict[str, np.ndarray]:
     """The arrays of numbers in a host tree. In their names, `[:]` stands for a ragged axis."""
-    found = {}
+    found: dict[str, np.ndarray] = {}
     for path, field in jax.tree.leaves_with_path(tree, is_leaf=is_ragged):
         own = name + jax.tree_util.keystr(path)
         found |= _columns(field.values, f"{own}[:]") if is_ragged(field) else {own: field}
@@ -46,7 +46,7 @@ def conformed(op: str, piece: Any, like: Any) -> Any:
     """
     found = _columns(piece)
     wanted = _columns(like)
-    if jax.tree.structure(piece) != jax.tree.structure(like):
+    if jax.tree.structure(piece) != jax.tree.structure(like):  # type: ignore[operator]
         raise ValueError(
             f"jragged.{op}: this piece has the columns {list(found)}, but the first had {list(wanted)}. "
             "Give every piece the same columns, with the same ragged axes."

@@ -35,14 +35,14 @@ class _Spool(NamedTuple):
         path: The file that it grows in.
         start: Where it starts there.
         size: Its number of bytes.
-        count: The size of its first axis.
+        length: The size of its first axis.
         hasher: The running checksum of those bytes.
     """
 
     path: str
     start: int
     size: int
-    count: int
+    length: int
     hasher: Any
 
     def extended(self, tensor: np.ndarray) -> _Spool:
@@ -54,7 +54,7 @@ class _Spool(NamedTuple):
             file.write(data.data)
         hasher = self.hasher.copy()
         hasher.update(data)
-        return self._replace(size=self.size + len(data), count=self.count + len(tensor), hasher=hasher)
+        return self._replace(size=self.size + len(data), length=self.length + len(tensor), hasher=hasher)
 
 
 class _Written(NamedTuple):
@@ -79,7 +79,7 @@ def _header(manifest: Node, spools: dict[str, _Spool], longest: list[int]) -> by
     manifest = copy.deepcopy(manifest)
     for array in format.nodes(manifest, "array"):
         spool = spools[array["name"]]
-        array["shape"][0] = spool.count
+        array["shape"][0] = spool.length
         array["xxh3"] = spool.hasher.hexdigest()
     for rows, length in zip(format.nodes(manifest, "ragged"), longest, strict=True):
         rows["longest"] = length
@@ -99,7 +99,7 @@ def _begin(draft: str, piece: Any) -> _Written:
     names = sorted(tensors, key=lambda name: (name != largest, -tensors[name].itemsize))
     spools = {name: _Spool(f"{draft}.{i}", 0, 0, 0, format.hasher(_OP)) for i, name in enumerate(names)}
     axes = list(format.nodes(manifest, "ragged"))
-    fullest = {name: spool._replace(size=_LARGEST, count=_LARGEST) for name, spool in spools.items()}
+    fullest = {name: spool._replace(size=_LARGEST, length=_LARGEST) for name, spool in spools.items()}
     room = 8 + len(_header(manifest, fullest, [_LARGEST] * len(axes)))
     spools[largest] = spools[largest]._replace(path=draft, start=room + -room % _ALIGNMENT)
     for rows in axes:
