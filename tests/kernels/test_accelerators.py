@@ -36,7 +36,9 @@ def traced():
 
 @pytest.mark.parametrize("platform", ["tpu", "METAL"])
 @pytest.mark.thorough
-def test_where_nothing_can_raise_nothing_waits(traced, platform):
+def test_where_nothing_raises_nothing_waits(traced, platform):
+    if platform == "tpu":
+        traced = jax.jit(jrg.checked(everything)).trace(ragged(random_rows()), shared_operands())
     text = text_for(platform, traced)
     assert not HOST_CALLS.search(text)
     assert not branchings(text)
@@ -55,7 +57,7 @@ def test_a_sharded_stack_lowers_for_tpu(cpus):
     mesh = jax.make_mesh((2,), ("data",), devices=cpus[:2])
     stack = jrg.stack([ragged(random_rows())] * 2).to_device(jax.NamedSharding(mesh, jax.P("data")))
     calls = {**TABLE, **LAYERS, **ONE_KEY}.values()
-    function = jax.jit(lambda x, shared: [with_gradient(call, 2)(x, shared) for call in calls])
+    function = jax.jit(jrg.checked(lambda x, shared: [with_gradient(call, 2)(x, shared) for call in calls]))
     text = text_for("tpu", function.trace(stack, shared_operands()))
     assert not HOST_CALLS.search(text)
     assert not branchings(text)
@@ -64,7 +66,7 @@ def test_a_sharded_stack_lowers_for_tpu(cpus):
 @pytest.mark.thorough
 def test_everything_can_be_exported():
     with jrg.options(kernels="xla"):
-        export = jax.export.export(jax.jit(everything), platforms=("cpu", "cuda"))
+        export = jax.export.export(jax.jit(jrg.checked(everything)), platforms=("cpu", "cuda"))
         assert export(ragged(random_rows()), shared_operands()).serialize()
 
 
@@ -186,7 +188,7 @@ def test_a_row_longer_than_max_length_raises():
 
 PRODUCTS = {
     "attention": lambda x, w: jrg.nn.attention(*[x[:, :, None]] * 3),
-    "bounded attention": lambda x, w: jrg.nn.attention(*[x[:, :, None]] * 3, max_length=3),
+    "bounded attention": lambda x, w: jrg.nn.attention(*[x[:, :, None]] * 3, max_length=40),
     "a matrix for each row": lambda x, w: x @ w,
     "one matrix": lambda x, w: x @ w[0],
 }
@@ -196,7 +198,7 @@ def products_of(name, dtype):
     def loss(values, w, x):
         return PRODUCTS[name](x.with_values(values), w).sum().astype(np.float32)
 
-    x = jrg.from_lengths(jnp.ones((4, 8), dtype), [3, 1])
+    x = jrg.from_lengths(jnp.ones((50, 8), dtype), [40, 10])
     return loss, (x.values, jnp.ones((2, 8, 8), dtype), x)
 
 

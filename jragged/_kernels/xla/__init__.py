@@ -16,7 +16,6 @@ from jragged._kernels.fused import jvp_definition
 from jragged._kernels.in_jax import in_jax
 from jragged._kernels.kernel import Rule
 from jragged._kernels.xla import (
-    attention,
     exchange,
     failing,
     folds,
@@ -30,13 +29,16 @@ from jragged._kernels.xla import (
     statistics,
     sweep,
 )
+from jragged._kernels.xla.attention import in_tiles, in_whole_rows
 
 
 def _by_folding(function: Rule) -> Implementation:
     return in_jax(functools.partial(function, folds.fold), cpu=functools.partial(function, sequential.fold))
 
 
-def _with_products(function: Rule, *, cpu: Rule | None = None, tpu: Rule | None = None) -> Implementation:
+def _with_products(
+    function: Rule, *, cpu: Rule | None = None, gpu: Rule | None = None, tpu: Rule | None = None
+) -> Implementation:
     """A CPU has no products of 16-bit floats, so there the operands are widened, and the results rounded."""
 
     def widened(*operands: Array, **params: Any) -> Any:
@@ -47,7 +49,7 @@ def _with_products(function: Rule, *, cpu: Rule | None = None, tpu: Rule | None 
         wanted = jax.eval_shape(functools.partial(function, **params), *operands)
         return jax.tree.map(lambda result, like: result.astype(like.dtype), results, wanted)
 
-    return in_jax(function, cpu=widened, tpu=tpu or function)
+    return in_jax(function, cpu=widened, gpu=gpu or function, tpu=tpu or function)
 
 
 TABLE = {
@@ -101,14 +103,16 @@ TABLE = {
     "group": in_jax(sorting.group),
     # Products
     "pairs": in_jax(sweep.pairs, cpu=sweep.pairs_on_cpu, loops=True),
-    "matmul": _with_products(matmul.matmul, cpu=matmul.matmul_on_cpu, tpu=matmul.matmul_on_tpu),
-    "outer": _with_products(matmul.outer),
+    "matmul": _with_products(
+        matmul.matmul, cpu=matmul.matmul_on_cpu, gpu=matmul.matmul_on_gpu, tpu=matmul.matmul_on_tpu
+    ),
+    "outer": _with_products(matmul.outer, gpu=matmul.outer_on_gpu),
     "bag_sum": _by_folding(reductions.bag_sum),
     "bag_max": _by_folding(reductions.bag_max),
     "bag_dots": in_jax(matmul.bag_dots, cpu=functools.partial(matmul.bag_dots, run=1024)),
-    "attention": _with_products(attention.attention),
-    "attention_forward": _with_products(attention.jvp),
-    "attention_backward": _with_products(attention.backward),
+    "attention": _with_products(in_tiles.attention, gpu=in_whole_rows.attention, tpu=in_whole_rows.attention),
+    "attention_forward": _with_products(in_tiles.jvp, gpu=in_whole_rows.jvp, tpu=in_whole_rows.jvp),
+    "attention_backward": _with_products(in_tiles.backward, gpu=in_whole_rows.backward, tpu=in_whole_rows.backward),
 }
 
 register(KernelSet(DEFINITIONS, TABLE))

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import math
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jragged._core import dtypes
 from jragged._kernels import slots
 from jragged._kernels.along.segments import reduce, row_ids
+from jragged._kernels.xla.folds import fold
 from jragged._kernels.xla.offsets import near_mean_length
-from jragged._kernels.xla.tiling import Side, Tiling, cut
+from jragged._kernels.xla.tiling import Side, Tiling, cut, tiles_for
 
 _ROUND = 16  # Tensor cores want a multiple of this.
+_SHORT = 8  # In rows shorter than this on average, a copy of the matrix for each tile costs more than the product.
+_MOST_GATHERED = 3 * 2**28  # The bytes of such copies that are held at once.
+
+
+def _mean_length(values: Array, offsets: Array) -> int:
+    return max(len(values) // max(len(offsets) - 1, 1), 1)
 
 
 def _tiles(arrays: list[Array], offsets: Array) -> tuple[Tiling, list[Array]]:
@@ -19,17 +28,40 @@ def _tiles(arrays: list[Array], offsets: Array) -> tuple[Tiling, list[Array]]:
 
     A tile is at most the mean row, so padding at most doubles the work, and there are about two tiles for each row.
     """
-    mean = max(len(arrays[0]) // max(len(offsets) - 1, 1), 1)
+    mean = _mean_length(arrays[0], offsets)
     tiling = cut(Side(arrays, offsets, mean - mean % _ROUND if mean > 2 * _ROUND else mean))
     tiles, _ = tiling.side.load(tiling.rows, tiling.positions)
     return tiling, [slots.keep(tiles.live, array) for array in tiles.arrays]
 
 
 def matmul(values: Array, matrices: Array, offsets: Array) -> Array:
+    """Copies each tile's matrix, a bounded number at a time."""
     tiling, [tiles] = _tiles([values], offsets)
     wide = dtypes.accumulator(values.dtype)
-    product = jnp.einsum("bthm,bhmn->bthn", tiles, slots.pick(matrices, tiling.rows), preferred_element_type=wide)
-    return tiling.to_slots(product.astype(values.dtype))
+
+    def product(tiles: Array, rows: Array) -> Array:
+        sums = jnp.einsum("bthm,bhmn->bthn", tiles, slots.pick(matrices, rows), preferred_element_type=wide)
+        return sums.astype(values.dtype)
+
+    steps = min(tiles_for(len(tiles) * math.prod(matrices.shape[1:]) * matrices.itemsize, _MOST_GATHERED), len(tiles))
+    if steps <= 1:
+        return tiling.to_slots(product(tiles, tiling.rows))
+
+    def in_steps(array: Array) -> Array:
+        padded = jnp.pad(array, [(0, -len(array) % steps)] + [(0, 0)] * (array.ndim - 1))
+        return padded.reshape(steps, -1, *array.shape[1:])
+
+    products = lax.map(lambda step: product(*step), (in_steps(tiles), in_steps(tiling.rows)))
+    return tiling.to_slots(lax.collapse(products, 0, 2))
+
+
+def matmul_on_gpu(values: Array, matrices: Array, offsets: Array) -> Array:
+    """In short rows each item is a product with a vector. XLA fuses that with the gather, and copies no matrix."""
+    if _mean_length(values, offsets) >= _SHORT or len(values) == 0:
+        return matmul(values, matrices, offsets)
+    own = slots.pick(matrices, row_ids(offsets, len(values)))
+    product = jnp.einsum("thm,thmn->thn", values, own, preferred_element_type=dtypes.accumulator(values.dtype))
+    return slots.keep_live(product.astype(values.dtype), offsets[-1])
 
 
 def matmul_on_cpu(values: Array, matrices: Array, offsets: Array) -> Array:
@@ -48,6 +80,18 @@ def outer(left: Array, right: Array, offsets: Array) -> Array:
     tiling, tiles = _tiles([left, right], offsets)
     products = jnp.einsum("bthm,bthn->bhmn", *tiles, preferred_element_type=dtypes.accumulator(left.dtype))
     return reduce(products, tiling.offsets, "sum", left.dtype)
+
+
+def outer_on_gpu(left: Array, right: Array, offsets: Array) -> Array:
+    """Short rows are a fold of their items' outer products, so that no matrix is written for each tile."""
+    if _mean_length(left, offsets) >= _SHORT or len(left) == 0:
+        return outer(left, right, offsets)
+    wide = dtypes.accumulator(left.dtype)
+
+    def read(slot: Array) -> Array:
+        return slots.pick(left, slot).astype(wide)[..., None] * slots.pick(right, slot).astype(wide)[..., None, :]
+
+    return fold(read, len(left), offsets, jnp.add, jnp.zeros((), wide)).astype(left.dtype)
 
 
 def _suits_ragged_dot(values: Array) -> bool:

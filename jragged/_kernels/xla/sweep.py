@@ -40,6 +40,18 @@ _FEW_TILES = 256  # So many terms may be summed one after another.
 _LONG, _LARGE_TILE = 64, 128  # A row with more partners than the first gets tiles of the second.
 
 
+_FEW_PARTNERS = 32  # Up to here, gathering tiles for a matrix product moves more bytes than the product does.
+
+
+def suits_single_items(capacity: int, offsets: Array, reach: int) -> bool:
+    """Whether tiles of one item are best, given that an item has at most `reach` partners.
+
+    XLA then reads the partners where they lie, and writes no padded copy. That pays if they are few, or if so few
+    items share a row, as in decoding, that a larger tile would be mostly empty.
+    """
+    return reach <= _FEW_PARTNERS or capacity <= 2 * (len(offsets) - 1)
+
+
 def _level_partner(tiling: Tiling, other: Side, band: Band) -> Array:
     """For each tile, the position of the partner that is level with its first item."""
     if not band.from_end:
@@ -235,6 +247,9 @@ def _sweep_on_accelerator(visit: Visit, own: Side, other: Side, band: Band, op: 
             return _sweep_in_lanes(visit, own, other, band, op)
         return _sweep_bounded(visit, own, other, band, op, reach=reach)
 
+    partners = reach(1)
+    if partners is not None and suits_single_items(own.capacity, own.offsets, partners):
+        return sweep(own._replace(tile=1), other, partners)
     if own.tile >= _LONG or (reach(own.tile) or other.capacity) <= _LARGE_TILE:
         return sweep(own, other, reach(own.tile))
     # Small tiles suit most of the rows, but each would read all of a long row. So those rows get large tiles.
