@@ -1,7 +1,7 @@
 """The tuned kernels, as far as a CPU can take them.
 
 Splash attention runs in interpret mode. tokamax's Mosaic kernels cannot, so its reference kernels get their arguments.
-tests/test_budgets.py compiles the real ones for an H100.
+benchmarks/tests/test_budgets.py compiles the real ones for an H100.
 """
 
 import contextlib
@@ -19,11 +19,11 @@ from layer_checks import close, normal
 from platforms import as_on, text_for
 
 import jragged as jrg
-from benchmarks.accelerator import h100
 from jragged._kernels.tuned import attention as adapter, tpu
 
 HALF, TOLERANCE = jnp.bfloat16, 2e-2
 QUERIES, KEYS = [0, 90, 3, 0, 128, 1, 40, 70, 100, 17], [5, 20, 0, 0, 128, 77, 41, 110, 9, 60]
+H100 = mock.Mock(platform="gpu", device_kind="NVIDIA H100 80GB HBM3", compute_capability="9.0", core_count=132)
 needs_tokamax = pytest.mark.skipif(not importlib.util.find_spec("tokamax"), reason="it needs the tuned extra")
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -32,6 +32,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def _default_promotion():
     with jax.numpy_rank_promotion("allow"):
         yield
+
+
+def with_an_h100():
+    """tokamax chooses its kernels by the default device."""
+    return mock.patch("jax.extend.backend.get_default_device", lambda: H100)
 
 
 @contextlib.contextmanager
@@ -46,9 +51,8 @@ def on_references():
         unwritten = jnp.arange(len(left))[:, None] >= lengths.sum()
         return jnp.where(unwritten, jnp.nan, found) if found.ndim == 2 else found
 
-    device = mock.Mock(device_kind="NVIDIA H100", compute_capability="9.0")
     with (
-        mock.patch("jragged._kernels.tuned.nvidia.backend", mock.Mock(get_default_device=lambda: device)),
+        mock.patch("jragged._kernels.tuned.nvidia.backend", mock.Mock(get_default_device=lambda: H100)),
         mock.patch.object(pallas_mosaic_gpu, "PallasMosaicGpuFlashAttention", base.DotProductAttention),
         mock.patch("tokamax.ragged_dot_general", ragged_dot),
     ):
@@ -211,7 +215,7 @@ def test_stacks_under_vmap(tuned, cpus):
 @pytest.mark.parametrize("platform", ["tpu", pytest.param("cuda", marks=needs_tokamax)])
 def test_sharded_stacks_lower_with_the_kernels_and_no_collective(cpus, platform, x64):
     stack, sharded = stack_on(cpus)
-    with jrg.options(kernels="tuned", checks=False), h100.as_default_device(), jax.enable_x64(x64):
+    with jrg.options(kernels="tuned", checks=False), with_an_h100(), jax.enable_x64(x64):
         text = text_for(platform, jax.jit(sharded).trace(stack))
         assert "tpu_custom_call" in text or "mosaic_gpu" in text
         assert not re.search(r"stablehlo\.(all_|collective_)", text)
@@ -270,7 +274,7 @@ def test_a_missing_extra_names_the_command(monkeypatch):
     monkeypatch.setitem(importlib.sys.modules, "tokamax", None)
     with (
         jrg.options(kernels="tuned"),
-        h100.as_default_device(),
+        with_an_h100(),
         pytest.warns(UserWarning, match=r"install '\.\[tuned]'"),
     ):
         text_for("cuda", jax.jit(lambda x: jrg.nn.attention(x, x, x, scale=0.7)).trace(X))

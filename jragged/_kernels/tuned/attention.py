@@ -110,12 +110,13 @@ def _has_reach(call: Call) -> bool:
     return call.params["is_self"] and _reach(_band(call.params), call.params["max_length"]) is not None
 
 
-def _qkv(call: Call) -> Sequence[Spec]:
+def qkv(call: Call) -> Sequence[Spec]:
+    """The types of the queries, keys and values, in attention or its gradient."""
     return call.operands[:3] if call.kernel == "attention" else call.operands[2:5]
 
 
 def _capacity(call: Call) -> int:
-    return max(len(x) for x in _qkv(call))
+    return max(len(x) for x in qkv(call))
 
 
 def _visits_on_tpu(call: Call) -> int:
@@ -127,14 +128,23 @@ def _visits_on_tpu(call: Call) -> int:
     return blocks * min(blocks, 1 + sum(math.ceil(side / TPU_BLOCK) for side in reach))
 
 
-def forward_lacks(call: Call) -> str | None:
-    """Why the kernels cannot do this attention, or None."""
+def option_lacking(call: Call) -> str | None:
+    """What the call asks for that no library's kernel has, or None."""
+    if call.params.get("moves_total"):
+        return "it has no second derivative"
     for option, name in (("score_mod", "score_mod"), ("has_noise", "dropout"), ("has_index", "a KVCache")):
         if call.params[option]:
             return f"it does not take {name}"
+    return None
+
+
+def forward_lacks(call: Call) -> str | None:
+    """Why the kernels cannot do this attention, or None."""
+    if reason := option_lacking(call):
+        return reason
     if call.platform == "gpu" and not call.params["scale"] > 0:
         return "it masks before it scales, and so takes only a positive scale"
-    sizes = {x.shape[2] for x in _qkv(call)}
+    sizes = {x.shape[2] for x in qkv(call)}
     if not sizes <= {32, 64, 96, 128, 192, 256}:
         return f"it takes heads of 32, 64, 96, 128, 192 or 256, not of {' and '.join(map(str, sorted(sizes)))}"
     if call.platform == "tpu" and _visits_on_tpu(call) > _MOST_VISITS_ON_TPU:
@@ -145,8 +155,6 @@ def forward_lacks(call: Call) -> str | None:
 def backward_lacks(call: Call) -> str | None:
     """Why the kernels cannot do this gradient, or None."""
     params = call.params
-    if params["moves_total"]:
-        return "it has no second derivative"
     if call.platform == "gpu" and params["max_length"] is None and not _has_reach(call) and _capacity(call) > _SMALL:
         return "its backward kernel skips no masked keys, and so needs max_length to take less than quadratic time"
     return forward_lacks(call)
