@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import functools
 import importlib
 import json
 import os
@@ -20,6 +21,7 @@ from typing import Any
 import jax
 
 from benchmarks import machine, pages, report, summary
+from benchmarks.device import command
 from benchmarks.harness import ROUNDS, measure
 
 GROUPS = (
@@ -57,10 +59,9 @@ def _for_accelerators(arguments: argparse.Namespace) -> int:
         from benchmarks.accelerator.report import run
 
         return run(arguments.cells, arguments.write_docs)
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Or JAX would leave PyTorch little memory.
-    from benchmarks import device
-
-    return device.run(arguments.cells, arguments.scale, arguments.rounds)
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several processes share the device.
+    tasks = functools.partial(command.all_tasks, arguments.scale, arguments.rounds)
+    return command.run(tasks, arguments.cells, arguments.deadline, arguments.processes)
 
 
 def main() -> None:
@@ -73,11 +74,15 @@ def main() -> None:
     parser.add_argument("--contenders", default="", help="beside jragged, only contenders that match this one")
     parser.add_argument("--scale", type=float, default=1, help="a factor on the rows of the four workloads")
     parser.add_argument("--rounds", type=int, default=ROUNDS)
+    parser.add_argument(
+        "--deadline", type=float, default=command.DEADLINE, help="with --device, the seconds to run for"
+    )
+    parser.add_argument("--processes", type=int, help="with --device, how many to use (default: as many as fit)")
     parser.add_argument("--results", type=Path, help="a JSON file of results, in which the groups run are replaced")
     parser.add_argument(
         "--write-docs",
         action="store_true",
-        help="write benchmarks/RESULTS.md and docs/performance.md; with --accelerator, docs/accelerators.md",
+        help="write benchmarks/RESULTS.md and docs/performance.md; with --accelerator, benchmarks/COUNTS.md",
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.groups) - {*GROUPS, "none"}:

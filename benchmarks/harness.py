@@ -164,13 +164,18 @@ def _warm_up(cell: Cell, contender: Contender, timing: Timing, keep_going: bool)
     return call
 
 
-def measure(cell: Cell, rounds: int = ROUNDS, *, keep_going: bool = False) -> dict[str, Timing]:
-    """Check every contender, and then time them in turns.
+def warm_up(cell: Cell, *, keep_going: bool = False) -> tuple[dict[str, Timing], dict[str, Callable[[], Any]]]:
+    """Prepare and check every contender. Returns their timings, still empty, and the calls of those that are able.
 
     A contender that fails raises. With `keep_going` its `unable` says so instead, starting with `FAILED`.
     """
     timings = {contender.name: Timing(contender.role) for contender in cell.contenders}
     calls = {c.name: call for c in cell.contenders if (call := _warm_up(cell, c, timings[c.name], keep_going))}
+    return timings, calls
+
+
+def time_in_turns(timings: dict[str, Timing], calls: dict[str, Callable[[], Any]], rounds: int) -> None:
+    """Fill in the timings of the calls that `warm_up` gave."""
     for _ in range(rounds):
         for name, call in list(calls.items()):
             timing, spent = timings[name], 0.0
@@ -188,4 +193,10 @@ def measure(cell: Cell, rounds: int = ROUNDS, *, keep_going: bool = False) -> di
             is_far_behind = timing.role == "peer" and timing.best > max(0.2, 3 * fastest)
             if timing.unable or is_far_behind or (timing.role != "ours" and timing.best > 1 and timing.rounds >= 2):
                 del calls[name]
+
+
+def measure(cell: Cell, rounds: int = ROUNDS) -> dict[str, Timing]:
+    """Check every contender, and then time them in turns."""
+    timings, calls = warm_up(cell)
+    time_in_turns(timings, calls, rounds)
     return timings

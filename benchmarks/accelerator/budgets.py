@@ -22,6 +22,8 @@ class Budget:
         traffic: Bytes moved, over those of the inputs and outputs.
         temporary: Scratch memory, over the same.
         flops: The arithmetic of products, over what the real items need.
+        gigabytes: Scratch memory in all.
+        padding: Bytes moved, over those of padded JAX. Where padding would triple the tokens, they must be fewer.
         by_radix: Rows of scalars take no comparison sort.
         in_bfloat16: Every product takes bfloat16 and sums in float32.
     """
@@ -31,6 +33,8 @@ class Budget:
     traffic: float | None = None
     temporary: float | None = None
     flops: float | None = None
+    gigabytes: float | None = None
+    padding: float | None = None
     by_radix: bool = False
     in_bfloat16: bool = False
 
@@ -43,11 +47,11 @@ BUDGETS = {
     **dict.fromkeys(["sort", "argsort", "top_k"], Budget(25, by_radix=True)),
     "softmax": Budget(30),
     "softmax and gradient": Budget(50),
-    "per-row matmul": Budget(25, flops=2),
-    "attention": Budget(120, in_bfloat16=True),
-    "attention and gradient": Budget(350, in_bfloat16=True),
-    "attention with dropout and ALiBi, and gradient": Budget(350, in_bfloat16=True),
-    "decoding step": Budget(120, in_bfloat16=True),
+    "per-row matmul": Budget(25, flops=2, gigabytes=1),
+    "attention": Budget(120, gigabytes=1, padding=1.2, in_bfloat16=True),
+    "attention and gradient": Budget(350, gigabytes=2, padding=1.2, in_bfloat16=True),
+    "attention with dropout and ALiBi, and gradient": Budget(350, gigabytes=2, in_bfloat16=True),
+    "decoding step": Budget(120, gigabytes=1, padding=1.2, in_bfloat16=True),
     "attention with no bound": Budget(None, waits=8, in_bfloat16=True),
     "transformer block's gradient": Budget(500),
     **dict.fromkeys(["tuned attention", "tuned attention with no bound"], Budget(25)),
@@ -95,8 +99,12 @@ def overruns(job: str, name: str, case: Case, cost: Cost) -> Iterator[str]:
         "times the least bytes": (work.bytes / counts.least, budget.traffic),
         "times the inputs and outputs in temporaries": (counts.temporary / counts.least, budget.temporary),
         "times the real FLOPs": (flops / max(case.flops, 1), budget.flops),
+        "GB of temporaries": (counts.temporary / 1e9, budget.gigabytes),
         "comparison sorts": (work.comparison_sorts, 0 if budget.by_radix and name != "wide" else None),
     }
+    if budget.padding is not None:
+        ratio = work.bytes / h100.count(*case.plain).work.bytes
+        limits["times the bytes of padding"] = ratio, 1 if case.padding >= 3 else budget.padding
     for what, (found, limit) in limits.items():
         if limit is not None and found > limit:
             yield f"{round(found, 2)} {what}, over {limit}"

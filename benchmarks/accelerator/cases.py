@@ -35,11 +35,13 @@ class Case:
         ours: Through jragged's public API.
         plain: In plain JAX, which is given row ids, or padded data, for free.
         flops: The arithmetic that the real items need, for a job that is one product.
+        padding: By what factor padding multiplies the tokens, for attention.
     """
 
     ours: tuple[Any, ...]
     plain: tuple[Any, ...]
     flops: int = 0
+    padding: float = 1
 
 
 def _shape(*axes: int, dtype: Any = np.float32) -> Any:
@@ -73,7 +75,8 @@ def _embedding_bag(w: Workload) -> Case:
     def plain(table: Array, ids: Array, rows: Array) -> Array:
         return jax.ops.segment_sum(table[ids], rows, w.nrows, indices_are_sorted=True)
 
-    table, ids = _shape(50_000, 128), jrg.from_lengths(np.zeros_like(w.ids), w.lengths)
+    table = _shape(50_000, 128)
+    ids = jrg.from_lengths(np.random.default_rng(0).integers(0, 50_000, len(w.ids)), w.lengths)
     return Case((jrg.nn.embedding_bag, table, ids), (plain, table, ids.values, w.ids))
 
 
@@ -86,19 +89,24 @@ def _matmul(w: Workload, width: int, dtype: Any) -> Case:
     return Case((mine, values, w.x, matrices), plain, 2 * len(w.values) * width**2)
 
 
-def _experts(name: str, dtype: Any = np.float32) -> Case:
+def _experts(name: str, dtype: Any = np.float32, scale: float = 1) -> Case:
     if name != "experts":
-        return _matmul(_batch(workload(name)), 256, dtype)
+        return _matmul(_batch(workload(name, scale)), 256, dtype)
     rng = np.random.default_rng(0)
-    return _matmul(over(name, rng.multinomial(TOKENS, rng.dirichlet(np.full(64, 5)))), 1024, dtype)
+    shares = rng.dirichlet(np.full(max(round(64 * scale), 2), 5))
+    return _matmul(over(name, rng.multinomial(round(TOKENS * scale), shares)), 1024, dtype)
 
 
 def _alibi(score: Array, row: Array, head: Array, i: Array, j: Array) -> Array:
     return score - abs(i - j).astype(score.dtype) * 2.0 ** -(1.0 + head.astype(score.dtype))
 
 
-def _attention(w: Workload, *, bounded: bool = True, backward: bool = False, has_options: bool = False) -> Case:
-    w = _batch(w, *HEADS)
+def _attention(w: Workload, **options: bool) -> Case:
+    return attention(_batch(w, *HEADS), **options)
+
+
+def attention(w: Workload, *, bounded: bool = True, backward: bool = False, has_options: bool = False) -> Case:
+    """Self-attention in bfloat16 on all of `w`, whose items are its heads."""
     longest, x = int(w.lengths.max()), w.x.astype(jnp.bfloat16)
 
     def passes(function: Callable[..., Array], *arrays: Array) -> Any:
@@ -117,8 +125,12 @@ def _attention(w: Workload, *, bounded: bool = True, backward: bool = False, has
     def plain(lengths: Array, *arrays: Array) -> Any:
         return passes(functools.partial(jax.nn.dot_product_attention, key_value_seq_lengths=lengths), *arrays)
 
-    padded = _shape(w.nrows, longest, *HEADS, dtype=x.dtype)
-    return Case((mine, x, x.values, x.values), (plain, x.lengths, padded, padded, padded))
+    padded = _shape(w.nrows, longest, *w.values.shape[1:], dtype=x.dtype)
+    return Case(
+        (mine, x, x.values, x.values),
+        (plain, x.lengths, padded, padded, padded),
+        padding=w.nrows * longest / x.capacity,
+    )
 
 
 def _decoding(w: Workload) -> Case:
@@ -182,8 +194,8 @@ _BUILDERS: dict[str, Callable[[Workload], Case]] = {
 }
 
 
-def _tuned(job: str, name: str) -> Case:
-    found = _experts(name, jnp.bfloat16) if "matmul" in job else case(job, name)
+def _tuned(job: str, name: str, scale: float) -> Case:
+    found = _experts(name, jnp.bfloat16, scale) if "matmul" in job else case(job, name, scale)
     function, *operands = found.ours
 
     def with_gradients(values: Array, x: jrg.Ragged, matrices: Array) -> Any:
@@ -193,10 +205,10 @@ def _tuned(job: str, name: str) -> Case:
     return dataclasses.replace(found, ours=(jrg.options(kernels="tuned")(chosen), *operands))
 
 
-def case(job: str, name: str) -> Case:
-    """`job` on the workload `name`."""
+def case(job: str, name: str, scale: float = 1) -> Case:
+    """`job` on the workload `name`, with `scale` times its rows."""
     if job.startswith("tuned "):
-        return _tuned(job.removeprefix("tuned "), name)
+        return _tuned(job.removeprefix("tuned "), name, scale)
     if job == "per-row matmul":
-        return _experts(name)
-    return _BUILDERS.get(job, functools.partial(_op, job))(workload(name))
+        return _experts(name, scale=scale)
+    return _BUILDERS.get(job, functools.partial(_op, job))(workload(name, scale))

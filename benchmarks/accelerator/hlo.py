@@ -103,6 +103,8 @@ def _launch(instruction: _Instruction, fusion: list[_Instruction]) -> Work:
     """One launch. `fusion` is empty unless the instruction is one."""
     if fusion:
         moved = _written(fusion[-1]) + sum(_read(part, fusion) for part in fusion if part.kind == "parameter")
+    elif 'custom_call_target="__gpu$xla.gpu.ptx"' in instruction.attributes:
+        moved = 0  # segments.py counts what such a kernel asks for.
     else:
         moved = instruction.size + sum(operand.size for operand in instruction.operands)
     calls_back = instruction.kind == "send" or re.search(r'custom_call_target="\w*callback', instruction.attributes)

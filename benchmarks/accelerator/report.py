@@ -6,10 +6,11 @@ import re
 import sys
 
 from benchmarks import pages
-from benchmarks.accelerator import h100
+from benchmarks.accelerator import h100, segments
 from benchmarks.accelerator.budgets import BUDGETS, CELLS, cost, overruns
 from benchmarks.accelerator.cases import case
 from benchmarks.results import number, table
+from benchmarks.workloads import NAMES
 
 _LABEL = (
     f"These are a compiler's counts, **not speed**: XLA in jax {h100.VERSION} compiled each program for an H100, and "
@@ -34,6 +35,22 @@ def _row(job: str, name: str) -> tuple[list[str], list[str]]:
     return row, [f"{job}, {name}: {overrun}" for overrun in overruns(job, name, programs, found)]
 
 
+def _segment_kernels(cells: str) -> tuple[list[list[str]], list[str]]:
+    """The lines of the tuned segment kernels' table, and their overruns."""
+    lines = []
+    missed = []
+    for job, budget in segments.BUDGETS.items():
+        found = {name: segments.cost(job, name) for name in NAMES if re.search(cells, f"tuned {job} {name}")}
+        if found:
+            shown = [f"{found[name].launches}; {found[name].traffic:.2f}" if name in found else "" for name in NAMES]
+            lines.append([job, f"{budget.launches}; {budget.traffic}", *shown])
+            print(f"tuned {', '.join(lines[-1])}", file=sys.stderr, flush=True)
+        missed += [
+            f"tuned {job}, {name}: {overrun}" for name in found for overrun in segments.overruns(job, found[name])
+        ]
+    return lines, missed
+
+
 def run(cells: str, write_docs: bool) -> int:
     """Prints the counts of the cells that match the regular expression, and returns the exit status."""
     if reason := h100.why_missing():
@@ -47,9 +64,14 @@ def run(cells: str, write_docs: bool) -> int:
             missed += over
             print(f"{name}: {', '.join(row)}", file=sys.stderr, flush=True)
     parts = [_LABEL, *(f"### {name.capitalize()}\n\n{table(_HEADER, lines)}" for name, lines in rows.items())]
+    lines, over = _segment_kernels(cells)
+    missed += over
+    if lines:
+        caption = "Each cell gives the launches, and then the bytes requested over the least."
+        parts.append(f"### The tuned segment kernels\n\n{caption}\n\n{table(['job', 'budget', *NAMES], lines)}")
     if missed:
         parts.append("### Over budget\n\n" + "\n".join(f"- {line}" for line in missed))
     print("\n\n".join(parts))
     if write_docs:
-        pages.replace_below_marker(pages.ROOT / "docs" / "accelerators.md", *parts)
+        pages.replace_below_marker(pages.ROOT / "benchmarks" / "COUNTS.md", *parts)
     return int(bool(missed))

@@ -15,10 +15,11 @@ import pytest
 from jax import lax
 
 import jragged as jrg
-from benchmarks.accelerator import h100
+from benchmarks.accelerator import h100, segments
 from benchmarks.accelerator.budgets import BUDGETS, CELLS, cost, overruns
-from benchmarks.accelerator.cases import Case, case
+from benchmarks.accelerator.cases import Case, attention, case
 from benchmarks.accelerator.lowered import Lowered, Product
+from benchmarks.workloads import over
 
 compiles = pytest.mark.skipif(bool(h100.why_missing()), reason=h100.why_missing())
 VECTOR = np.ones(2**20, np.float32)
@@ -37,6 +38,20 @@ def test_budget(job, workload, caplog):
     with jrg.options(explain=job.startswith("tuned")):
         assert list(overruns(job, workload, programs, cost(programs))) == []
     assert "not the tuned" not in caplog.text
+
+
+@compiles
+@pytest.mark.parametrize(("job", "workload"), [cell for cell in segments.CELLS if cell[0] != "max"])
+def test_budget_of_the_tuned_segment_kernels(job, workload):
+    assert list(segments.overruns(job, segments.cost(job, workload))) == []
+
+
+@compiles
+@pytest.mark.parametrize(("backward", "gigabytes"), [(False, 1), (True, 2)])
+@pytest.mark.parametrize("lengths", [[768, 256] * 24 + [424], [25_000]], ids=["49 rows", "one row"])
+def test_attention_on_25_000_tokens_of_12_heads_needs_little_memory(lengths, backward, gigabytes):
+    programs = attention(over("", np.array(lengths), 12, 64), backward=backward)
+    assert cost(programs).counts.temporary < gigabytes * 1e9
 
 
 @compiles
@@ -100,7 +115,7 @@ def test_each_limit_catches_a_wasteful_program():
         "take": ["temporaries"],
         "sort": ["comparison sorts"],
         "per-row matmul": ["FLOPs"],
-        "attention": ["f32"],
+        "attention with no bound": ["f32"],
     }.items():
         text = " ".join(overruns(job, "short", programs, found))
         assert [phrase for phrase in phrases if phrase not in text] == []
