@@ -261,7 +261,7 @@ def _require_holds(op: str, value: np.ndarray, target: np.dtype) -> None:
 
 
 def require_same_kind(op: str, own: DTypeLike, dtype: Any) -> None:
-    """Refuse traced numbers of the dtype `own` that `dtype`, or one of a dict, would cut to integers or to reals."""
+    """Refuse numbers of the dtype `own`, unseen, that `dtype`, or one of a dict, would cut to integers or to reals."""
     kinds = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
 
     def level(dtype: DTypeLike) -> int:
@@ -283,7 +283,9 @@ def as_fill(op: str, value: Any, dtype: Any) -> Any:
         require_same_kind(op, value.dtype, list(targets))
     elif isinstance(value, jax.Array):
         for target in targets:
-            if jnp.issubdtype(value.dtype, jnp.number) and not np.can_cast(value.dtype, target):
+            if is_inexact(target) and value.size > 1:  # Only rounding is at stake, which is not worth a transfer.
+                require_same_kind(op, value.dtype, target)
+            elif jnp.issubdtype(value.dtype, jnp.number) and not np.can_cast(value.dtype, target):
                 _require_holds(op, jax.device_get(value), target)
     elif isinstance(value, (int, float, complex, np.ndarray, np.generic)):
         numbers = np.asarray(value)
@@ -293,7 +295,7 @@ def as_fill(op: str, value: Any, dtype: Any) -> Any:
             _require_holds(op, numbers, target)
         if targets and all(target.kind in "iu" for target in targets):
             # On their way to the device, these would pass through int32 or float32.
-            if type(value) in (bool, int) and abs(value) <= MAX_SLOTS:
+            if isinstance(value, int) and abs(value) <= MAX_SLOTS:
                 return value
             return numbers.real.astype(min(targets, key=operator.attrgetter("itemsize")))
     return value
@@ -303,7 +305,7 @@ def beside_integers(op: str, value: Any, dtype: DTypeLike) -> Any:
     """A host operand in the integer `dtype` if that holds it, so that it does not pass through float32 or int32."""
     if np.dtype(dtype).kind not in "iu" or not isinstance(value, (int, float, np.ndarray, np.generic)):
         return value
-    limits = np.iinfo(np.dtype(dtype))
+    limits = jnp.iinfo(dtype)
     if type(value) is int and not limits.min <= value <= limits.max and abs(value) > MAX_SLOTS:
         return float(value)
     numbers = np.asarray(value)

@@ -37,7 +37,7 @@ def refusal(op: str, reason: str) -> NarrowingError:
 def refusing_overflow(op: str, is_narrowed: bool = True) -> Iterator[None]:
     """Refuse a cast in the block that makes a finite number infinite. The processor flags it, so it costs no pass."""
     try:
-        with np.errstate(over="raise" if is_narrowed else "ignore", under="ignore", invalid="ignore"):
+        with np.errstate(over="raise" if is_narrowed else "ignore", under="ignore"):
             yield
     except FloatingPointError:
         raise refusal(op, "a finite number would become infinite") from None
@@ -67,6 +67,16 @@ def _reaches(stored: np.ndarray, bound: float) -> bool:
     if top < 2**31:
         return bool(top >= limit)
     return bool(top - 2**31 >= limit or stored.view(np.int32).max() >= limit)
+
+
+def _falls_below(stored: np.ndarray, bound: float) -> bool:
+    """Whether some float32 is smaller in size than `bound`."""
+    limit = int(np.float32(bound).view(np.uint32))
+    return bool(stored.view(np.uint32).min() < limit or stored.view(np.int32).min() < limit - 2**31)
+
+
+def _has_whole_column(table: np.ndarray) -> bool:
+    return not (table > np.floor(table)).any(0).all()
 
 
 def _changed_whole_number(read: Read, stored: np.ndarray) -> tuple[float, float] | None:
@@ -103,12 +113,19 @@ def _is_blurred(before: np.ndarray) -> bool:
     return bool(errors.sum() > _TOLERANCE * steps.sum() or 2 * blurred > np.count_nonzero(moves))
 
 
-def require_distinct(op: str, read: Read, count: int) -> None:
-    """Refuse large numbers whose neighbours are too close for float32, going by a sample of the `count` items."""
-    if count < 2:
-        return
-    sample = np.stack([read(run.start, run.stop) for run in _runs(count)]).astype(np.float64)
-    sample = sample.reshape(*sample.shape[:2], -1)
+def _sample(read: Read, count: int) -> np.ndarray:
+    """Some of `count` items, as `[run, item, column]`."""
+    runs = np.stack([read(run.start, run.stop) for run in _runs(count)]).astype(np.float64)
+    return runs.reshape(*runs.shape[:2], -1)
+
+
+def require_distinct(op: str, items: np.ndarray, order: np.ndarray) -> None:
+    """Refuse `items[order]` if, going by a sample, its neighbours are large and too close for float32."""
+    if items.size and items[0].size <= _COLUMNS:
+        _require_sharp(op, _sample(lambda start, stop: items[order[start:stop]], len(order)))
+
+
+def _require_sharp(op: str, sample: np.ndarray) -> None:
     with np.errstate(all="ignore"):
         for column in np.flatnonzero((abs(sample) > _LARGE).any((0, 1))):
             if _is_blurred(sample[..., column]):
@@ -138,9 +155,13 @@ def require_kept(op: str, read: Read, stored: np.ndarray) -> None:
     if len(runs) == 1 and not _reaches(table, _LARGE):
         return
     sample = np.concatenate([table[run] for run in runs])
-    is_large = _reaches(sample, _LARGE)
-    if not (sample > np.floor(sample)).any(0).all() and _reaches(table, _EXACT_IN_32):
-        if found := _changed_whole_number(read, table):
+    # Most data is cleared by this sample. Whole numbers take a pass, since one large id among them would be lost.
+    if not _reaches(sample, _LARGE) and not (_has_whole_column(sample) and _reaches(table, _EXACT_IN_32)):
+        return
+    before = _sample(read, len(table))
+    if _has_whole_column(before.reshape(-1, table.shape[1])) and (
+        _falls_below(sample, _EXACT_IN_64) or _falls_below(table, 2 * _EXACT_IN_64)
+    ):
+        if _reaches(table, _EXACT_IN_32) and (found := _changed_whole_number(read, table)):
             raise refusal(op, f"the whole number {found[0]:.0f} would become {found[1]:.0f}")
-    if is_large:
-        require_distinct(op, read, len(table))
+    _require_sharp(op, before)

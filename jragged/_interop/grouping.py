@@ -185,4 +185,4 @@ def _require_distinct(rounded: Mapping[str, np.ndarray], lines: np.ndarray) -> N
     for name, column in rounded.items():
         if column.dtype.kind == "f":
             with narrowing.in_column(name):
-                narrowing.require_distinct(_OP, lambda start, stop, own=column: own[lines[start:stop]], len(lines))  # type: ignore[misc]
+                narrowing.require_distinct(_OP, column, lines)

@@ -53,13 +53,13 @@ def _rescaled(counts: np.ndarray, step: int, start: int, new_step: int, limits: 
     whole, part = divmod(-start, max(step, new_step))
     if part % min(step, new_step):
         raise ValueError
-    whole = np.array(whole % 2**64, np.uint64).view(np.int64)  # The result fits, so any wrapping cancels.
+    offset = np.array(whole % 2**64, np.uint64).view(np.int64)  # The result fits, so any wrapping cancels.
     if step >= new_step:
-        return ((counts - whole) * (step // new_step) - part // new_step).astype(limits.dtype)
+        return ((counts - offset) * (step // new_step) - part // new_step).astype(limits.dtype)
     quotients = counts // (new_step // step)
     if (counts - quotients * (new_step // step) != part // step).any():
         raise ValueError
-    return (quotients - whole).astype(limits.dtype)
+    return (quotients - offset).astype(limits.dtype)
 
 
 def _since_1970(op: str, origin: Any) -> int:

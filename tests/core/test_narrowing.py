@@ -14,6 +14,7 @@ DESTROYED = {
     "ids": np.array([20000001.0, 20000003.0]),
     "huge": np.array([1.0, 1e300]),
     "one id among many": np.insert(np.arange(9999.0), [777, 800], [-20000001, np.nan]),
+    "an id among huge numbers": np.insert(np.full(9999, 1e30), 777, -20000001),
     "days": 2460310 + np.cumsum(RNG.exponential(0.3, 5000)),
     "bursts far apart": 1.7e9 + np.repeat(np.arange(40) * 1e7, 4) + np.tile([0.5, 20, 45, 70], 40),
 }

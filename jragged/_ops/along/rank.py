@@ -46,16 +46,20 @@ def _of_scalars(values: Array, offsets: Array, method: str) -> Array:
     return K.scatter_add(ranks, order, capacity, unique=True)
 
 
+@K.by_columns
+def _of_items(values: Array, offsets: Array, *, method: str) -> Array:
+    column = functools.partial(_of_scalars, offsets=offsets, method=method)
+    if values.ndim == 1:
+        return column(values)
+    columns = values.reshape(values.shape[0], math.prod(values.shape[1:]))
+    return jax.vmap(column, in_axes=1, out_axes=1)(columns).reshape(values.shape)
+
+
 @rowwise
 def _rank(x: Ragged, *, op: str, axis: int, method: str) -> Ragged:
     def rows(values: Array, offsets: Array) -> Array:
         dtypes.require_real(op, values)
-        column = functools.partial(_of_scalars, offsets=offsets, method=method)
-        values = lax.stop_gradient(values)
-        if values.ndim == 1:
-            return column(values)
-        columns = values.reshape(values.shape[0], math.prod(values.shape[1:]))
-        return jax.vmap(column, in_axes=1, out_axes=1)(columns).reshape(values.shape)
+        return _of_items(lax.stop_gradient(values), offsets, method=method)
 
     def dense(values: Array, axis: int) -> Array:
         moved = jnp.moveaxis(values, axis, -1)

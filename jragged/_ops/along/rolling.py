@@ -117,7 +117,7 @@ class _OfTime(_Windows):
         return K.gather(values, self._last)
 
 
-def _require_sorted(op: str, times: Array, follows: Array) -> Array:
+def _require_sorted(op: str, times: Array, follows: Array) -> Array | int:
     """A zero that raises when used unless `times` rise wherever a slot `follows` another of its row."""
     is_bad = follows & (times < jnp.roll(times, 1))
     if dtypes.is_inexact(times.dtype):
