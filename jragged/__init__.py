@@ -19,6 +19,7 @@ from jragged._interop.awkward import to_awkward as to_awkward
 from jragged._interop.flat_table import to_table as to_table
 from jragged._interop.grouping import group_by as group_by
 from jragged._interop.torch import to_torch as to_torch
+from jragged._mapping import map_elements as map_elements, map_flat as map_flat, vmap as vmap
 from jragged._ops import methods as _methods  # noqa: F401
 from jragged._ops.along.cumulative import (
     associative_scan as associative_scan,
@@ -141,7 +142,6 @@ from jragged._ops.elements.elementwise import (
     trunc as trunc,
     where as where,
 )
-from jragged._ops.elements.mapping import map_elements as map_elements
 from jragged._ops.reducing.histogram import histogram as histogram
 from jragged._ops.reducing.reduce import (
     all as all,
@@ -200,7 +200,6 @@ from jragged._ops.selecting.slicing import diff as diff, flip as flip, roll as r
 from jragged._ops.selecting.take import take as take
 from jragged._ops.selecting.take_along import pick as pick, take_along_axis as take_along_axis
 from jragged._sharding import all_to_all as all_to_all, shard as shard, unshard as unshard
-from jragged._vmap import map_flat as map_flat, vmap as vmap
 
 __version__ = "0.2.0"
 
