@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 from jax.extend import core, linear_util
+from jax.interpreters import ad
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from jragged._core import jax_internals, placement
@@ -67,22 +68,58 @@ def _auto_context(context: Any) -> Any:
             return jax.make_jaxpr(lambda: jax.lax.iota("int32", 1))().eqns[0].ctx
 
 
-def _auto_rule(thunk: Any, equation: Any) -> Any:
+def _auto_rule(thunk: Any, mesh: AbstractMesh) -> Any:
     """A custom derivative is traced when it is first needed, for the types that its function had."""
-    meshes = [x.aval.sharding.mesh for x in equation.invars if x.aval.sharding.mesh.explicit_axes]
 
     def trace(*arguments: Any) -> Any:
-        with jax.sharding.use_abstract_mesh(meshes[0] if meshes else jax.sharding.get_abstract_mesh()):
+        with jax.sharding.use_abstract_mesh(mesh):
             jaxpr, constants, *rest = thunk.call_wrapped(*arguments)
         return with_auto_types(jaxpr), [*map(_auto_constant, constants)], *rest
 
     return linear_util.wrap_init(trace, debug_info=thunk.debug_info)
 
 
+def _auto_backward(backward: Any, mesh: AbstractMesh, equation: Any) -> Any:
+    """The backward rule of a `custom_vjp` must give the types that its function took, so it is traced with those.
+
+    Its last arguments are the cotangents. A residual gets the type of an operand or result that has its shape.
+    """
+    by_shape = {x.aval.shape: x.aval.sharding.spec for x in [*equation.outvars, *equation.invars]}
+
+    def typed(x: Any, spec: PartitionSpec | None) -> Any:
+        if not isinstance(x, jax.Array):
+            return x
+        return jax.reshard(x, NamedSharding(mesh, by_shape.get(x.shape, PartitionSpec()) if spec is None else spec))
+
+    def run(*arguments: Any) -> Any:
+        specs = [None] * (len(arguments) - len(equation.outvars)) + [x.aval.sharding.spec for x in equation.outvars]
+        returned: list[Any] = []
+
+        def arrays() -> list[Any]:
+            with jax.sharding.use_abstract_mesh(mesh):
+                returned.append(backward.call_wrapped(*map(typed, arguments, specs)))
+            return [x for x in jax.tree.leaves(returned) if isinstance(x, jax.Array)]
+
+        traced = with_auto_types(jax.make_jaxpr(arrays)())
+        found = iter(jax.core.eval_jaxpr(traced.jaxpr, traced.consts))
+
+        def untyped(x: Any) -> Any:
+            if isinstance(x, ad.Zero):
+                return ad.Zero(_auto_type(x.aval))
+            return next(found) if isinstance(x, jax.Array) else x
+
+        return jax.tree.map(untyped, returned[0], is_leaf=lambda x: isinstance(x, ad.Zero))
+
+    return linear_util.wrap_init(run, debug_info=backward.debug_info)
+
+
 def _auto_parameter(equation: Any, name: str) -> Any:
     value = equation.params[name]
-    if name in ("jvp_jaxpr_fun", "fwd_jaxpr_thunk"):
-        return _auto_rule(value, equation)
+    if name in ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd"):
+        found = [x.aval.sharding.mesh for x in equation.invars if x.aval.sharding.mesh.explicit_axes]
+        if found and name == "bwd":
+            return _auto_backward(value, found[0], equation)
+        return _auto_rule(value, found[0]) if found else value
     if isinstance(value, (core.Jaxpr, core.ClosedJaxpr)):
         return with_auto_types(value)
     if isinstance(value, NamedSharding) and value.mesh.explicit_axes:
