@@ -7,10 +7,12 @@
 | `filters.py` | Turns reductions of filtered rows into masked reductions |
 | `offsets.py` | Finds which arrays of offsets are the same rows |
 | `partition.py` | Decides which equations make a fusion |
+| `causes.py` | Says why an equation is in none, for `explain=True` |
 | `fusion.py` | One fusion: its definition, its derivatives and its loop |
 | `graph.py` | The loop's language: scalars of one row |
 | `dense.py`, `functions.py`, `segments.py` | Turn primitives, elementwise work and kernels into that language |
 | `elementary.py` | `exp`, `log`, `sin` and their kin, in that language |
+| `conversions.py` | Changes of dtype, and the rounding of those that it holds wider |
 | `along.py` | A second form of the loop, for long rows |
 | `assembly.py`, `instructions.py`, `machine.py` | Write it as LLVM's assembly, and compile that |
 """

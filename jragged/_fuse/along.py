@@ -16,11 +16,12 @@ from jragged._fuse import assembly, dense, graph, segments
 from jragged._fuse.assembly import Carried, Walk
 from jragged._fuse.dense import Nodes
 from jragged._fuse.functions import beats
-from jragged._fuse.graph import BOOL, INT, Buffer, Elsewhere, Node, UnfusibleError, where
-from jragged._fuse.instructions import INTS, LANES, LoopScope, label, stored, vector
+from jragged._fuse.graph import BOOL, DTYPES, INT, Buffer, Elsewhere, Node, UnfusibleError, where
+from jragged._fuse.instructions import INTS, LANES, LoopScope, label, stored, suffix, vector
 
 _WIDEST = 4  # Parting the elements of a wider item costs as much as a transposition.
 _AHEAD = 1024
+_CACHE_LINE = 64
 
 
 def _merged(nodes: list[Node], merge: Callable[..., list[Node]]) -> list[Node]:
@@ -78,12 +79,12 @@ class Rules(segments.Rules):
 class _RowScope(LoopScope):
     """Outside the passes, where memory holds a scalar for all lanes."""
 
-    def _element(self, port: int, index: int, position: str) -> str:
-        entry = self(f"getelementptr [{self.function.widths[port]} x i32], ptr %data{port}, i64 {position}")
-        return self(f"getelementptr i32, ptr {entry}, i64 {index}")
+    def _element(self, kind: str, port: int, index: int, position: str) -> str:
+        entry = self(f"getelementptr [{self.function.widths[port]} x {stored(kind)}], ptr %data{port}, i64 {position}")
+        return self(f"getelementptr {stored(kind)}, ptr {entry}, i64 {index}")
 
     def scalar(self, kind: str, port: int, index: int, position: str) -> str:
-        return self(f"load {stored(kind)}, ptr {self._element(port, index, position)}")
+        return self(f"load {stored(kind)}, ptr {self._element(kind, port, index, position)}")
 
     def load(self, kind: str, port: int, index: int, position: str) -> str:
         return self.from_memory(self.splat(stored(kind), self.scalar(kind, port, index, position)), kind)
@@ -91,7 +92,7 @@ class _RowScope(LoopScope):
     def store(self, kind: str, values: Sequence[str], port: int) -> None:
         for index, value in enumerate(values):
             first = self(f"extractelement {vector(stored(kind))} {self.to_memory(value, kind)}, i32 0")
-            self.lines.append(f"store {stored(kind)} {first}, ptr {self._element(port, index, '0')}")
+            self.lines.append(f"store {stored(kind)} {first}, ptr {self._element(kind, port, index, '0')}")
 
 
 @dataclasses.dataclass
@@ -109,9 +110,9 @@ class _PassScope(_RowScope):
 
     def load(self, kind: str, port: int, index: int, position: str) -> str:
         width = self.function.widths[port]
-        whole = self(f"load {vector(stored(kind), width)}, ptr {self._element(port, 0, position)}, align 4")
-        if port in self.fetched:
-            ahead = self._element(port, _AHEAD + LANES * index, position)
+        whole = self(f"load {vector(stored(kind), width)}, ptr {self._element(kind, port, 0, position)}, align 4")
+        for line in range(0, LANES, _CACHE_LINE // DTYPES[stored(kind)].itemsize) if port in self.fetched else ():
+            ahead = self._element(kind, port, _AHEAD + LANES * index + line, position)
             self.call("void", "llvm.prefetch.p0", ("ptr", ahead), ("i32", "0"), ("i32", "2"), ("i32", "1"))
         return self.from_memory(self.shuffle(stored(kind), width, whole, range(index, width * LANES, width)), kind)
 
@@ -123,12 +124,12 @@ class _PassScope(_RowScope):
             picks = [i + len(lanes) * (i % width == index) for i in range(len(lanes))]
             joined = self.shuffle(own, width, joined, picks, other)
         # Only some processors store under a mask quickly, so a full vector has its own branch.
-        address, (full, partial, done) = self._element(port, 0, self.position), self.function.names(3)
+        address, (full, partial, done) = self._element(kind, port, 0, self.position), self.function.names(3)
         is_full = self(f"icmp eq i64 {self.count}, {LANES}")
         self.lines += [f"br i1 {is_full}, label {full}, label {partial}", label(full)]
         self.lines += [f"store {whole} {joined}, ptr {address}, align 4", f"br label {done}", label(partial)]
         operands = (whole, joined), ("ptr", address), ("i32", "4"), (mask, self.shuffle(BOOL, 1, self.inside, lanes))
-        self.call("void", f"llvm.masked.store.v{len(lanes)}{own[0]}32.p0", *operands)
+        self.call("void", f"llvm.masked.store.{suffix(own, len(lanes))}.p0", *operands)
         self.lines += [f"br label {done}", label(done)]
 
 

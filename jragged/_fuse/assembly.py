@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from jragged._fuse import graph
 from jragged._fuse.functions import maximum
-from jragged._fuse.graph import COSTLY, DOUBLE, INT, Buffer, Node, State
+from jragged._fuse.graph import COSTLY, INT, Buffer, Node, State
 from jragged._fuse.instructions import INTS, LANES, Function, LoopScope, label, literal, vector
 
 _BLOCK = 128  # Steps that are summed in sequence.
@@ -95,7 +95,8 @@ class Writer:
     ) -> None:
         self._live = reachable(results)
         self.spills: dict[Node, int] = {}
-        self._function = Function([len(AXIS_FIELDS)] * axes + [x.width for x in (*reads, *results)], has_strides)
+        widths = [len(AXIS_FIELDS)] * axes + [x.width for x in (*reads, *results)]
+        self._function = Function(widths, strided=len(widths) if has_strides else 0)
         self._ports = {buffer: axes + i for i, buffer in enumerate(reads)}
         self._results = {port: (x.role, results[x]) for port, x in enumerate(results, axes + len(reads))}
         self._scopes = [self.row_scope(self._function)]  # The open ones, by their depth.
@@ -124,7 +125,7 @@ class Writer:
         return self._longest[axis]
 
     def _elsewhere(self, x: Node, scope: LoopScope, args: Sequence[str]) -> str:
-        if args and not self._function.has_strides:
+        if args and not self._function.strided:
             return scope.gather(x.kind, *self._place(x.data.source), args[0], self._steps(x.data.axis))
         # Lanes that are columns have one row, and so all read at one position.
         at = scope.lane(args[0], 0) if args else scope(f"add i64 {scope.position}, {x.data.by}")
@@ -154,7 +155,7 @@ class Writer:
             x = stack.pop()
             if x in (scope := self._scopes[x.depth]).values:
                 continue
-            if x in self._homes and x.cost >= COSTLY and x.kind != DOUBLE:
+            if x in self._homes and x.cost >= COSTLY:
                 scope.values[x] = scope.load(x.kind, *self._place(x), scope.position)
             elif missing := [arg for arg in x.args if arg not in self._scopes[arg.depth].values]:
                 stack += [x, *reversed(missing)]

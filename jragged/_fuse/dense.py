@@ -16,10 +16,10 @@ import numpy as np
 from jax import lax
 from jax.core import ShapedArray, Tracer
 
-from jragged._core import jax_internals, jaxprs, primitives
-from jragged._core.jaxprs import AnyJaxpr, Equation
-from jragged._fuse import functions
-from jragged._fuse.graph import INT, KINDS, Node, UnfusibleError, constant, where
+from jragged._core import dtypes, jax_internals, jaxprs, primitives
+from jragged._core.jaxprs import AnyJaxpr, Equation, Variable
+from jragged._fuse import conversions, functions
+from jragged._fuse.graph import DTYPES, HELD_WIDER, INT, KINDS, Node, UnfusibleError, constant, where
 
 Nodes: TypeAlias = np.ndarray
 Shape: TypeAlias = tuple[int, ...]
@@ -38,6 +38,9 @@ MOVES = (*_RESHAPES, "broadcast_in_dim", "transpose", "slice", "split", "rev", "
 _REDUCTIONS = tuple(f"reduce_{op}" for op in COMBINE)
 _ALONG_AXES = (*MOVES, *_REDUCTIONS, "argmax", "argmin", "cumsum", "cumprod", "cummax", "cummin")
 _ON_ARRAYS = (*_ALONG_AXES, "dot_general", "gather", "iota")
+_ON_BITS = ("bitcast_convert_type", "shift_left", "shift_right_arithmetic", "shift_right_logical")
+# Their results are values of their dtype already, and need no rounding.
+_IN_RANGE = (*MOVES, *functions.IDENTITIES, "convert_element_type", "select_n", "max", "min", "clamp", "dynamic_slice")
 
 
 def each(function: Callable[..., Node], *arrays: Any) -> Nodes:
@@ -48,7 +51,7 @@ def each(function: Callable[..., Node], *arrays: Any) -> Nodes:
 
 def constants(array: Any, dtype: Any) -> Nodes:
     """The nodes of an array whose values are known."""
-    return each(lambda number: constant(number, KINDS[dtype]), np.asarray(array, dtype))
+    return each(lambda number: constant(number, KINDS[dtype]), np.asarray(array, dtype).astype(DTYPES[KINDS[dtype]]))
 
 
 def folded(op: str, array: Nodes, axes: Sequence[int]) -> Nodes:
@@ -161,16 +164,48 @@ def _results(name: str, params: dict[str, Any], arrays: Sequence[Nodes], shape: 
 
 def apply(equation: Equation, arrays: Sequence[Nodes], shapes: Sequence[Shape]) -> list[Nodes]:
     """The results of `equation`, in `shapes`. Axes that it treats entry by entry may have been shrunk to size 1."""
-    found = _results(equation.primitive.name, equation.params, arrays, shapes[0])
-    return [np.asarray(x, object).reshape(shape) for x, shape in zip(found, shapes, strict=True)]
+    name = equation.primitive.name
+    if name == "dot_general":
+        kind = KINDS[equation.outvars[0].aval.dtype]
+        arrays = [each(functools.partial(conversions.converted, kind=kind), x) for x in arrays]
+    found = _results(name, equation.params, arrays, shapes[0])
+    results = [np.asarray(x, object).reshape(shape) for x, shape in zip(found, shapes, strict=True)]
+    return results if name in _IN_RANGE else in_dtypes(equation, results, conversions.narrowed)
 
 
-def has_kinds(equation: Equation, operands: Sequence[Any]) -> bool:
-    """Whether these operands of `equation`, and its results, have elements, and dtypes that a loop can compute in."""
+def in_dtypes(equation: Equation, results: Sequence[Nodes], convert: Callable[..., Node]) -> list[Nodes]:
+    """The `results` of `equation`, each made a value of its dtype by one of `conversions`."""
+    pairs = zip(results, equation.outvars, strict=True)
+    return [each(functools.partial(convert, dtype=x.aval.dtype), nodes) for nodes, x in pairs]
+
+
+def _widens(given: np.dtype, result: np.dtype) -> bool:
+    """Whether `result` is `given`, or a wider float. XLA converts such an operand of a product before it multiplies."""
+    are_floats = dtypes.is_inexact(given) and dtypes.is_inexact(result)
+    return given == result or (are_floats and given.itemsize < result.itemsize)
+
+
+def why_not_these_types(equation: Equation, operands: Sequence[Variable]) -> str | None:
+    """What keeps a loop from these operands of `equation`, or from its results. None if nothing does."""
+    name = equation.primitive.name
     types = [x.aval for x in (*operands, *equation.outvars)]
-    if equation.primitive.name == "dot_general" and len({x.dtype for x in types}) > 1:
-        return False
-    return all(getattr(x, "dtype", None) in KINDS and all(isinstance(n, int) and n for n in x.shape) for x in types)
+    for own in types:
+        if getattr(own, "dtype", None) not in KINDS:
+            return f"a loop cannot compute in {getattr(own, 'dtype', own)}"
+        if not all(isinstance(size, int) and size for size in own.shape):
+            return "it has an empty array, or one of unknown size"
+        if name in _ON_BITS and own.dtype in HELD_WIDER:
+            return f"a loop cannot work on the bits of {own.dtype}"
+    if name == "dot_general" and not all(_widens(own.dtype, types[-1].dtype) for own in types):
+        return "it mixes dtypes"
+    if name == "bitcast_convert_type" and types[0].shape != types[1].shape:
+        return "it changes the size of an element"
+    return None
+
+
+def has_kinds(equation: Equation, operands: Sequence[Variable]) -> bool:
+    """Whether a loop can hold these operands of `equation`, and its results."""
+    return why_not_these_types(equation, operands) is None
 
 
 def _lift_narrow(value: Any, aval: ShapedArray) -> Nodes:
@@ -183,15 +218,17 @@ def _lift_narrow(value: Any, aval: ShapedArray) -> Nodes:
 
 def _apply_narrow(equation: Equation, operands: list[Nodes]) -> list[Nodes]:
     name = equation.primitive.name
-    if equation.effects or not has_kinds(equation, equation.invars):
-        raise UnfusibleError(name)
+    if equation.effects:
+        raise UnfusibleError(f"{name}, which has a side effect")
+    if reason := why_not_these_types(equation, equation.invars):
+        raise UnfusibleError(f"{name}, where {reason}")
     if any(x.aval.size > NARROW for x in equation.outvars):
         raise UnfusibleError(f"{name} with more than {NARROW} elements")
     if name == "cond" and jax_internals.platforms_of_branches(equation.params) is None:
         cases = [evaluate(branch, operands[1:]) for branch in equation.params["branches"]]
         return [each(functions.select, operands[0], *own) for own in zip(*cases, strict=True)]
     if not primitives.is_understood(equation):
-        raise UnfusibleError(name)
+        raise UnfusibleError(f"{name}, whose parameters a loop does not know")
     return apply(equation, operands, [x.aval.shape for x in equation.outvars])
 
 
@@ -207,15 +244,19 @@ def operands_of(equation: Equation) -> Sequence[Any]:
     return equation.invars[:1] if name in functions.IDENTITIES and name != "jragged_gate" else equation.invars
 
 
+def has_rule(equation: Equation) -> bool:
+    """Whether `apply` has a case for the name of its primitive."""
+    name = equation.primitive.name
+    return name in (*functions.IDENTITIES, *_ON_ARRAYS) or functions.function_of(name, equation.params) is not None
+
+
 def is_known(equation: Equation) -> bool:
     """Whether `apply` can do `equation`."""
     name = equation.primitive.name
     if name == "custom_jvp_call":
         body = jax_internals.open_jaxpr(jaxprs.body_of(equation))
         return body.outvars == body.invars[:1] and has_kinds(equation, equation.invars[:1])
-    is_listed = name in (*functions.IDENTITIES, *_ON_ARRAYS)
-    is_function = is_listed or functions.function_of(name, equation.params) is not None
-    return is_function and primitives.is_understood(equation) and has_kinds(equation, operands_of(equation))
+    return has_rule(equation) and primitives.is_understood(equation) and has_kinds(equation, operands_of(equation))
 
 
 def _leading(equation: Equation) -> list[bool] | None:
@@ -289,4 +330,4 @@ def is_exact(equation: Equation) -> bool:
         "bitcast_convert_type",
         "iota",
     )
-    return is_listed or equation.outvars[0].aval.dtype != np.float32
+    return is_listed or not dtypes.is_inexact(equation.outvars[0].aval.dtype)

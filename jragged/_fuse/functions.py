@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 
 from jragged._fuse import elementary
-from jragged._fuse.graph import BOOL, DOUBLE, FLOAT, INT, KINDS, Node, cast, constant, from_libm, intrinsic, node, where
-
-_LEAST_INT = -(2**31)
+from jragged._fuse.conversions import as_dtype, converted
+from jragged._fuse.graph import BOOL, DTYPES, KINDS, Node, bits_of, cast, constant, from_bits, intrinsic, node, where
 
 
 def _abs(x: Node) -> Node:
-    return intrinsic("fabs", x) if x.kind == FLOAT else where(x < 0, -x, x)
+    return intrinsic("fabs", x) if x.is_float else where(x < 0, -x, x)
 
 
 def extreme_of_numbers(op: str, a: Node, b: Node) -> Node:
@@ -26,15 +25,15 @@ def extreme_of_numbers(op: str, a: Node, b: Node) -> Node:
     of the two are merged: a maximum is negative if both are, and a minimum if either is.
     """
     wins = operator.gt if op == "max" else operator.lt
-    if a.kind != FLOAT:
+    if not a.is_float:
         return where(wins(a, b), a, b)
-    one, other = (cast("bitcast", where(wins(x, y), x, y), INT) for x, y in ((a, b), (b, a)))
-    return cast("bitcast", one & other if op == "max" else one | other, a.kind)
+    one, other = (bits_of(where(wins(x, y), x, y)) for x, y in ((a, b), (b, a)))
+    return from_bits(one & other if op == "max" else one | other)
 
 
 def _extreme(op: str, a: Node, b: Node) -> Node:
     """A NaN wins, and 0.0 is greater than -0.0."""
-    if a.kind != FLOAT:
+    if not a.is_float:
         return extreme_of_numbers(op, a, b)
     if b.op == "constant":
         a, b = b, a
@@ -62,25 +61,19 @@ def beats(op: str, x: Node, best: Node) -> Node:
     return (x > best if op == "max" else x < best) | (x.differs(x) & best.equals(best))
 
 
-def _remainder(a: Node, b: Node) -> Node:
-    """Of floats. It is exact in doubles unless the quotient is huge."""
-    wide, divisor = (cast("fpext", x, DOUBLE) for x in (a, b))
-    rest = cast("fptrunc", wide - intrinsic("trunc", wide / divisor) * divisor, FLOAT)
-    is_unusual = ~((_abs(a) * 2.0**-24 < _abs(b)) & (_abs(b) < np.inf))
-    return where(is_unusual, from_libm("fmod", a, b, only=is_unusual), intrinsic("copysign", rest, a))
-
-
 def _shift(op: str, a: Node, b: Node) -> Node:
-    """A shift by 32 or more, or by a negative number, moves all bits out."""
-    return where((b >= 0) & (b < 32), node(op, INT, a, b & 31), a >> 31 if op == "ashr" else 0)
+    """A shift by the width or more, or by a negative number, moves all bits out."""
+    last = 8 * DTYPES[a.kind].itemsize - 1
+    return where((b >= 0) & (b <= last), node(op, a.kind, a, b & last), a >> last if op == "ashr" else 0)
 
 
 def _dividing(op: str, a: Node, b: Node) -> Node:
     """The quotient or the remainder. An integer division that would trap is not made."""
-    if a.kind == FLOAT:
-        return a / b if op == "div" else _remainder(a, b)
-    safe = where(b.equals(0) | (b.equals(-1) & a.equals(_LEAST_INT)), 1, b)
-    return where(b.equals(0), -1 if op == "div" else a, node(op, INT, a, safe))
+    if a.is_float:
+        return a / b if op == "div" else elementary.remainder(a, b)
+    overflows = b.equals(-1) & a.equals(np.iinfo(DTYPES[a.kind]).min)
+    safe = where(b.equals(0) | overflows, 1, b)
+    return where(b.equals(0), -1 if op == "div" else a, node(op, a.kind, a, safe))
 
 
 def _integer_power(x: Node, y: int) -> Node:
@@ -95,21 +88,7 @@ def _integer_power(x: Node, y: int) -> Node:
 def _power(x: Node, y: Node) -> Node:
     if y.op == "constant" and y.number in range(-4, 5):
         return _integer_power(x, int(y.number))
-    return elementary.power(x, converted(y, FLOAT))
-
-
-def converted(x: Node, kind: str) -> Node:
-    """`x` as another kind. Floats saturate, and NaN becomes the integer 0."""
-    if x.kind == kind:
-        return x
-    if kind == BOOL:
-        return x.differs(0)
-    if x.kind == BOOL:
-        return where(x, constant(1, kind), 0)
-    if kind == FLOAT:
-        return constant(x.number, FLOAT) if x.op == "constant" else cast("sitofp", x, FLOAT)
-    outside = where(x > 0, -_LEAST_INT - 1, where(x < 0, constant(_LEAST_INT, INT), 0))
-    return where(_abs(x) < 2**31, cast("fptosi", x, INT), outside)
+    return elementary.power(x, converted(y, x.kind))
 
 
 def select(index: Node, *cases: Node) -> Node:
@@ -159,7 +138,7 @@ _ROUNDED: dict[str, Callable[..., Node]] = {
 def function_of(name: str, params: dict[str, Any]) -> Callable[..., Node] | None:
     """The function of nodes for an elementwise primitive, or None."""
     if name == "convert_element_type":
-        return lambda x: converted(x, KINDS[params["new_dtype"]])
+        return lambda x: as_dtype(x, params["new_dtype"])
     if name == "bitcast_convert_type":
         return lambda x: cast("bitcast", x, KINDS[params["new_dtype"]])
     if name == "integer_pow":

@@ -19,7 +19,7 @@ from jragged._core import dtypes, jax_internals, jaxprs
 from jragged._core.jaxprs import Equation
 from jragged._core.kernel_sets import Spec
 from jragged._core.options import use_checks
-from jragged._fuse import along, assembly, dense, functions, graph, instructions, machine, segments
+from jragged._fuse import along, assembly, conversions, dense, functions, graph, instructions, machine, segments
 from jragged._fuse.dense import Nodes
 from jragged._fuse.graph import INT, KINDS, Buffer, Node, UnfusibleError
 from jragged._fuse.offsets import Origins
@@ -81,7 +81,7 @@ class _Translation:
         elif equation.primitive.name == "iota" and params["dimension"] == 0 and context != SHARED:
             axis = self._axes.index(context)
             found = graph.slot(axis) if self._rules else graph.node("spare", INT, data=axis, depth=1)
-            found = functions.converted(found, KINDS[params["dtype"]])
+            found = conversions.narrowed(found, params["dtype"])
         else:
             return dense.apply(equation, arrays, shapes)
         return [np.full(shapes[0], found, object)]
@@ -184,7 +184,7 @@ class Fusion:
             roles,
             spills,
             columns,
-            limit if capacity < 2**26 else min(limit, 2**17),  # A block's elements must fit an int32.
+            limit if capacity < 2**25 else min(limit, 2**16),  # A block's words must fit an int32.
             capacity,
         )
 

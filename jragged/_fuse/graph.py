@@ -13,12 +13,33 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
-FLOAT, DOUBLE, INT, BOOL = "float", "double", "i32", "i1"
-_TYPES: dict[str, Any] = {FLOAT: np.float32, DOUBLE: np.float64, INT: np.int32, BOOL: np.bool_}
-KINDS = {np.dtype(_TYPES[kind]): kind for kind in (FLOAT, INT, BOOL)}
-"""The dtypes that a loop can read and write."""
+FLOAT = "float"
+DOUBLE = "double"
+INT = "i32"
+LONG = "i64"
+BOOL = "i1"
+
+DTYPES: dict[str, np.dtype] = {
+    FLOAT: np.dtype(np.float32),
+    DOUBLE: np.dtype(np.float64),
+    INT: np.dtype(np.int32),
+    LONG: np.dtype(np.int64),
+    BOOL: np.dtype(np.bool_),
+}
+"""The *kinds* that a loop computes in, by LLVM's names, and their dtypes."""
+
+HELD_WIDER: dict[np.dtype, str] = {
+    **dict.fromkeys(map(np.dtype, (jnp.bfloat16, np.float16)), FLOAT),
+    **dict.fromkeys(map(np.dtype, (np.int8, np.int16, np.uint8, np.uint16)), INT),
+    np.dtype(np.uint32): LONG,
+}
+"""Other dtypes are held in a kind that has all their values. `ports.h` converts them, and `conversions.py` rounds."""
+
+KINDS = {dtype: kind for kind, dtype in DTYPES.items()} | HELD_WIDER
+"""The kind for each dtype that a loop can read and write."""
 
 COSTLY = 8
 """A node that takes this many instructions is stored for a later pass, rather than computed again."""
@@ -83,9 +104,14 @@ class Node:
         return self * -1
 
     @property
+    def is_float(self) -> bool:
+        """Whether it is a float of either width."""
+        return self.kind in (FLOAT, DOUBLE)
+
+    @property
     def number(self) -> Any:
         """The value of a constant, or None."""
-        return np.frombuffer(self.data, _TYPES[self.kind])[0] if self.op == "constant" else None
+        return np.frombuffer(self.data, DTYPES[self.kind])[0] if self.op == "constant" else None
 
 
 _nodes: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
@@ -100,7 +126,7 @@ def node(op: str, kind: str, *args: Node, data: Hashable = None, depth: int = 0,
 
 def constant(number: Any, kind: str) -> Node:
     """A number. It is kept as bytes, in which NaN equals itself and the two zeros differ."""
-    return node("constant", kind, data=np.asarray(number).astype(_TYPES[kind]).tobytes())
+    return node("constant", kind, data=np.asarray(number).astype(DTYPES[kind]).tobytes())
 
 
 _COMPARISONS = ("lt", "le", "eq", "ne")
@@ -137,6 +163,16 @@ def cast(instruction: str, x: Node, kind: str) -> Node:
     return node("cast", kind, x, data=instruction)
 
 
+def bits_of(x: Node) -> Node:
+    """The bits of a float, as an integer of its width."""
+    return cast("bitcast", x, INT if x.kind == FLOAT else LONG)
+
+
+def from_bits(bits: Node) -> Node:
+    """The float that has these bits."""
+    return cast("bitcast", bits, FLOAT if bits.kind == INT else DOUBLE)
+
+
 def shuffled(x: Node, lanes: Sequence[int]) -> Node:
     """These lanes of `x`."""
     return node("shuffle", x.kind, x, data=tuple(lanes))
@@ -149,7 +185,7 @@ def intrinsic(name: str, *args: Node) -> Node:
 
 def from_libm(name: str, *args: Node, only: Node | None = None) -> Node:
     """A function of C's library, which is called for each lane. With `only`, it is unspecified where that is false."""
-    return node("libm", FLOAT, constant(True, BOOL) if only is None else only, *args, data=name, cost=COSTLY)
+    return node("libm", args[0].kind, constant(True, BOOL) if only is None else only, *args, data=name, cost=COSTLY)
 
 
 def of_axis(what: str, axis: int) -> Node:

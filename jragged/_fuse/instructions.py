@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from jragged._fuse.graph import BOOL, DOUBLE, FLOAT, INT, Node
+from jragged._fuse.graph import BOOL, DOUBLE, DTYPES, FLOAT, INT, LONG, Node
 
 LANES = 16
 
 _ON_FLOATS = {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une"}
 _ON_INTS = {"lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq", "ne": "icmp ne", "div": "sdiv", "rem": "srem"}
-_ON_OTHERS = {INT: _ON_INTS, BOOL: {**_ON_INTS, "lt": "icmp ult", "le": "icmp ule"}}
+_ON_OTHERS = {INT: _ON_INTS, LONG: _ON_INTS, BOOL: {**_ON_INTS, "lt": "icmp ult", "le": "icmp ule"}}
 
 
 def vector(kind: str, width: int = 1) -> str:
@@ -29,6 +29,11 @@ INTS, FLAGS = vector(INT), vector(BOOL)
 def stored(kind: str) -> str:
     """The kind that memory holds for a node's."""
     return INT if kind == BOOL else kind
+
+
+def suffix(kind: str, lanes: int = LANES) -> str:
+    """A vector's type, as it ends the name of one of LLVM's functions."""
+    return f"v{lanes}{DTYPES[kind].kind}{8 * DTYPES[kind].itemsize}"
 
 
 def literal(number: Any, kind: str) -> str:
@@ -53,11 +58,11 @@ class Function:
 
     Attributes:
         widths: For each port, the number of vectors at one position.
-        has_strides: Whether the distance between positions is known only when the function runs.
+        strided: This many of the first ports have a distance between positions that is known only when it runs.
     """
 
     widths: list[int]
-    has_strides: bool
+    strided: int
     declarations: dict[str, None] = dataclasses.field(default_factory=dict)
     _numbers: Iterator[int] = dataclasses.field(default_factory=itertools.count)
 
@@ -131,11 +136,12 @@ class LoopScope:
         """One lane of an i32, as an i64."""
         return self(f"sext i32 {self(f'extractelement {INTS} {integers}, i32 {which}')} to i64")
 
-    def _address(self, port: int, index: int, position: str) -> str:
-        stride = f"%stride{port}" if self.function.has_strides else 4 * LANES * self.function.widths[port]
+    def _address(self, kind: str, port: int, index: int, position: str) -> str:
+        size = LANES * DTYPES[stored(kind)].itemsize
+        stride = f"%stride{port}" if port < self.function.strided else size * self.function.widths[port]
         distance = self(f"mul i64 {position}, {stride}")
         entry = self(f"getelementptr i8, ptr %data{port}, i64 {distance}")
-        return self(f"getelementptr i8, ptr {entry}, i64 {4 * LANES * index}")
+        return self(f"getelementptr i8, ptr {entry}, i64 {size * index}")
 
     def to_memory(self, value: str, kind: str) -> str:
         """A flag is stored as an i32."""
@@ -147,13 +153,13 @@ class LoopScope:
 
     def load(self, kind: str, port: int, index: int, position: str) -> str:
         """The vector `index` at a position of a port."""
-        address = self._address(port, index, position)
+        address = self._address(kind, port, index, position)
         return self.from_memory(self(f"load {vector(stored(kind))}, ptr {address}, align 4"), kind)
 
     def store(self, kind: str, values: Sequence[str], port: int) -> None:
         """All vectors of a port, at the loop's position."""
         for index, value in enumerate(values):
-            value, address = self.to_memory(value, kind), self._address(port, index, self.position)
+            value, address = self.to_memory(value, kind), self._address(kind, port, index, self.position)
             self.lines.append(f"store {vector(stored(kind))} {value}, ptr {address}, align 4")
 
     def gather(self, kind: str, port: int, index: int, positions: str, count: str) -> str:
@@ -163,15 +169,15 @@ class LoopScope:
         entries = self(f"mul {INTS} {positions}, {literal(LANES * self.function.widths[port], INT)}")
         lanes = ", ".join(f"i32 {LANES * index + lane}" for lane in range(LANES))
         places = self(f"add {INTS} {entries}, <{lanes}>")
-        pointers = vector("ptr"), self(f"getelementptr i32, ptr %data{port}, {INTS} {places}")
+        pointers = vector("ptr"), self(f"getelementptr {stored(kind)}, ptr %data{port}, {INTS} {places}")
         own = vector(stored(kind))
         others = ("i32", "4"), (FLAGS, literal(True, BOOL)), (own, "poison")
-        found = self.call(own, f"llvm.masked.gather.v{LANES}{stored(kind)[0]}32.v{LANES}p0", pointers, *others)
+        found = self.call(own, f"llvm.masked.gather.{suffix(stored(kind))}.v{LANES}p0", pointers, *others)
         return self.from_memory(found, kind)
 
-    def _lane_by_lane(self, name: str, flags: str, *operands: str) -> str:
+    def _lane_by_lane(self, name: str, kind: str, flags: str, *operands: str) -> str:
         """A loop that calls a function of C's, and is skipped if no lane is flagged."""
-        floats = vector(FLOAT)
+        floats = vector(kind)
         before, body, after, lane, later, filled = self.function.names(6)
         merge = f"phi {floats} [zeroinitializer, {before}], [{filled}, {body}]"
         self.lines += [f"br label {before}", label(before)]
@@ -180,9 +186,9 @@ class LoopScope:
         self.lines += [f"br i1 {is_wanted}, label {body}, label {after}", label(body)]
         self.lines.append(f"{lane} = phi i32 [0, {before}], [{later}, {body}]")
         so_far = self(merge)
-        scalars = [(FLOAT, self(f"extractelement {floats} {x}, i32 {lane}")) for x in operands]
-        found = self.call(FLOAT, f"{name}f", *scalars)
-        self.lines.append(f"{filled} = insertelement {floats} {so_far}, float {found}, i32 {lane}")
+        scalars = [(kind, self(f"extractelement {floats} {x}, i32 {lane}")) for x in operands]
+        found = self.call(kind, f"{name}f" if kind == FLOAT else name, *scalars)
+        self.lines.append(f"{filled} = insertelement {floats} {so_far}, {kind} {found}, i32 {lane}")
         self.lines.append(f"{later} = add i32 {lane}, 1")
         goes_on = self(f"icmp ult i32 {later}, {LANES}")
         self.lines += [f"br i1 {goes_on}, label {body}, label {after}", label(after)]
@@ -201,10 +207,10 @@ class LoopScope:
             case "cast":
                 return self(f"{x.data} {vector(x.args[0].kind)} {args[0]} to {own}")
             case "intrinsic":
-                name = f"llvm.{x.data}.v{LANES}f{32 if x.kind == FLOAT else 64}"
+                name = f"llvm.{x.data}.{suffix(x.kind)}"
                 return self.call(own, name, *((own, arg) for arg in args))
             case "libm":
-                return self._lane_by_lane(x.data, *args)
+                return self._lane_by_lane(x.data, x.kind, *args)
         op, kind = "add" if x.op == "slot" else x.op, x.args[0].kind
         op = _ON_OTHERS[kind].get(op, op) if kind in _ON_OTHERS else _ON_FLOATS.get(op, f"f{op}")
         return self(f"{op} {vector(kind)} {args[0]}, {args[1]}")

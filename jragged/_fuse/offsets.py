@@ -13,8 +13,8 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jragged._checks import checks
-from jragged._core.jaxprs import Equation
-from jragged._fuse.segments import name_of
+from jragged._core.jaxprs import Equation, Variable
+from jragged._fuse.segments import name_of, signature
 
 _KEEP_ZEROS = ("slice", "squeeze", "reshape", "broadcast_in_dim", "convert_element_type", "add", "min")
 
@@ -37,9 +37,13 @@ class Origins:
 
     def __init__(self, operands: Sequence[Any], equations: Sequence[Equation]) -> None:
         self._makers = {out: equation for equation in equations for out in equation.outvars}
-        self._operands, self._zeros = set(operands), set[Any]()
+        self._zeros: set[Variable] = set()
+        self._early = set(operands)  # What can be computed before any fusion runs.
         self._found: dict[Any, Origin] = {}
         for equation in equations:
+            is_ready = all(isinstance(x, Literal) or x in self._early for x in equation.invars)
+            if is_ready and signature(equation) is None:
+                self._early.update(equation.outvars)
             self._visit(equation)
 
     def __getitem__(self, variable: Any) -> Origin:
@@ -69,13 +73,21 @@ class Origins:
                 self._found[results[0]] = Origin(offsets, (zero,))
 
     def _join_if_compared(self, flag: Any, record: Any) -> None:
-        """Two arguments are the same rows if a check fails where any of their offsets differ."""
+        """Two arrays are the same rows if a check fails where any of their offsets differ.
+
+        They may be two arguments, or come from two, as the differences of each do. Every fusion on those rows then
+        waits for the check, which must therefore not wait for a fusion.
+        """
         for name in ("squeeze", "any", "ne"):
             maker = None if isinstance(flag, Literal) else self._makers.get(flag)
             if maker is None or name_of(maker) != name:
                 return
             flag, compared = maker.invars[0], maker.invars
         a, b = (self[x].root for x in compared)
-        are_arguments = all(not isinstance(x, Literal) and x in self._operands for x in compared)
-        if are_arguments and a is not b and a.aval == b.aval:
+        if (
+            record in self._early
+            and not any(isinstance(x, Literal) for x in (a, b))
+            and a is not b
+            and a.aval == b.aval
+        ):
             self._found[b] = Origin(a, (record,))

@@ -14,7 +14,7 @@ from jragged import _kernels as K
 from jragged._core import jax_internals, jaxprs, kernel_sets
 from jragged._core.jaxprs import Jaxpr
 from jragged._core.options import current
-from jragged._fuse import dense, filters, flatten, machine, segments
+from jragged._fuse import causes, dense, filters, flatten, machine, segments
 from jragged._fuse.fusion import Fusion
 from jragged._fuse.graph import UnfusibleError
 from jragged._fuse.partition import Group, Partition
@@ -64,8 +64,8 @@ def _fused(jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any] | None:
     jaxpr, operands = filters.without_moves(*flatten.flattened(jaxpr, operands))
     partition = Partition(jaxpr)
     fusions = {group: _fusion(group, partition) for group in partition.groups.values()}
-    for equation in partition.breaks:
-        _explain(f"A fusion ends at {segments.name_of(equation)}, which gives {equation.outvars[0].aval.str_short()}.")
+    for sentence in causes.causes(jaxpr, partition) if current().explain else ():
+        _explain(sentence)
     if not any(fusions.values()):
         return None
     known = dict(zip(jaxpr.invars, operands, strict=True))
@@ -80,6 +80,7 @@ def _fused(jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any] | None:
 def run(function: Callable[[], R]) -> R:
     """`function()`, fused where that is possible. What is no array in its result is passed on as it is."""
     if not is_available():
+        _explain("Nothing is fused: that needs llvmlite, the native kernels and one CPU device.")
         return function()
     leaves: list[Any] = []
     structures = []

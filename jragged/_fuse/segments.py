@@ -15,12 +15,10 @@ from jragged import _kernels as K
 from jragged._core import dtypes, jax_internals
 from jragged._core.jaxprs import AnyJaxpr, Equation
 from jragged._core.kernel_sets import Spec
-from jragged._fuse import dense, elementary, functions, graph
+from jragged._fuse import conversions, dense, elementary, functions, graph
 from jragged._fuse.dense import Nodes, each
-from jragged._fuse.graph import BOOL, FLOAT, INT, KINDS, Elsewhere, Node, State, UnfusibleError, constant, where
+from jragged._fuse.graph import BOOL, DTYPES, INT, KINDS, Elsewhere, Node, State, UnfusibleError, constant, where
 from jragged._kernels.layers.pairs import LEFT, RIGHT, SHARED, Band
-
-_DTYPES = {kind: dtype for dtype, kind in KINDS.items()}
 
 
 class Signature(NamedTuple):
@@ -54,6 +52,7 @@ SIGNATURES = {
     "matmul": Signature("0ro", "0"),
     "outer": Signature("00o", "r"),
 }
+_MOVES = ("expand", "hold", "shift", "pick", "place", "pair_members", "recurrence")  # They round nothing themselves.
 _ON_WHOLE_ITEMS = ("pair_members", "matmul", "outer")
 
 
@@ -62,19 +61,26 @@ def name_of(equation: Equation) -> str:
     return equation.primitive.name.removeprefix("jragged_")
 
 
-def _placeholders(types: Sequence[Any]) -> list[Nodes]:
-    if any(x.dtype not in KINDS or not 0 < x.size <= dense.NARROW for x in types):
-        raise UnfusibleError("an array that is too large, or of another dtype")
-    return [np.full(x.shape, graph.node("any", KINDS[x.dtype]), object) for x in types]
+def _placeholder(aval: Any) -> Nodes:
+    if aval.dtype not in KINDS:
+        raise UnfusibleError(f"an array of {aval.dtype}")
+    if not 0 < aval.size <= dense.NARROW:
+        raise UnfusibleError(f"an array of {aval.size} elements, and the limit is {dense.NARROW}")
+    return np.full(aval.shape, graph.node("any", KINDS[aval.dtype]), object)
+
+
+def obstacle_in(jaxpr: AnyJaxpr) -> str | None:
+    """The first thing in `jaxpr` that a loop cannot do, or None."""
+    try:
+        dense.evaluate(jaxpr, [_placeholder(x.aval) for x in jax_internals.open_jaxpr(jaxpr).invars])
+    except UnfusibleError as obstacle:
+        return str(obstacle)
+    return None
 
 
 def is_small_function(jaxpr: AnyJaxpr) -> bool:
     """Whether a loop can do all that `jaxpr` does."""
-    try:
-        dense.evaluate(jaxpr, _placeholders([x.aval for x in jax_internals.open_jaxpr(jaxpr).invars]))
-    except UnfusibleError:
-        return False
-    return True
+    return obstacle_in(jaxpr) is None
 
 
 @functools.lru_cache(maxsize=64)
@@ -146,8 +152,16 @@ class Rules:
         """The results of a kernel."""
         name = name_of(equation)
         if name in ("recurrence", "pairs", *_ON_WHOLE_ITEMS):
-            return getattr(self, f"_{name}")(equation, axes, arrays)
-        return [each(functools.partial(getattr(self, f"_{name}"), *axes, **equation.params), *arrays)]
+            results = getattr(self, f"_{name}")(equation, axes, arrays)
+        else:
+            results = [each(functools.partial(getattr(self, f"_{name}"), *axes, **equation.params), *arrays)]
+        if name in _MOVES:
+            return results
+        # An empty row's extreme is the identity of its kind, which a narrower integer does not hold.
+        op = equation.params["job"].op if name == "pairs" else equation.params.get("op")
+        return dense.in_dtypes(
+            equation, results, conversions.saturated if op in ("max", "min") else conversions.narrowed
+        )
 
     def _state(self, *arguments: Any) -> State:
         self.states.append(State.after(*arguments))
@@ -155,11 +169,11 @@ class Rules:
 
     def _running(self, axis: int, x: Node, op: str, reverse: bool | None, depth: int = 1) -> tuple[Node, Node]:
         """The result up to each position, and that of the row."""
-        start = constant(dtypes.identity(op, _DTYPES[x.kind]), x.kind)
+        start = constant(dtypes.identity(op, DTYPES[x.kind]), x.kind)
         if op == "sum" and reverse is not None:
             start = constant(-0.0, x.kind)  # A running sum starts with the first item itself, be it -0.0.
         op = on_kind(op, x.kind)
-        state = self._state([x], axis, [start] * (2 if x.kind == FLOAT and op != "prod" else 1), reverse, depth)
+        state = self._state([x], axis, [start] * (2 if x.is_float and op != "prod" else 1), reverse, depth)
         if len(state.starts) == 1:
             state.nexts = [dense.COMBINE[op](state.carries[0], x)]
             return state.nexts[0], state.finals[0]
@@ -178,8 +192,8 @@ class Rules:
     def _reduce(self, axis: int, x: Node, *, op: str, dtype: Any, **_: Any) -> Node:
         if op == "count":
             x, op = x.differs(0), "sum"
-        x = functions.converted(x, KINDS[dtype]) if op in ("sum", "prod") else x
-        return functions.converted(self._total(axis, x, op), KINDS[dtype])
+        x = conversions.converted(x, KINDS[dtype]) if op in ("sum", "prod") else x
+        return conversions.converted(self._total(axis, x, op), KINDS[dtype])
 
     def _winner(self, axis: int, x: Node, op: str) -> list[Node]:
         """The row's first extreme, and its position or -1."""
@@ -190,7 +204,7 @@ class Rules:
         return state.finals
 
     def _argreduce(self, axis: int, x: Node, *, op: str, **_: Any) -> Node:
-        return self._winner(axis, functions.converted(x, INT) if x.kind == BOOL else x, op)[1]
+        return self._winner(axis, conversions.converted(x, INT) if x.kind == BOOL else x, op)[1]
 
     def _expand(self, axis: int, x: Node, **_: Any) -> Node:
         return x
@@ -218,7 +232,7 @@ class Rules:
         return function[op.removeprefix("r")[:3]](*((item, x) if op.startswith("r") else (x, item)))
 
     def _centered(self, axis: int, x: Node, center: Node, *, op: str, **_: Any) -> Node:
-        gap = functions.converted(x, FLOAT) - center
+        gap = conversions.converted(x, center.kind) - center
         return self._total(axis, elementary.exp(gap) if op == "exp" else gap * gap, "sum")
 
     def _softmax(self, axis: int, x: Node, *, log: bool, **_: Any) -> Node:

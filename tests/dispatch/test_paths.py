@@ -26,7 +26,7 @@ pytestmark = [
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(("seed", "dtype"), [(0, "float32")])
+@pytest.mark.parametrize(("seed", "dtype"), [(0, "float32"), (1, "float64")])
 def test_five_paths_agree_on_awkward_numbers_with_the_optimiser_on(seed, dtype):
     command = [sys.executable, Path(__file__).with_name("paths.py"), str(seed), dtype]
     done = subprocess.run(command, env=os.environ | {"XLA_FLAGS": ""}, capture_output=True, text=True, check=False)

@@ -1,6 +1,6 @@
 """Generates programs, and compares each fused with the same program unfused, in value and in gradient.
 
-`python tests/fuse/fuse_grammar.py START END` runs more seeds than the tests do.
+`python tests/fuse/fuse_grammar.py START END [DTYPE]` runs more seeds than the tests do.
 """
 
 import collections
@@ -121,16 +121,19 @@ def program(seed):
     return jax.grad(loss, (0, 1, 2), has_aux=True)
 
 
-def arguments(seed):
+def arguments(seed, dtype=np.float32):
     """Rows that are empty, short, and longer than a block of a sum. Spare slots hold NaN."""
     rng, item = np.random.default_rng(seed), ITEMS[seed // 2 % len(ITEMS)]
     lengths = rng.permutation([0, 0, 1, 2, 130, 64, 97, *rng.integers(0, 18, 30)])
-    floats = {name: rng.normal(size=(700, *item)).astype(np.float32) for name in "xy"}
+    floats = {name: rng.normal(size=(700, *item)).astype(dtype) for name in "xy"}
     for values in floats.values():
         values[lengths.sum() :] = np.nan
-    others = {"k": rng.integers(-2, 3, (700, *item), np.int32), "flag": rng.random((700, *item)) < 0.5}
-    rows = rng.normal(size=(len(lengths), 1, *item)).astype(np.float32)
-    return np.float32(0.7), rows, floats, jrg.from_lengths(floats | others, lengths)
+    others = {
+        "k": rng.integers(-2, 3, (700, *item), f"int{np.finfo(dtype).bits}"),
+        "flag": rng.random((700, *item)) < 0.5,
+    }
+    rows = rng.normal(size=(len(lengths), 1, *item)).astype(dtype)
+    return dtype(0.7), rows, floats, jrg.from_lengths(floats | others, lengths)
 
 
 @contextlib.contextmanager
@@ -144,24 +147,29 @@ def count_loops(lowered):
     return lowered.as_text().count('kernel = "fused"')
 
 
-def compare(seed):
+def compare(seed, dtype=np.float32):
     """The number of loops in the fused program, once it is found to agree."""
-    given, found = arguments(seed), []
+    given = arguments(seed, dtype)
+    found = []
+    tolerance = 1e-4 if dtype == np.float32 else 1e-11
     for is_on in (False, True):
-        with fusing(is_on), jax.numpy_rank_promotion("allow"):
+        with fusing(is_on), jax.numpy_rank_promotion("allow"), jax.enable_x64(dtype == np.float64):
             lowered = jax.jit(program(seed)).lower(*given)
-        found.append(jax.tree.leaves(jax.device_get(lowered.compile()(*given))))
+            found.append(jax.tree.leaves(jax.device_get(lowered.compile()(*given))))
     for want, got in zip(*found, strict=True):
         assert got.dtype == want.dtype and np.isfinite(want).all(), source(seed)
-        np.testing.assert_allclose(got, want, 1e-3, 1e-4 * np.abs(want).max() + 1e-5, err_msg=source(seed))
+        np.testing.assert_allclose(
+            got, want, 10 * tolerance, tolerance * (np.abs(want).max() + 0.1), err_msg=source(seed)
+        )
     return count_loops(lowered)
 
 
 if __name__ == "__main__":
     counts = collections.Counter()
+    dtype = np.dtype(sys.argv[3]).type if sys.argv[3:] else np.float32
     for seed in range(int(sys.argv[1]), int(sys.argv[2])):
         try:
-            counts["fused" if compare(seed) else "unfused"] += 1
+            counts["fused" if compare(seed, dtype) else "unfused"] += 1
         except Exception as error:
             counts["failed"] += 1
             print(f"{seed}: {source(seed)}\n{type(error).__name__}: {str(error)[:600]}", flush=True)

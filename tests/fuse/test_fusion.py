@@ -34,7 +34,7 @@ def loops(function, *args):
     return count_loops(jax.jit(lambda *xs: function(*xs)).lower(*args))
 
 
-def assert_as_unfused(function, *args, count=None):
+def assert_as_unfused(function, *args, count=None, tolerance=1e-3):
     found = []
     for is_on in (False, True):
         with fusing(is_on):
@@ -42,7 +42,7 @@ def assert_as_unfused(function, *args, count=None):
         found.append(jax.tree.leaves(lowered.compile()(*args)))
     assert count_loops(lowered) == count or (count is None and count_loops(lowered))
     for want, got in zip(*found, strict=True):
-        np.testing.assert_allclose(got, want, rtol=1e-3, atol=1e-4)
+        np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance / 10)
 
 
 X = ragged(np.random.default_rng(0).integers(0, 300, 40))
@@ -57,7 +57,7 @@ def spread_by_ops(x):
 
 
 def smoothed(row, rate=0.9):
-    return lax.scan(lambda level, x: (rate * level + jnp.tanh(x),) * 2, jnp.float32(0), row)[1]
+    return lax.scan(lambda level, x: (rate * level + jnp.tanh(x),) * 2, jnp.zeros((), row.dtype), row)[1]
 
 
 @pytest.mark.parametrize("seed", range(14))
@@ -73,7 +73,7 @@ def kalman(row):
         gain = covariance[:, 0] / (covariance[0, 0] + 1)
         return (mean + gain * (reading - mean[0]), covariance - jnp.outer(gain, covariance[0])), mean[0]
 
-    return lax.scan(step, (jnp.zeros(2), jnp.eye(2)), row)[1]
+    return lax.scan(step, (jnp.zeros(2, row.dtype), jnp.eye(2, dtype=row.dtype)), row)[1]
 
 
 JOBS = {
@@ -189,6 +189,19 @@ def test_ops_on_two_arrays_are_one_loop_that_still_checks_their_rows():
     with pytest.raises(Exception, match="different row lengths"):
         jax.jit(covariance)(X, other).block_until_ready()
     assert "different row lengths" in jax.jit(jrg.checked(covariance))(X, other)[0].get()
+
+
+def test_differences_of_two_arguments_are_one_loop_that_still_checks_their_rows():
+    @jrg.fuse
+    def path_length(x, y):
+        return jrg.sqrt(jrg.diff(x) ** 2 + jrg.diff(y) ** 2).sum(1) + (x[:, 2:] * y[:, :-2]).sum(1)
+
+    assert_as_unfused(path_length, X, X * X, count=1)
+    assert_as_unfused(jax.grad(lambda v, x, y: path_length(x.with_values(v), y).sum()), X.values, X, X * X, count=1)
+    # These rows differ, but their differences do not.
+    assert_as_unfused(path_length, ragged([0, 4, 1, 3]), ragged([1, 4, 0, 3], seed=1), count=1)
+    with pytest.raises(Exception, match="different row lengths"):
+        jax.jit(path_length)(X, X[::-1].with_capacity(X.capacity)).block_until_ready()
 
 
 def test_centering_and_scaling_write_the_values_once():
@@ -362,8 +375,8 @@ def test_eager_calls():
         jrg.fuse(X)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8", "complex64"])
-def test_other_dtypes_run_unfused(dtype):
+def test_complex_numbers_run_unfused():
+    dtype = np.complex64
     x = jrg.from_lengths(np.ones(X.capacity), X.lengths).astype(dtype)
     assert_as_unfused(jrg.vmap(lambda r: abs(r * r - r.sum(dtype=dtype)).max(initial=0)), x, count=0)
 

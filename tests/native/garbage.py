@@ -33,7 +33,7 @@ def indexed(values, offsets):
     for step in (1, -1, 2**30):
         copied, pull = jax.vjp(lambda values, step=step: ranges(values, step), values)
         results += [copied, pull(values)]
-    table, weights = values.reshape(size, 1, -1)[:11], jnp.ones((size, 1))
+    table, weights = values.reshape(size, 1, -1)[:11], jnp.ones((size, 1), values.dtype)
     results.append(jax.value_and_grad(lambda *xs: K.bag_sum(*xs, noise, rows).sum(), (0, 1))(table, weights))
     return results, K.bag_max(table, weights, noise, rows)
 
@@ -72,6 +72,11 @@ def main(path):
     jobs = [(function, *shape) for function in (cases.exact, cases.rounded) for shape in shapes]
     jobs += [(cases.exact, "int8", (cases.CAPACITY,)), (cases.rounded, "float32", (140_000,))]
     jobs += [(cases.products, "float32", (300, 2, 19)), (cases.products, "bfloat16", (300, 2, 3))]
+    jobs += [
+        (cases.products, "float64", (300, 2, 5)),
+        (cases.exact, "float64", (900, 3)),
+        (indexed, "float64", (900, 9)),
+    ]
     jobs += [(indexed, "float32", (cases.CAPACITY,)), (indexed, "float32", (2000, 9))]
     jobs += [(top_of_one_row, "float32", (140_000,)), (top_of_one_row, "bfloat16", (50_000, 3))]
     print(f"{sum(exercise(*job) for job in jobs)} calls survived")

@@ -127,7 +127,7 @@ def products(values, offsets):
     """The kernels of neural networks, for float `values` of shape `[capacity, 2, dim]`."""
     size, _, dim = values.shape
     matrices = jnp.resize(values[:50], (NROWS, 2, dim, dim + 3))
-    table, weights = values[:37], values[..., 0].astype(jnp.float32)
+    table, weights = values[:37], values[..., 0].astype(jnp.promote_types(values.dtype, jnp.float32))
     ids = K.positions(offsets, size) * 7 % 37
 
     def attend(q, k, v, before=size, after=size, q_offsets=offsets, **options):

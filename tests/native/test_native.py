@@ -163,7 +163,7 @@ def test_a_very_large_result_is_zero_where_nothing_is_copied():
         np.testing.assert_array_equal(dense, expected if side == "right" else expected[:, ::-1])
 
 
-@pytest.mark.parametrize(("dtype", "dim"), [("float32", 37), ("float32", 3), ("bfloat16", 16)])
+@pytest.mark.parametrize(("dtype", "dim"), [("float32", 37), ("float32", 3), ("bfloat16", 16), ("float64", 19)])
 @pytest.mark.thorough
 def test_product_kernels(dtype, dim):
     compare(cases.products, dtype, (900, 2, dim), TOLERANCE[dtype])

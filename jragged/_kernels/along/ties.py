@@ -16,13 +16,13 @@ from jragged._core import dtypes
 from jragged._kernels.along.segments import scan
 from jragged._kernels.kernel import Kernel
 
-_jvp = Kernel("tie_jvp", lambda tangent, values, offsets, op, longest, transposed: tangent)
-_jvp.deflinear(0)
+_tie_jvp = Kernel("tie_jvp", lambda tangent, values, offsets, op, longest, transposed: tangent)
+_tie_jvp.deflinear(0)
 
 
-@_jvp.deftranspose
+@_tie_jvp.deftranspose
 def _transpose(cotangents: Sequence[Array], _: Any, *operands: Array, transposed: bool, **params: Any) -> Any:
-    return {0: _jvp(cotangents[0], *operands, transposed=not transposed, **params)}
+    return {0: _tie_jvp(cotangents[0], *operands, transposed=not transposed, **params)}
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
@@ -32,8 +32,8 @@ def scan_sharing_ties(values: Array, offsets: Array, op: str, longest: int) -> A
 
 
 @scan_sharing_ties.defjvp
-def _jvp(op: str, longest: int, primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+def _scan_jvp(op: str, longest: int, primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
     values, offsets = primals
     wide = (x.astype(dtypes.accumulator(x.dtype)) for x in (tangents[0], lax.stop_gradient(values)))
-    tangent_out = _jvp(*wide, offsets, op=op, longest=longest, transposed=False)
+    tangent_out = _tie_jvp(*wide, offsets, op=op, longest=longest, transposed=False)
     return scan_sharing_ties(values, offsets, op, longest), tangent_out.astype(values.dtype)

@@ -46,8 +46,8 @@ def _width(items: Spec) -> int:
     return math.prod(items.shape[1:])
 
 
-def _computes_in_float32(first: Spec, *_: Spec, **__: Any) -> bool:
-    return first.dtype.name in (*_HALF, "float32")
+def _is_float(first: Spec, *_: Spec, **__: Any) -> bool:
+    return first.dtype.name in ffi.FLOATS
 
 
 def _can_compare(values: Spec, *_: Spec, op: str, **__: Any) -> bool:
@@ -80,16 +80,17 @@ def _gather(items: Spec, index: Spec, **_: Any) -> bool:
     return size >= 32 and size * len(index) >= 2**16
 
 
-def _is_float32(first: Spec, *_: Spec, **__: Any) -> bool:
-    return first.dtype == np.float32
+def _is_full_float(first: Spec, *_: Spec, **__: Any) -> bool:
+    """Some kernels add in place, and so take no 16-bit floats."""
+    return first.dtype.name in ("float32", "float64")
 
 
 def _add_ranges(starts: Spec, counts: Spec, offsets: Spec, values: Spec, **_: Any) -> bool:
-    return values.dtype.name in ("float32", "float64")
+    return _is_full_float(values)
 
 
 def _draw(logits: Spec, offsets: Spec, key: Spec) -> bool:
-    return _computes_in_float32(logits) and _width(logits) < 2**30 and key.ndim == 1
+    return logits.dtype.name in (*_HALF, "float32") and _width(logits) < 2**30 and key.ndim == 1
 
 
 def _row_ids_by_expanding(offsets: Array, *, capacity: int) -> Array:
@@ -116,7 +117,7 @@ def _zero_spares_in_parts(mask: Array, count: Array) -> Array:
 
 def _attention(first: Spec, *_: Spec, score_mod: Any, **__: Any) -> bool:
     """The library cannot call a function that is written in JAX."""
-    return _computes_in_float32(first) and score_mod is None
+    return _is_float(first) and score_mod is None
 
 
 def _lower_attention(ctx: Any, call: Call, operands: Any) -> Any:
@@ -170,7 +171,7 @@ TABLE = {
     "argreduce": _in_cpp(_can_compare),
     "scan": _in_cpp(_can_compare),
     "tie_jvp": _in_cpp(),
-    "with_row": _in_cpp(_computes_in_float32, pays=_with_row),
+    "with_row": _in_cpp(_is_float, pays=_with_row),
     "centered": _in_cpp(),
     "softmax": _in_cpp(),
     "softmax_jvp": _in_cpp(),
@@ -178,27 +179,27 @@ TABLE = {
     "fused": generated.ENTRY,
     # Moving items
     "gather": _in_cpp(pays=_gather),
-    "scatter_add": _in_cpp(_is_float32, pays=_gather),
+    "scatter_add": _in_cpp(_is_full_float, pays=_gather),
     "ranges": _in_cpp(),
     "add_ranges": _in_cpp(_add_ranges),
     "compress": _in_cpp(),
     "pad": in_jax(_pad_by_copying, supports=ffi.can_call),
     "join": _in_cpp(),
     "pair_members": _in_cpp(),
-    "pair_sums": _in_cpp(_is_float32),
+    "pair_sums": _in_cpp(_is_full_float),
     "zero_spares": in_jax(_zero_spares_in_parts, supports=_is_large_mask),
     # Ordering
     "sort": _in_cpp(_fits_sort_keys),
     "argsort": _in_cpp(_fits_sort_keys),
     "top": _in_cpp(_fits_sort_keys),
-    "search": _in_cpp(lambda values, *_, side: values.dtype.name in ("float32", "int32")),
+    "search": _in_cpp(lambda values, *_, side: values.dtype.name in ("float32", "float64", "int32", "int64")),
     "group": _in_cpp(),
     # Products
-    "matmul": _in_cpp(_computes_in_float32),
-    "outer": _in_cpp(_computes_in_float32),
-    "bag_sum": _in_cpp(_computes_in_float32),
-    "bag_max": _in_cpp(_computes_in_float32),
-    "bag_dots": _in_cpp(_computes_in_float32),
+    "matmul": _in_cpp(_is_float),
+    "outer": _in_cpp(_is_float),
+    "bag_sum": _in_cpp(_is_float),
+    "bag_max": _in_cpp(_is_float),
+    "bag_dots": _in_cpp(_is_float),
     "attention": _in_cpp(_attention)._replace(lower=_lower_attention, on_host=None),
     "attention_backward": _in_cpp(_attention)._replace(lower=_lower_attention, on_host=None),
 }

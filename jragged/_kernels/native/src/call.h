@@ -52,8 +52,8 @@ void Release(void* memory);
 // Zeros a result without touching most of its pages, if it is so large that those are fresh. Otherwise returns false.
 bool Blank(char* data, size_t bytes);
 
-// Generated code. For each of its arrays it takes the address of position 0, and the bytes from one position to the
-// next.
+// Generated code. For each of its arrays it takes the address of position 0, and if the lanes are columns, the
+// bytes from one position to the next.
 using Loop = void (*)(int32_t* const* data, const int64_t* strides);
 // One form of the loop that this process has compiled under `name`. Throws if there is none.
 Loop FindLoop(const char* name, int form);

@@ -18,14 +18,14 @@ struct Abreast {
   bool in_order = false;  // They follow each other.
 
   // The entries of `array` for a vector of lanes.
-  INLINE Vec<int32_t> Of(const int32_t* array, int lane, int64_t stride = 1) const {
+  template <class T>
+  INLINE Vec<T> Of(const T* array, int lane, int64_t stride = 1) const {
     if (in_order && stride == 1) return Load(array + rows[lane]);
-    return Picked(array, rows + lane, stride, std::make_integer_sequence<int, kLanes<int32_t>>());
+    return Picked(array, rows + lane, stride, std::make_integer_sequence<int, kLanes<T>>());
   }
-  template <int... I>
-  static INLINE Vec<int32_t> Picked(const int32_t* array, const int32_t* at, int64_t stride,
-                                    std::integer_sequence<int, I...>) {
-    return Vec<int32_t>{array[at[I] * stride]...};
+  template <class T, int... I>
+  static INLINE Vec<T> Picked(const T* array, const int32_t* at, int64_t stride, std::integer_sequence<int, I...>) {
+    return Vec<T>{array[at[I] * stride]...};
   }
 };
 
@@ -43,10 +43,10 @@ class Worker {
       if (i < arrays_) port.array = call.in[i];
       const int axis = port.has_items() ? port.role - '0' : i;
       if (port.has_items() || port.role == Port::kOffsets) port.offsets = Elements<int32_t>(call.in[axis]);
-      if (port.array.type == Type::kF32) port.array.type = Type::kI32;  // Floats are moved as their bits.
+      WithCompute(port.array.type, true, [&](auto zero) { port.words = sizeof zero / 4; });
       if (port.role == Port::kShared) {
         port.array.width *= std::exchange(port.array.rows, 1);
-        ReadAs(port.array, 0, port.array.width, port.staged.Reserve(port.array.width));
+        port.Read(0, port.pitch(), port.staged.Reserve(port.pitch()));
       }
       axes_ += port.role == Port::kOffsets;
     }
@@ -57,7 +57,7 @@ class Worker {
     Measure();
     for (int i = axes_; i < arrays_; ++i) {
       Port& port = ports_[i];
-      if (port.role != Port::kShared) port.Open(first, end, along_ ? kAbreast * port.array.width : L);
+      if (port.role != Port::kShared) port.Open(first, end, along_ ? kAbreast * port.pitch() : L);
     }
     if (columns_) {
       ByColumns();
@@ -81,6 +81,7 @@ class Worker {
 
  private:
   static constexpr int L = kLanes<int32_t>;
+  static constexpr int kMostWords = 2;   // In an element. A spill has room for either size.
   static constexpr int kIdleSteps = 10;  // Sorting pays if the longest row exceeds the mean by more.
   static constexpr int kAlongFrom = 32;  // The mean length of a row's axes.
 
@@ -97,7 +98,7 @@ class Worker {
         const int32_t length = offsets[i + 1] - offsets[i];
         sizes[i] += length, most = Most(most, length);
       }
-      if (most > limit_) throw Garbage();  // So a block of narrow items has fewer than 2³¹ elements.
+      if (most > limit_) throw Garbage();  // So a block of narrow items has fewer than 2³¹ words.
       most_ += most, total_ += offsets[count] - offsets[0];
     }
   }
@@ -119,9 +120,7 @@ class Worker {
   void ReserveSpills() {
     int64_t most = 1;
     for (int axis = 0; axis < axes_; ++axis) most = Most(most, longest_[axis]);
-    for (int i = arrays_; i < count_; ++i) {
-      data_[i] = ports_[i].lanes.Reserve(most * kAbreast), strides_[i] = 4 * kAbreast;
-    }
+    for (int i = arrays_; i < count_; ++i) data_[i] = ports_[i].lanes.Reserve(kMostWords * most * kAbreast);
   }
 
   // Sorts rows whose sizes are at most `most` into 32 classes, longest first.
@@ -134,13 +133,14 @@ class Worker {
     for (int i = 0; i < count; ++i) order[starts[keys[i]]++] = rows[i];
   }
 
-  // Moves a group's items between the block and the lanes, L rows by L elements at a time. A row that has ended stays
-  // at its end, which is readable. In a result that is the room after the row, or else the first L elements of later
+  // Moves a group's items between the block and the lanes, a vector from each of L rows at a time. A row that has ended stays
+  // at its end, which is readable. In a result that is the room after the row, or else the first L words of later
   // rows, which are therefore written last.
-  template <bool kOut>
-  void Transposed(Port& port, int axis, const Abreast& group) {
-    const int32_t *described = ports_[axis].lanes, *ahead = port.ahead;
-    const int32_t width = int32_t(port.array.width), first = port.offsets[first_];
+  template <bool kOut, class T>
+  void Transposed(Port& port, const Abreast& group) {
+    constexpr int N = kLanes<T>, kWords = L / N;
+    const int32_t *described = ports_[port.role - '0'].lanes, *ahead = port.ahead;
+    const int32_t width = int32_t(port.pitch()), first = port.offsets[first_];
     const bool is_staged = kOut && !(group.in_order && port.HasRoomAfter(group.rows[kAbreast - 1]));
     int32_t* const block = is_staged ? port.staged : port.block;
     if (kOut && !is_staged) port.placed += kAbreast;
@@ -150,14 +150,17 @@ class Worker {
       if (is_staged) starts += (Load(group.rows + lane) - int32_t(first_)) * L;
       for (int32_t done = 0, most = Across<Max>(sizes)[0]; done < most; done += L) {
         const int32_t at = kOut ? ((most - 1) & -L) - done : done;
-        int32_t* lanes = port.lanes + lane + int64_t{at} * kAbreast;
         uint32_t places[L];
         Store(places, starts + Least(sizes, Splat(at)));
         asm("" : "+m"(places));  // Loading these again is cheaper than taking lanes apart.
-        Vec<int32_t> v[L];
-        UNROLL for (int i = 0; i < L; ++i) v[i] = Load(kOut ? lanes + i * kAbreast : block + places[i]);
-        Transpose(v);
-        UNROLL for (int i = 0; i < L; ++i) Store(kOut ? block + places[i] : lanes + i * kAbreast, v[i]);
+        UNROLL for (int part = 0; part < L; part += N) {
+          T* const lanes = reinterpret_cast<T*>(port.lanes + (lane + part) * kWords + int64_t{at} * kAbreast);
+          const auto in_row = [&](int i) LAMBDA { return reinterpret_cast<T*>(block + places[part + i]); };
+          Vec<T> v[N];
+          UNROLL for (int i = 0; i < N; ++i) v[i] = Load(kOut ? lanes + i * kAbreast : in_row(i));
+          Transpose(v);
+          UNROLL for (int i = 0; i < N; ++i) Store(kOut ? in_row(i) : lanes + i * kAbreast, v[i]);
+        }
         if (kOut) continue;
         UNROLL for (int i = 0; i < L * L; i += 16) Fetch(ahead + i);
         ahead += Least(L, most - at) * L;
@@ -177,24 +180,12 @@ class Worker {
       group.in_order = !sorts && done + kAbreast <= count;
       for (int axis = 0; axis < axes_; ++axis) Describe(axis, group);
       ReserveSpills();
-      for (int i = axes_; i < arrays_; ++i) Bring(i, group);
+      for (int i = axes_; i < arrays_; ++i) {
+        ports_[i].WithElement([&](auto zero) LAMBDA { Bring<decltype(zero)>(i, group); });
+      }
       loop_(data_, strides_);
-      for (int i = axes_; i < count_; ++i) {
-        Port& port = ports_[i];
-        if (!port.is_result) continue;
-        if (port.has_items()) {
-          Transposed<true>(port, port.role - '0', group);
-          continue;
-        }
-        int32_t *target = port.block, *lanes = port.lanes;
-        if (group.in_order && port.array.width == 1) {
-          std::memcpy(port.Of(group.rows[0]), lanes, 4 * kAbreast);
-          continue;
-        }
-        for (int64_t k = 0, width = port.array.width; k < width; ++k, lanes += kAbreast) {
-          UNROLL for (int lane = 0; lane < kAbreast; ++lane) target[(group.rows[lane] - first_) * width + k] =
-              lanes[lane];
-        }
+      for (Port* port = ports_ + axes_; port < ports_ + arrays_; ++port) {
+        if (port->is_result) port->WithElement([&](auto zero) LAMBDA { Deliver<decltype(zero)>(*port, group); });
       }
     }
     for (int i = axes_; i < arrays_; ++i) {
@@ -202,25 +193,42 @@ class Worker {
     }
   }
 
+  // Makes room for a port's lanes, and fills those of an operand.
+  template <class T>
   void Bring(int i, const Abreast& group) {
     Port& port = ports_[i];
-    const int64_t width = port.array.width;
-    int32_t* lanes = port.lanes.Reserve(((port.has_items() ? longest_[port.role - '0'] : 1) * width + L) * kAbreast);
-    data_[i] = lanes, strides_[i] = 4 * kAbreast * width;
+    const int64_t width = port.array.width, positions = port.has_items() ? longest_[port.role - '0'] : 1;
+    data_[i] = port.lanes.Reserve((positions * port.pitch() + L) * kAbreast);
     if (port.is_result) return;
-    if (port.has_items()) return Transposed<false>(port, port.role - '0', group);
+    if (port.has_items()) return Transposed<false, T>(port, group);
+    T* lanes = reinterpret_cast<T*>(data_[i]);
+    const T* const entries = reinterpret_cast<T*>(port.role == Port::kShared ? port.staged : port.block - port.begin);
     for (int64_t k = 0; k < width; ++k, lanes += kAbreast) {
       if (port.role == Port::kShared) {
-        Fill(lanes, port.staged[k]);
+        Fill(lanes, entries[k]);
       } else {
-        UNROLL for (int lane = 0; lane < kAbreast; lane += L)
-            Store(lanes + lane, group.Of(port.block - port.begin + k, lane, width));
+        UNROLL for (int lane = 0; lane < kAbreast; lane += kLanes<T>)
+            Store(lanes + lane, group.Of(entries + k, lane, width));
       }
     }
   }
 
-  static INLINE void Fill(int32_t* lanes, int32_t x) {
-    UNROLL for (int k = 0; k < kAbreast; k += L) Store(lanes + k, Splat(x));
+  // Takes a result from its lanes to its rows.
+  template <class T>
+  void Deliver(Port& port, const Abreast& group) {
+    if (port.has_items()) return Transposed<true, T>(port, group);
+    const int64_t width = port.array.width;
+    const T* lanes = reinterpret_cast<T*>(static_cast<int32_t*>(port.lanes));
+    if (group.in_order && width == 1) return void(std::memcpy(port.Of(group.rows[0]), lanes, sizeof(T) * kAbreast));
+    T* const target = reinterpret_cast<T*>(port.block);
+    for (int64_t k = 0; k < width; ++k, lanes += kAbreast) {
+      UNROLL for (int lane = 0; lane < kAbreast; ++lane) target[(group.rows[lane] - first_) * width + k] = lanes[lane];
+    }
+  }
+
+  template <class T>
+  static INLINE void Fill(T* lanes, T x) {
+    UNROLL for (int k = 0; k < kAbreast; k += kLanes<T>) Store(lanes + k, Splat(x));
   }
 
   // The last columns overlap those before them, so that no lane is idle. An array of width 1 is the same in all lanes.
@@ -239,21 +247,30 @@ class Worker {
         const int64_t count = counts[i] = port.has_items() ? port.offsets[row + 1] - port.offsets[row] : 1;
         int32_t* own = port.Of(row);
         if ((moves[i] = width > 1 && count)) {
-          data_[i] = own, strides_[i] = 4 * width;
+          data_[i] = own, strides_[i] = 4 * port.pitch();
           if (port.has_items()) Lookahead(port.array, port.offsets[row + 1]).Advance(count * width);
           continue;
         }
-        data_[i] = port.lanes.Reserve((count + 1) * kAbreast), strides_[i] = 4 * kAbreast, narrow[i] = own;
-        for (int64_t j = 0; j < count && !port.is_result; ++j) Fill(data_[i] + j * kAbreast, own[j]);
+        data_[i] = port.lanes.Reserve((count + 1) * kAbreast * port.words);
+        strides_[i] = 4 * kAbreast * port.words, narrow[i] = own;
+        port.WithElement([&](auto zero) LAMBDA {
+          using T = decltype(zero);
+          T *const lanes = reinterpret_cast<T*>(data_[i]), *const entries = reinterpret_cast<T*>(own);
+          for (int64_t j = 0; j < count && !port.is_result; ++j) Fill(lanes + j * kAbreast, entries[j]);
+        });
       }
       for (int64_t column = 0, step = 0; column + kAbreast <= columns_; column += Most<int64_t>(step, 1)) {
         loop_(data_, strides_);
         step = Least<int64_t>(kAbreast, columns_ - kAbreast - column);
-        for (int i = axes_; i < count_; ++i) data_[i] += moves[i] ? step : 0;
+        for (int i = axes_; i < count_; ++i) data_[i] += moves[i] ? step * ports_[i].words : 0;
       }
-      for (int i = axes_; i < count_; ++i) {
-        for (int64_t j = 0; ports_[i].is_result && !moves[i] && j < counts[i]; ++j)
-          narrow[i][j] = data_[i][j * kAbreast];
+      for (int i = axes_; i < arrays_; ++i) {
+        if (!ports_[i].is_result || moves[i]) continue;
+        ports_[i].WithElement([&](auto zero) LAMBDA {
+          using T = decltype(zero);
+          T *const lanes = reinterpret_cast<T*>(data_[i]), *const entries = reinterpret_cast<T*>(narrow[i]);
+          for (int64_t j = 0; j < counts[i]; ++j) entries[j] = lanes[j * kAbreast];
+        });
       }
     }
   }
@@ -263,7 +280,9 @@ class Worker {
     for (int axis = 0; axis < axes_; ++axis) {
       data_[axis] = described[axis], described[axis][2] = ports_[axis].offsets[ports_[axis].array.rows - 1];
     }
-    for (int i = arrays_; i < count_; ++i) data_[i] = ports_[i].lanes.Reserve(most_ + 2 * kAbreast) + kAbreast;
+    for (int i = arrays_; i < count_; ++i) {
+      data_[i] = ports_[i].lanes.Reserve(kMostWords * (most_ + 2 * kAbreast)) + kMostWords * kAbreast;
+    }
     for (const int32_t* row = rows; row < rows + count; ++row) {
       for (int axis = 0; axis < axes_; ++axis) {
         const int32_t* offsets = ports_[axis].offsets + *row;

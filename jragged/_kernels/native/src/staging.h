@@ -139,6 +139,12 @@ INLINE T* Elements(const Array& array) {
   return reinterpret_cast<T*>(array.data);
 }
 
+// Calls f with a zero of the type that floats are computed in.
+template <class F>
+INLINE void WithFloat(Type type, F&& f) {
+  return type == Type::kF64 ? f(double{}) : f(float{});
+}
+
 // Calls f with a zero of the type to compute in. Only an `ordered` kernel needs more than int32 for uint32.
 template <class F>
 INLINE void WithCompute(Type type, bool ordered, F&& f) {
@@ -217,31 +223,32 @@ class Lookahead {
 constexpr int64_t kLongSum = 8192;
 
 // Running totals in double for a matrix of floats whose rows are `down` apart.
+template <class T>
 class LongSum {
  public:
-  LongSum(float* data, int64_t rows, int64_t columns, int64_t down)
+  LongSum(T* data, int64_t rows, int64_t columns, int64_t down)
       : data_(data), rows_(rows), columns_(columns), down_(down), totals_(rows * columns) {
     for (int64_t i = 0; i < rows * columns; ++i) totals_[i] = 0;
   }
   // Moves the floats into the totals, after multiplying each row of those by its factor.
-  void Take(const float* factors = nullptr) {
-    Visit([=](float& x, double& total, int64_t row) { total = total * (factors ? factors[row] : 1) + x, x = 0; });
+  void Take(const T* factors = nullptr) {
+    Visit([=](T& x, double& total, int64_t row) { total = total * (factors ? factors[row] : 1) + x, x = 0; });
   }
   void Finish() {
-    Visit([](float& x, double& total, int64_t) { x = float(total); });
+    Visit([](T& x, double& total, int64_t) { x = T(total); });
   }
 
  private:
   template <class F>
   INLINE void Visit(F f) {
     for (int64_t i = 0; i < rows_; ++i) {
-      float* __restrict x = data_ + i * down_;
+      T* __restrict x = data_ + i * down_;
       double* __restrict total = totals_ + i * columns_;
       for (int64_t j = 0, n = columns_; j < n; ++j) f(x[j], total[j], i);
     }
   }
 
-  float* data_;
+  T* data_;
   int64_t rows_, columns_, down_;
   Buffer<double> totals_;
 };

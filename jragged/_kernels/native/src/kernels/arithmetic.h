@@ -113,11 +113,12 @@ INLINE auto FoldEach(Part&& part, int64_t first) {
   }
 }
 
-INLINE float Dot(const float* a, const float* b, int64_t count) {
-  Vec<float> sums = {};
+template <class T>
+INLINE T Dot(const T* a, const T* b, int64_t count) {
+  Vec<T> sums = {};
   int64_t i = 0;
-  for (; i + kLanes<float> <= count; i += kLanes<float>) sums += Load(a + i) * Load(b + i);
-  float total = Prefix<Sum>(sums)[kLanes<float> - 1];
+  for (; i + kLanes<T> <= count; i += kLanes<T>) sums += Load(a + i) * Load(b + i);
+  T total = Prefix<Sum>(sums)[kLanes<T> - 1];
   for (; i < count; ++i) total += a[i] * b[i];
   return total;
 }
@@ -135,9 +136,23 @@ INLINE Vec<float> ExpOfNegative(Vec<float> x) {
   return Vec<float>(M(p * power + power) & ~M(x < -87.3f));
 }
 INLINE Vec<double> ExpOfNegative(Vec<double> x) {
-  for (int i = 0; i < kLanes<double>; ++i) x[i] = __builtin_exp(x[i]);
-  return x;
+  using M = Vec<int64_t>;
+  constexpr double kRound = 0x1.8p52;
+  const Vec<double> shifted = x * 0x1.71547652b82fep0 + kRound, n = shifted - kRound;
+  const Vec<double> r = x - n * 0x1.62e42feep-1 - n * 0x1.a39ef35793c76p-33, square = r * r;
+  // Taylor's series of exp(r) - 1 up to the 13th power, with the even and the odd powers apart.
+  Vec<double> even = Splat(1. / 479001600), odd = Splat(1. / 6227020800);
+  UNROLL for (const double factorial : {3628800., 40320., 720., 24., 2.}) even = even * square + 1 / factorial;
+  UNROLL for (const double factorial : {39916800., 362880., 5040., 120., 6.}) odd = odd * square + 1 / factorial;
+  const Vec<double> p = (odd * r + even) * square + r;
+  const auto power = Vec<double>((Vec<uint64_t>(shifted) << 52) + (uint64_t{1023} << 52));
+  return Vec<double>(M(p * power + power) & ~M(x < -708.39));
 }
+
+INLINE float Exp(float x) { return __builtin_expf(x); }
+INLINE double Exp(double x) { return __builtin_exp(x); }
+INLINE float Log(float x) { return __builtin_logf(x); }
+INLINE double Log(double x) { return __builtin_log(x); }
 
 }  // namespace
 }  // namespace jragged

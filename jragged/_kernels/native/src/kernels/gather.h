@@ -30,15 +30,16 @@ void Gather(const Call& call) {
 }
 
 // Each thread owns a part of the result and goes through all the updates in order, so sums are the same in every run.
-void ScatterAdd(const Call& call) {
+template <class T>
+void ScatterAddOf(const Call& call) {
   const Array &updates = call.in[0], &out = call.out[0];
   const int64_t parts = Clamp(updates.rows * out.width / kTaskElements, 1, Most(call.threads, 1));
   ParallelRanges(call, out.rows, DivideUp(out.rows, parts), [&](int64_t low, int64_t high) {
-    constexpr int L = kLanes<float>;
+    constexpr int L = kLanes<T>;
     const uint32_t* index = Elements<uint32_t>(call.in[1]);
     const int64_t width = out.width, count = updates.rows;
-    float *const totals = Elements<float>(out), *const items = Elements<float>(updates);
-    std::memset(totals + low * width, 0, (high - low) * width * sizeof(float));
+    T *const totals = Elements<T>(out), *const items = Elements<T>(updates);
+    std::memset(totals + low * width, 0, (high - low) * width * sizeof(T));
     int32_t mine[kBlockRows];
     for (int64_t first = 0; first < count; first += kBlockRows) {
       int64_t found = 0;
@@ -47,8 +48,8 @@ void ScatterAdd(const Call& call) {
       }
       for (int64_t k = 0; k < found; ++k) {
         const int64_t later = mine[Least(k + kIndicesAhead, found - 1)];
-        float* to = totals + index[mine[k]] * width;
-        const float* from = items + mine[k] * width;
+        T* to = totals + index[mine[k]] * width;
+        const T* from = items + mine[k] * width;
         int64_t c = 0;
         for (; c + L <= width; c += L) {
           __builtin_prefetch(totals + index[later] * width + c), __builtin_prefetch(items + later * width + c);
@@ -58,6 +59,10 @@ void ScatterAdd(const Call& call) {
       }
     }
   });
+}
+
+void ScatterAdd(const Call& call) {
+  WithFloat(call.in[0].type, [&](auto zero) { ScatterAddOf<decltype(zero)>(call); });
 }
 
 }  // namespace

@@ -1,251 +1,219 @@
-// The sort, argsort and top kernels, and how top avoids sorting whole rows.
+// The sort, argsort and top kernels, and how values of 64 bits use the code for 32.
+//
+// Most such values are doubles as they stand, or can be made to order as doubles, and the network sorts those. But they
+// leave no room for a position. So positions are found from coarse keys, which are the leading 32 bits in which a
+// block's keys differ, and the few values whose coarse keys tie are then compared in full.
 #pragma once
 
 #include <algorithm>
 
-#include "sort.h"
+#include "top.h"
 
 namespace jragged {
 namespace {
 
-// The positions, in order, of a few keys among which are the `wanted` least: all that do not exceed the wanted-th
-// least of 16 minima over disjoint parts of the row.
-constexpr int kParts = 16;
-int64_t Shortlist(const int32_t* keys, int64_t length, int64_t wanted, int32_t* positions) {
-  constexpr int L = kLanes<int32_t>, N = kParts / L;
-  Vec<int32_t> least[N];
-  UNROLL for (int k = 0; k < N; ++k) least[k] = Load(keys + k * L);
-  for (int64_t i = kParts; i + kParts <= length; i += kParts) {
-    UNROLL for (int k = 0; k < N; ++k) least[k] = Least(least[k], Load(keys + i + k * L));
-  }
-  SortFew<true, N>(least);
-  const int32_t bound = least[(wanted - 1) / L][(wanted - 1) % L];
-  int64_t count = 0;
-  for (int64_t i = 0; i < length; i += 4 * L) {
-    uint64_t over = 0;
-    UNROLL for (int k = 0; k < 4; ++k) over |= LaneBits(Load(keys + i + k * L) > bound) << k * L;
-    uint64_t bits = ~over & ~uint64_t{0} >> (64 - Least<int64_t>(length - i, 4 * L));
-    // Few are chosen, so the first three are noted with no branch on whether they exist.
-    do {
-      UNROLL for (int k = 0; k < 3; ++k) {
-        positions[count] = i + __builtin_ctzll(bits | uint64_t{1} << 63);
-        count += bits != 0, bits &= bits - 1;
-      }
-    } while (__builtin_expect(bits, 0));
-  }
-  return count;
+// Calls f(k, vector) for the vector at each element k below `count`. Its lanes past the end repeat the first element.
+template <class F>
+INLINE void ForVectors(const int64_t* from, int64_t count, F f) {
+  constexpr int L = kLanes<int64_t>;
+  int64_t k = 0;
+  for (; k + L <= count; k += L) __builtin_prefetch(from + k + 512), f(k, Load(from + k));
+  if (k == count) return;
+  Vec<int64_t> last = Splat(from[0]);
+  for (int i = 0; k + i < count; ++i) last[i] = from[k + i];
+  f(k, last);
 }
 
-struct TopScratch {
-  Buffer<int32_t> positions, few, order;
-  Buffer<Vec<double>> work;
+// Sorts blocks as doubles.
+class AsDoubles {
+ public:
+  AsDoubles(const Call& call, bool descending)
+      : call_(call),
+        is_float_(IsFloat(call.in[0].type)),
+        flip_(!descending ? 0 : is_float_ ? kLowest<int64_t> : ~int64_t{0}),
+        bias_(is_float_ ? 0 : int64_t{1} << 62) {}
+
+  // Returns false if a minimum of doubles would change or misplace a value: NaN, -0, a subnormal or a huge integer.
+  bool Sort(const Block& block) {
+    const int64_t width = call_.in[0].width, first = block.begin() * width, count = block.items() * width;
+    double *const keys = keys_.Reserve(count + 1), *const sorted = sorted_.Reserve(count + 1);
+    if (!Encode(Elements<int64_t>(call_.in[0]) + first, count, keys)) return false;
+    SortBlock<Plain<double>>(call_, block, keys, work_, sorted);
+    int64_t* __restrict out = Elements<int64_t>(call_.out[0]) + first;
+    for (int64_t i = 0, bias = bias_, flip = flip_; i < count; ++i) out[i] = (BitCast<int64_t>(sorted[i]) - bias) ^ flip;
+    return true;
+  }
+
+ private:
+  bool Encode(const int64_t* values, int64_t count, double* keys) const {
+    constexpr int64_t kBound = int64_t{1} << 61;
+    const int64_t least = call_.in[0].type == Type::kU64 ? 0 : -kBound, infinity = BitCast<int64_t>(kHighest<double>);
+    Vec<int64_t> is_odd = {};
+    ForVectors(values, count, [&, is_float = is_float_, flip = flip_, bias = bias_](int64_t k, Vec<int64_t> bits) {
+      const Vec<int64_t> size = bits & kHighest<int64_t>;
+      is_odd |= is_float ? (size > infinity) | ((size < Keys<int64_t>::kLeastNormal) & (bits != 0))
+                         : (bits < least) | (bits > kBound);
+      Store(keys + k, (bits ^ flip) + bias);
+    });
+    return !LaneBits(is_odd);
+  }
+
+  const Call& call_;
+  const bool is_float_;
+  const int64_t flip_, bias_;  // The bias makes an integer's bits those of a positive, normal double.
+  Buffer<double> keys_, sorted_;
+  Buffer<Vec<double>> work_;
 };
 
-// Writes the least keys of each row of scalars and their positions, in the rows `kept`, and into the slack.
-void TopScalars(const Call& call, const Block& block, const int32_t* keys, const int32_t* kept, TopScratch& scratch,
-                int32_t* best, int32_t* order) {
-  using V = Vec<int32_t>;
-  const int64_t rows = block.rows, begin = kept[0];
-  Lookahead values(call.in[0], block.end());
-  ForScalarRows<int32_t, kShortRow>(
-      block, values.next(),
-      [=](int64_t first, const int32_t* starts, const int32_t* lengths) LAMBDA {
-        SortShortRows<Ranked>(keys, starts, lengths, [=](int i, V positions) LAMBDA {
-          const int64_t at = kept[Least(first + i, rows)] - begin;
-          Store(order + at, positions), Store(best + at, Permute(Load(keys + starts[i]), positions));
-        });
-      },
-      [&](int64_t r, int64_t start, int64_t length) LAMBDA {
-        const int64_t at = kept[r] - begin, wanted = kept[r + 1] - kept[r];
-        values.Advance(length);
-        const int32_t *row = keys + start, *candidates = row, *positions = nullptr;
-        if (length >= kParts && wanted > 0 && wanted <= kParts && length >= 4 * wanted) {
-          length = Shortlist(row, length, wanted, scratch.positions.Reserve(length + 1));
-          positions = scratch.positions, candidates = scratch.few.Reserve(length);
-          for (int64_t i = 0; i < length; ++i) scratch.few[i] = row[positions[i]];
-        }
-        int32_t* sorted = scratch.order.Reserve(length);
-        SortRow<Ranked>(call, candidates, length, scratch.work, sorted);
-        for (int64_t i = 0; i < wanted; ++i) {
-          best[at + i] = candidates[sorted[i]], order[at + i] = positions ? positions[sorted[i]] : sorted[i];
-        }
-      });
-}
+// The full and the coarse keys of a block.
+class CoarseKeys {
+ public:
+  CoarseKeys(const Array& values, bool descending) : values_(values), keys_(values.type, descending, true) {}
 
-// The least `wanted` <= N of each column of one row of wide keys, by insertion into N vectors.
-template <int N>
-void TopColumns(const int32_t* keys, int64_t length, int64_t width, int64_t wanted, int32_t* best, int32_t* order,
-                Lookahead& ahead) {
-  using V = Vec<int32_t>;
-  constexpr int L = kLanes<int32_t>;
-  // Last columns first, as in SortColumns.
-  for (int64_t c = (width - 1) / L * L; c >= 0; c -= L) {
-    V least[N], where[N] = {}, position = Splat(int32_t(length));
-    UNROLL for (int k = 0; k < N; ++k) least[k] = Splat(kHighest<int32_t>);
-    ahead.Advance(length * L);
-    // From the row's end, so that a key goes before its equals, and so before those that stand for nothing.
-    for (int64_t j = length - 1; j >= 0; --j) {
-      const V key = Load(keys + j * width + c);
-      position -= 1;
-      UNROLL for (int k = N - 1; k >= 0; --k) {
-        const V moved = k ? (key > least[k - 1] ? position : where[k - 1]) : position;
-        where[k] = key > least[k] ? where[k] : moved;
-        least[k] = k ? Most(least[k - 1], Least(key, least[k])) : Least(key, least[k]);
-      }
+  const int32_t* Read(const Block& block) {
+    const int64_t count = block.items() * values_.width;
+    int64_t* const full = full_.Reserve(count + 1);
+    int32_t* const coarse = coarse_.Reserve(count + 1);
+    const int64_t* const values = Elements<int64_t>(values_) + block.begin() * values_.width;
+    Vec<int64_t> lows = Splat(kHighest<int64_t>), highs = Splat(kLowest<int64_t>);
+    ForVectors(values, count, [&, keys = keys_](int64_t k, Vec<int64_t> bits) {
+      const Vec<int64_t> key = keys.Encode(bits);
+      Store(full + k, key), lows = Least(lows, key), highs = Most(highs, key);
+    });
+    const uint64_t low = Across<Min>(lows)[0], range = Across<Max>(highs)[0] - low;
+    const int shift = range >> 32 ? 32 - __builtin_clzll(range) : 0;
+    for (int64_t k = 0; k < count; k += kLanes<int64_t>) {
+      const Vec<uint64_t> leading = (Vec<uint64_t>(Load(full + k)) - low) >> shift;
+      Store(coarse + k, __builtin_convertvector(leading, Ranked::Half) ^ kLowest<int32_t>);
     }
-    UNROLL for (int k = 0; k < N; ++k) {
-      if (k < wanted) Store(best + k * width + c, least[k]), Store(order + k * width + c, where[k]);
-    }
+    is_exact_ = shift == 0;
+    return coarse;
   }
-}
 
-// The rows that `top` writes, which must be no longer than those it reads.
-const int32_t* KeptOffsets(const Call& call, const Block& block) {
-  const int32_t* kept = Elements<int32_t>(call.in[2]) + block.row;
-  RequireOrdered(kept, block.rows, call.out[0].rows);
-  int32_t bad = 0;
-  for (int64_t r = 0; r < block.rows; ++r) bad |= kept[r + 1] - kept[r] > block.offsets[r + 1] - block.offsets[r];
-  if (bad) throw Garbage();
-  return kept;
-}
-
-void ZeroAfterKept(const Call& call) {
-  const int64_t end = Clamp(Elements<int32_t>(call.in[2])[call.in[2].rows - 1], 0, call.out[0].rows);
-  for (int i = 0; i < 2; ++i) Zero(call, call.out[i], end, call.out[i].rows);
-}
-
-// As TopScalars, for keys of any width.
-void TopBlock(const Call& call, const Block& block, const int32_t* keys, const int32_t* kept, TopScratch& scratch,
-              int32_t* best, int32_t* order) {
-  const int64_t width = call.in[0].width;
-  if (width == 1) return TopScalars(call, block, keys, kept, scratch, best, order);
-  Lookahead next(call.in[0], block.end());
-  for (int64_t r = 0; r < block.rows; ++r) {
-    const int64_t length = block.offsets[r + 1] - block.offsets[r], wanted = kept[r + 1] - kept[r];
-    const int32_t* row = keys + (block.offsets[r] - block.begin()) * width;
-    const int64_t at = (kept[r] - kept[0]) * width;
-    if (wanted <= 10) {
-      (wanted <= 4 ? TopColumns<4> : TopColumns<10>)(row, length, width, wanted, best + at, order + at, next);
-      continue;
-    }
-    SortColumns<Ranked>(call, row, length, width, wanted, scratch.work, order + at, next);
-    for (int64_t i = at; i < at + wanted * width; i += width) {
-      for (int64_t c = 0; c < width; ++c) best[i + c] = row[order[i + c] * width + c];
-    }
+  // `order` has the first `kept` positions of each row by the coarse keys. This makes them those by the full keys.
+  void Refine(const Block& block, const int32_t* kept, int32_t* order) {
+    if (is_exact_) return;
+    const auto run = [&](auto width) LAMBDA {
+      for (int64_t r = 0; r < block.rows; ++r) {
+        const int64_t start = (block.offsets[r] - block.begin()) * width, at = (kept[r] - kept[0]) * width;
+        const int64_t length = block.offsets[r + 1] - block.offsets[r], wanted = kept[r + 1] - kept[r];
+        for (int64_t c = 0; c < width && wanted; ++c) RefineColumn(start + c, length, wanted, width, order + at + c);
+      }
+    };
+    values_.width == 1 ? run(std::integral_constant<int64_t, 1>()) : run(values_.width);
   }
-}
 
-KeyStage TopStage(const Call& call) { return {call.in[0], call.out[0], {call.in[0].type, true, true}}; }
-
-Block OneRow(const int32_t (&offsets)[2]) { return {offsets, 1, 0, 0, 0, 1, offsets[1]}; }
-
-// All threads choose from the pieces of one row, and then one chooses among their choices. Those stand in the row's
-// order where they are equal, so ties fall as they do in an uncut row.
-void TopOfPieces(const Call& call, const Block& row, int64_t pieces, int32_t wanted, int32_t* best, int32_t* order) {
-  const int64_t width = call.in[0].width, size = wanted * width;
-  const int32_t kept[] = {0, wanted}, all[] = {0, int32_t(pieces * wanted)};
-  Buffer<int32_t> keys(pieces * size), positions(pieces * size);
-  ParallelRanges(call, pieces, DivideUp(pieces, 4 * Most(call.threads, 1)), [&](int64_t first, int64_t last) {
-    KeyStage stage = TopStage(call);
-    TopScratch scratch;
-    Buffer<int32_t> own_best(size), own_order(size);  // TopBlock writes past its results.
-    for (int64_t p = first; p < last; ++p) {
-      const int32_t start = row.items() * p / pieces, end = row.items() * (p + 1) / pieces;
-      const int32_t piece[] = {row.offsets[0] + start, row.offsets[0] + end};
-      TopBlock(call, OneRow(piece), stage.Read(OneRow(piece)), kept, scratch, own_best, own_order);
-      for (int64_t i = 0; i < size; ++i) {
-        keys[p * size + i] = own_best[i], positions[p * size + i] = start + own_order[i];
-      }
-    }
-  });
-  TopScratch scratch;
-  TopBlock(call, OneRow(all), keys, kept, scratch, best, order);
-  for (int64_t i = 0; i < size; ++i) order[i] = positions[order[i] * width + i % width];
-}
-
-// Copies the chosen elements from the operand, because a stable key does not say which zero it stands for.
-OUTLINE void CopyChosen(const Call& call, const Block& block, const int32_t* kept, const int32_t* order) {
-  const int64_t width = call.in[0].width;
-  auto copy = [&](auto type) {
-    using T = decltype(type);
-    for (int64_t r = 0; r < block.rows; ++r) {
-      const T* row = Elements<T>(call.in[0]) + block.offsets[r] * width;
-      for (int64_t i = kept[r] * width; i < kept[r + 1] * width; i += width) {
-        for (int64_t c = 0; c < width; ++c) Elements<T>(call.out[0])[i + c] = row[*order++ * width + c];
-      }
+ private:
+  struct Entry {
+    int64_t key;
+    int32_t position;
+    bool operator<(const Entry& other) const {
+      return key < other.key || (key == other.key && position < other.position);
     }
   };
-  SizeOf(call.in[0].type) == 2 ? copy(int16_t{}) : copy(int32_t{});
+
+  template <class Width>
+  INLINE void RefineColumn(int64_t start, int64_t length, int64_t wanted, Width width, int32_t* order) {
+    const int64_t* const full = full_ + start;
+    for (int64_t j = 1, last = full[order[0] * width]; j < wanted; ++j) {
+      if (__builtin_expect(full[order[j * width] * width] < last, 0)) j = SortTies(start, j, wanted, order) - 1;
+      last = full[order[j * width] * width];
+    }
+    if (wanted == length) return;
+    // One that was left out may tie with the last that was chosen, and be less in full.
+    const int64_t worst = full[order[(wanted - 1) * width] * width];
+    int64_t missed = 0;
+    for (int64_t j = 0; j < length; ++j) missed += full[j * width] < worst;
+    for (int64_t j = 0; j < wanted; ++j) missed -= full[order[j * width] * width] < worst;
+    if (missed) ChooseAnew(start, length, wanted, order);
+  }
+
+  // Sorts the positions whose coarse keys equal that of the one at `inside`. Returns where those end.
+  OUTLINE int64_t SortTies(int64_t start, int64_t inside, int64_t wanted, int32_t* order) {
+    const int64_t width = values_.width;
+    const auto place = [=](int64_t j) { return start + order[j * width] * width; };
+    int64_t first = inside, end = inside;
+    while (first > 0 && coarse_[place(first - 1)] == coarse_[place(inside)]) --first;
+    while (end < wanted && coarse_[place(end)] == coarse_[place(inside)]) ++end;
+    Entry* const entries = entries_.Reserve(end - first);
+    for (int64_t j = first; j < end; ++j) entries[j - first] = {full_[place(j)], order[j * width]};
+    std::sort(entries, entries + (end - first));
+    for (int64_t j = first; j < end; ++j) order[j * width] = entries[j - first].position;
+    return end;
+  }
+
+  OUTLINE void ChooseAnew(int64_t start, int64_t length, int64_t wanted, int32_t* order) {
+    const int64_t width = values_.width;
+    Entry* const entries = entries_.Reserve(length);
+    for (int64_t j = 0; j < length; ++j) entries[j] = {full_[start + j * width], int32_t(j)};
+    std::partial_sort(entries, entries + wanted, entries + length);
+    for (int64_t j = 0; j < wanted; ++j) order[j * width] = entries[j].position;
+  }
+
+  const Array& values_;
+  const Keys<int64_t> keys_;
+  bool is_exact_ = false;
+  Buffer<int64_t> full_;
+  Buffer<int32_t> coarse_;
+  Buffer<Entry> entries_;
+};
+
+// Turns each row of a block of the result round.
+void ReverseRows(const Block& block, const Array& out) {
+  for (int64_t r = 0; r < block.rows; ++r) {
+    for (int64_t i = block.offsets[r], j = block.offsets[r + 1] - 1; i < j; ++i, --j) {
+      int64_t *const a = Elements<int64_t>(out) + i * out.width, *const b = Elements<int64_t>(out) + j * out.width;
+      for (int64_t c = 0; c < out.width; ++c) std::swap(a[c], b[c]);
+    }
+  }
 }
 
-void TopRows(const Call& call) {
-  const int64_t width = call.in[0].width;
-  Rows(call, call.in[1], call.in[0]).ForWhole([&](Task& task) {
-    KeyStage stage = TopStage(call);
-    Writer<int32_t> writer(call.out[1]);
-    Buffer<int32_t> chosen;
-    TopScratch scratch;
+void SortWideRows(const Call& call, bool gives_positions) {
+  const Array &values = call.in[0], &out = call.out[0];
+  const bool descending = Integer(call, "descending");
+  Rows rows(call, call.in[1], values);
+  rows.ForWhole([&](Task& task) {
+    AsDoubles as_doubles(call, descending);
+    // jnp's descending sort is the ascending one backwards, ties included.
+    CoarseKeys keys(values, descending && gives_positions);
+    Writer<int32_t> writer(out);
+    Buffer<int32_t> positions;
+    Buffer<Vec<double>> work;
     for (Block block; task.Next(block);) {
+      if (!gives_positions && as_doubles.Sort(block)) continue;
+      int32_t* const order = gives_positions ? writer.Open(block.begin(), block.end(), block.item_limit)
+                                             : positions.Reserve(block.items() * values.width + 1);
+      SortBlock<Ranked>(call, block, keys.Read(block), work, order);
+      keys.Refine(block, block.offsets, order);
+      gives_positions ? writer.Close() : CopyChosen(call, block, block.offsets, order);
+      if (!gives_positions && descending) ReverseRows(block, out);
+    }
+  });
+  rows.ZeroSpares(out);
+}
+
+void TopOfWideRows(const Call& call) {
+  Rows(call, call.in[1], call.in[0]).ForWhole([&](Task& task) {
+    CoarseKeys keys(call.in[0], true);
+    Writer<int32_t> writer(call.out[1]);
+    Buffer<int32_t> best;
+    TopScratch scratch;
+    for (Block block; task.Next(block); writer.Close()) {
       const int32_t* kept = KeptOffsets(call, block);
       const int64_t begin = kept[0], end = kept[block.rows];
-      const int64_t limit = Least<int64_t>(kept[block.slot_limit - block.row], call.out[0].rows);
-      int32_t *const order = writer.Open(begin, end, limit), *const best = chosen.Reserve((end - begin) * width + 1);
-      const int64_t pieces = block.items() / Most(kTaskElements / 4 / width, 16 * (end - begin + 1));
-      const bool is_shared = block.rows == 1 && end > begin && pieces >= 8;
-      if (is_shared) {
-        TopOfPieces(call, block, pieces, end - begin, best, order);
-      } else {
-        TopBlock(call, block, stage.Read(block), kept, scratch, best, order);
-      }
-      writer.Close();
-      stage.Write(best, begin, end, limit);
-      if (is_shared ? IsFloat(call.in[0].type) : stage.has_odd_zeros()) CopyChosen(call, block, kept, order);
+      int32_t* const order = writer.Open(begin, end, KeptLimit(call, block, kept));
+      TopBlock(call, block, keys.Read(block), kept, scratch, best.Reserve((end - begin) * call.in[0].width + 1), order);
+      keys.Refine(block, kept, order);
+      CopyChosen(call, block, kept, order);
     }
   });
   ZeroAfterKept(call);
 }
 
-// 64-bit values leave no room for a position, so they take a comparison sort. Either result may be null.
-void SortWideValues(const Call& call, const Array* sorted, const Array* order, bool is_top) {
-  struct Entry {
-    int64_t key, position;
-    bool operator<(const Entry& other) const {
-      return key < other.key || (key == other.key && position < other.position);
-    }
-  };
-  const Array& values = call.in[0];
-  const int64_t width = values.width;
-  // jnp's descending sort is the ascending one backwards, ties included.
-  const bool descending = is_top || Integer(call, "descending"), backwards = descending && !order;
-  const Keys<int64_t> keys(values.type, descending && !backwards, true);
-  Rows rows(call, call.in[1], values);
-  rows.ForWhole([&](Task& task) {
-    Buffer<Entry> scratch;
-    for (Block block; task.Next(block);) {
-      const int32_t* kept = is_top ? KeptOffsets(call, block) : block.offsets;
-      Entry* entries = scratch.Reserve(block.items() + 1);
-      for (int64_t i = 0; i < block.rows * width; ++i) {
-        const int64_t r = i / width, c = i % width, length = block.offsets[r + 1] - block.offsets[r];
-        const int64_t* column = Elements<int64_t>(values) + block.offsets[r] * width + c;
-        for (int64_t j = 0; j < length; ++j) entries[j] = {keys.Encode(column[j * width]), j};
-        std::sort(entries, entries + length);
-        if (backwards) std::reverse(entries, entries + length);
-        for (int64_t j = 0; j < kept[r + 1] - kept[r]; ++j) {
-          if (sorted) Elements<int64_t>(*sorted)[(kept[r] + j) * width + c] = column[entries[j].position * width];
-          if (order) Elements<int32_t>(*order)[(kept[r] + j) * width + c] = int32_t(entries[j].position);
-        }
-      }
-    }
-  });
-  is_top ? ZeroAfterKept(call) : rows.ZeroSpares(call.out[0]);
-}
-
 bool IsWide(const Call& call) { return SizeOf(call.in[0].type) == 8; }
-void Sort(const Call& call) { IsWide(call) ? SortWideValues(call, call.out, nullptr, false) : SortRows<Plain>(call); }
-void ArgSort(const Call& call) {
-  IsWide(call) ? SortWideValues(call, nullptr, call.out, false) : SortRows<Ranked>(call);
-}
-void Top(const Call& call) { IsWide(call) ? SortWideValues(call, call.out, call.out + 1, true) : TopRows(call); }
+void Sort(const Call& call) { IsWide(call) ? SortWideRows(call, false) : SortRows<Plain<int32_t>>(call); }
+void ArgSort(const Call& call) { IsWide(call) ? SortWideRows(call, true) : SortRows<Ranked>(call); }
+void Top(const Call& call) { IsWide(call) ? TopOfWideRows(call) : TopRows(call); }
 
 }  // namespace
 }  // namespace jragged

@@ -1,4 +1,4 @@
-// What the kernels of dense products share: whole operands as float32, and rows in runs.
+// What the kernels of dense products share: whole operands as float or double, and rows in runs.
 #pragma once
 
 #include "../rows.h"
@@ -6,26 +6,27 @@
 namespace jragged {
 namespace {
 
-// A whole operand or result as float32. A 16-bit one is converted, which costs little beside a product.
+// A whole operand or result as T. A 16-bit one is converted, which costs little beside a product.
+template <class T>
 class Floats {
  public:
   Floats(const Call& call, const Array& array, bool read)
-      : call_(call), array_(array), size_(array.type == Type::kF32 ? 0 : array.rows * array.width), copy_(size_) {
+      : call_(call), array_(array), size_(array.type == kTypeOf<T> ? 0 : array.rows * array.width), copy_(size_) {
     ParallelRanges(call, read ? size_ : 0, 4 * kTaskElements,
-                   [&](int64_t begin, int64_t end) { ReadAs<float>(array, begin, end - begin, copy_ + begin); });
+                   [&](int64_t begin, int64_t end) { ReadAs<T>(array, begin, end - begin, copy_ + begin); });
   }
-  float* operator[](int64_t item) const { return (size_ ? copy_ : Elements<float>(array_)) + item * array_.width; }
+  T* operator[](int64_t item) const { return (size_ ? copy_ : Elements<T>(array_)) + item * array_.width; }
   Array array() const { return ArrayOver((*this)[0], array_.rows, array_.width); }
   void WriteBack() const {
     ParallelRanges(call_, size_, 4 * kTaskElements,
-                   [&](int64_t begin, int64_t end) { WriteAs<float>(copy_ + begin, array_, begin, end - begin); });
+                   [&](int64_t begin, int64_t end) { WriteAs<T>(copy_ + begin, array_, begin, end - begin); });
   }
 
  private:
   const Call& call_;
   const Array& array_;
   int64_t size_;
-  Buffer<float> copy_;
+  Buffer<T> copy_;
 };
 
 // Calls f(row, first item, items) in parallel on runs of at most `size` items of one row.

@@ -14,9 +14,9 @@ INLINE void SearchRow(const T* row, int32_t length, const T* queries, int64_t co
   for (int64_t i = 0; i < count; i += L) {
     const Vec<T> query = Load(queries + i);
     if (length <= 32) {
-      Vec<int32_t> found = {};
+      Vec<Bits<T>> found = {};
       for (int32_t j = 0; j < length; ++j) found -= precedes(Splat(row[j]), query);
-      Store(out + i, found);
+      Store(out + i, __builtin_convertvector(found, Vec<int32_t, L>));
     } else {
       // The lanes' searches go side by side, so that each waits for memory while the others work.
       int64_t found[L] = {};
@@ -60,8 +60,10 @@ void SearchRows(const Call& call) {
 
 void Search(const Call& call) {
   const bool is_right = Is(Text(call, "side"), "right");
-  if (IsFloat(call.in[0].type)) return is_right ? SearchRows<true, float>(call) : SearchRows<false, float>(call);
-  is_right ? SearchRows<true, int32_t>(call) : SearchRows<false, int32_t>(call);
+  WithCompute(call.in[0].type, true, [&](auto zero) {
+    using T = decltype(zero);
+    is_right ? SearchRows<true, T>(call) : SearchRows<false, T>(call);
+  });
 }
 
 }  // namespace

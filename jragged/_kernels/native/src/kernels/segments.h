@@ -16,10 +16,6 @@ template <class F>
 INLINE void WithOp(const char* op, F&& f) {
   return Is(op, "sum") ? f(Sum{}) : Is(op, "prod") ? f(Product{}) : Is(op, "max") ? f(Max{}) : f(Min{});
 }
-template <class F>
-INLINE void WithFloat(Type type, F&& f) {
-  return type == Type::kF64 ? f(double{}) : f(float{});
-}
 
 // Folds the task's blocks into `out`, by slot. `centers` is read by row, or with `by_slot` by slot.
 template <class Op, class Map, class T>
@@ -190,18 +186,19 @@ void ScanRows(const Call& call) {
 
 // Each element added to, less, times or over its row's item. The op starts with "r" if that item comes first. A fourth
 // operand has an item for each row too, which is subtracted before multiplying or dividing.
-[[maybe_unused]] void WithRow(const Call& call) {
+template <class T>
+void WithRowOf(const Call& call) {
   const Array &values = call.in[0], &out = call.out[0];
   const char* const name = Text(call, "op");
   const bool is_reversed = name[0] == 'r';
   const char op = name[is_reversed];
   auto body = [&](Task& task) {
-    Reader<float> items(call.in[1]);
-    Transform<float>(task, values, out, [&](const Block& block, const auto* v, float* to, float*, float*) {
+    Reader<T> items(call.in[1]);
+    Transform<T>(task, values, out, [&](const Block& block, const auto* v, T* to, T*, T*) {
       auto spread = [&](auto f) { Spread(block, values.width, to, f, items.Read(block.row, block.row + block.rows)); };
       auto load = [=](int64_t i) LAMBDA { return __builtin_prefetch(v + i + 1024), Load(v + i); };
       // Signs of 1 and -1 change no digit.
-      const float own = op == 's' && is_reversed ? -1 : 1, other = op == 's' && !is_reversed ? -1 : 1;
+      const T own = op == 's' && is_reversed ? -1 : 1, other = op == 's' && !is_reversed ? -1 : 1;
       if (op == 'm') return spread([=](int64_t i, auto item) LAMBDA { return load(i) * item; });
       if (op != 'd') return spread([=](int64_t i, auto item) LAMBDA { return load(i) * own + item * other; });
       spread([=](int64_t i, auto item) LAMBDA { return is_reversed ? item / load(i) : load(i) / item; });
@@ -211,6 +208,10 @@ void ScanRows(const Call& call) {
   rows.ForShort(body);
   rows.ForPieces(body);
   rows.ZeroSpares(out);
+}
+
+[[maybe_unused]] void WithRow(const Call& call) {
+  WithFloat(call.in[0].type, [&](auto zero) { WithRowOf<decltype(zero)>(call); });
 }
 
 }  // namespace

@@ -213,7 +213,8 @@ void Pairs(const Call& call) {
 }
 
 // Its transpose: each item gets what its pairs have for it. The operands are those two arrays and the two offsets.
-void PairSums(const Call& call) {
+template <class T>
+void PairSumsOf(const Call& call) {
   const Array& out = call.out[0];
   const int64_t width = out.width;
   Rows rows(call, call.in[3], call.in[0]);
@@ -225,12 +226,12 @@ void PairSums(const Call& call) {
       for (int64_t r = 0; r < block.rows; ++r) {
         for (int64_t i = offsets[r], at = block.offsets[r]; i + 1 < offsets[r + 1]; ++i) {
           const int64_t count = Least(offsets[r + 1] - i - 1, block.offsets[r + 1] - at);
-          const float *firsts = Elements<float>(call.in[0]) + at * width,
-                      *seconds = Elements<float>(call.in[1]) + at * width;
-          float* const own = Elements<float>(out) + i * width;
+          const T *firsts = Elements<T>(call.in[0]) + at * width,
+                      *seconds = Elements<T>(call.in[1]) + at * width;
+          T* const own = Elements<T>(out) + i * width;
           for (int64_t k = 0; k < count * width; ++k) own[width + k] += seconds[k];
           for (int64_t c = 0; c < width; ++c) {
-            float sums[2] = {};
+            T sums[2] = {};
             int64_t k = 0;
             for (; k + 1 < count; k += 2) sums[0] += firsts[k * width + c], sums[1] += firsts[(k + 1) * width + c];
             own[c] += sums[0] + sums[1] + (k < count ? firsts[k * width + c] : 0);
@@ -240,6 +241,10 @@ void PairSums(const Call& call) {
       }
     }
   });
+}
+
+void PairSums(const Call& call) {
+  WithFloat(call.in[0].type, [&](auto zero) { PairSumsOf<decltype(zero)>(call); });
 }
 
 }  // namespace

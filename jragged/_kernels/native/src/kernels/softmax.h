@@ -95,7 +95,7 @@ void SoftmaxRows(const Call& call) {
     else
       Fold<Sum, Same, T>(block, width, exps, nullptr, own);
     if (is_log) {
-      for (int64_t i = 0; i < count; ++i) own[i] = sizeof(T) == 4 ? __builtin_logf(own[i]) : __builtin_log(own[i]);
+      for (int64_t i = 0; i < count; ++i) own[i] = Log(own[i]);
       Spread(
           block, width, to, [=](int64_t i, auto center) { return Load(gaps + i) - center; }, own);
     } else {

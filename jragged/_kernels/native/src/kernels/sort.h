@@ -46,10 +46,11 @@ struct Keys {
 
 // What the network sorts: the keys alone, or each key above its position. The pair is laid out as a positive, normal
 // double, because AVX2 has a minimum for those and none for int64.
+template <class K>
 struct Plain {
-  using T = int32_t;
-  static INLINE Vec<T> Pack(const int32_t* keys, Vec<int32_t>) { return Load(keys); }
-  static INLINE Vec<int32_t> Unpack(Vec<T> v) { return v; }
+  using T = K;
+  static INLINE Vec<T> Pack(const K* keys, Vec<Bits<T>>) { return Load(keys); }
+  static INLINE Vec<T> Unpack(Vec<T> v) { return v; }
 };
 struct Ranked {
   using T = double;
@@ -63,9 +64,8 @@ struct Ranked {
 };
 
 // Sorts one row of scalar keys into `out`, and writes into the slack.
-template <class Form>
-INLINE void SortRow(const Call& call, const int32_t* keys, int64_t length, Buffer<Vec<typename Form::T>>& work,
-                    int32_t* out) {
+template <class Form, class Key>
+INLINE void SortRow(const Call& call, const Key* keys, int64_t length, Buffer<Vec<typename Form::T>>& work, Key* out) {
   using T = typename Form::T;
   constexpr int L = kLanes<T>, kFew = L >= 8 ? 1 : 2;
   auto pack = [&](int64_t i) { return Form::Pack(keys + i, Iota<Bits<T>>() + Bits<T>(i)); };
@@ -85,58 +85,82 @@ INLINE void SortRow(const Call& call, const int32_t* keys, int64_t length, Buffe
 }
 
 // Rows this short are sorted across rows: each in a lane, with a vector for each position.
-constexpr int kShortRow = kLanes<int32_t> < 8 ? kLanes<int32_t> : 8;
+constexpr int kShortRow = kLanes<int32_t>;
 
-// Calls done(i, what Form gives for row i) for a vector's worth of short rows, in order.
-template <class Form, class Done>
-INLINE void SortShortRows(const int32_t* keys, const int32_t* starts, const int32_t* lengths, Done done) {
-  using V = Vec<int32_t>;
-  constexpr int L = kLanes<int32_t>;
-  V v[L];
-  UNROLL for (int i = 0; i < L; ++i) v[i] = Load(keys + starts[i]);
-  Transpose(v);
-  UNROLL for (int j = 0; j < kShortRow; ++j) v[j] = Most(v[j], (Load(lengths) > j) ^ kHighest<int32_t>);
-  if constexpr (std::is_same_v<Form, Plain>) {
-    SortFew<false, kShortRow>(v);
-    Transpose(v);
-    UNROLL for (int i = 0; i < L; ++i) done(i, v[i]);
-  } else {
-    // A key's rank is a count of comparisons. Each row's order is collected in one word, four bits for each rank.
-    V ranks[kShortRow], order = {};
-    UNROLL for (int j = 0; j < kShortRow; ++j) ranks[j] = Splat(j);
-    UNROLL for (int j = 0; j < kShortRow; ++j) {
-      UNROLL for (int k = j + 1; k < kShortRow; ++k) ranks[j] -= v[k] < v[j], ranks[k] += v[k] < v[j];
-      order |= Splat(j) << (ranks[j] << 2);
+// A vector for each position of as many short rows as it has lanes. Past a row's end is the greatest key.
+template <class Key>
+INLINE void LoadShortRows(const Key* keys, const int32_t* starts, const Bits<Key>* lengths, Vec<Key>* v) {
+  constexpr int L = kLanes<Key>;
+  UNROLL for (int j = 0; j < kShortRow; j += L) {
+    UNROLL for (int i = 0; i < L; ++i) v[j + i] = Load(keys + starts[i] + j);
+    Transpose(v + j);
+  }
+  UNROLL for (int j = 0; j < kShortRow; ++j) {
+    if constexpr (std::is_integral_v<Key>) {
+      v[j] = Most(v[j], (Load(lengths) > j) ^ kHighest<Key>);
+    } else {
+      v[j] = Load(lengths) > j ? v[j] : Splat(kHighest<Key>);
     }
-    int32_t words[L];
-    Store(words, order);
-    asm("" : "+m"(words));
-    UNROLL for (int i = 0; i < L; ++i) done(i, Splat(words[i]) >> (Iota<int32_t>() * 4 & 31) & 7);
   }
 }
 
-template <class Form>
-void SortScalars(const Call& call, const Block& block, const int32_t* keys, Buffer<Vec<typename Form::T>>& work,
-                 int32_t* out) {
+// Sorts such rows. Each is written past its end, over the start of the next.
+template <class Key>
+INLINE void SortShortRows(const Key* keys, const int32_t* starts, const Bits<Key>* lengths, Key* out) {
+  constexpr int L = kLanes<Key>;
+  Vec<Key> v[kShortRow];
+  LoadShortRows(keys, starts, lengths, v);
+  SortFew<false, kShortRow>(v);
+  UNROLL for (int j = 0; j < kShortRow; j += L) Transpose(v + j);
+  UNROLL for (int i = 0; i < L; ++i) {
+    UNROLL for (int j = 0; j < kShortRow; j += L) Store(out + starts[i] + j, v[j + i]);
+  }
+}
+
+// Calls done(i, the positions that put row i in order) for each such row in turn.
+template <class Done>
+INLINE void RankShortRows(const int32_t* keys, const int32_t* starts, const int32_t* lengths, Done done) {
+  using V = Vec<int32_t>;
+  constexpr int L = kLanes<int32_t>;
+  V v[kShortRow];
+  LoadShortRows(keys, starts, lengths, v);
+  // A key's rank is a count of comparisons. Each row's order is collected in one word, four bits for each rank.
+  V ranks[kShortRow], order = {};
+  UNROLL for (int j = 0; j < kShortRow; ++j) ranks[j] = Splat(j);
+  UNROLL for (int j = 0; j < kShortRow; ++j) {
+    UNROLL for (int k = j + 1; k < kShortRow; ++k) ranks[j] -= v[k] < v[j], ranks[k] += v[k] < v[j];
+    order |= Splat(j) << (ranks[j] << 2);
+  }
+  int32_t words[L];
+  Store(words, order);
+  asm("" : "+m"(words));
+  UNROLL for (int i = 0; i < L; ++i) done(i, Splat(words[i]) >> (Iota<int32_t>() * 4 & 31) & 7);
+}
+
+template <class Form, class Key>
+void SortScalars(const Call& call, const Block& block, const Key* keys, Buffer<Vec<typename Form::T>>& work, Key* out) {
   Lookahead values(call.in[0], block.end()), results(call.out[0], block.end());
-  ForScalarRows<int32_t, kShortRow>(
+  ForScalarRows<Key, kShortRow>(
       block, values.next(),
-      [=](int64_t, const int32_t* starts, const int32_t* lengths) LAMBDA {
-        SortShortRows<Form>(keys, starts, lengths,
-                            [=](int i, Vec<int32_t> row) LAMBDA { Store(out + starts[i], row); });
+      [=](int64_t, const int32_t* starts, const Bits<Key>* lengths) LAMBDA {
+        if constexpr (std::is_same_v<Form, Ranked>) {
+          RankShortRows(keys, starts, lengths, [=](int i, Vec<int32_t> row) LAMBDA { Store(out + starts[i], row); });
+        } else {
+          SortShortRows(keys, starts, lengths, out);
+        }
       },
       [&](int64_t, int64_t start, int64_t length) LAMBDA {
         values.Advance(length), results.Advance(length);
-        const Vec<int32_t> later = Load(out + start + length);
+        const Vec<Key> later = Load(out + start + length);
         SortRow<Form>(call, keys + start, length, work, out + start);
         Store(out + start + length, later);
       });
 }
 
 // Sorts each column of one row of wide keys, and writes its first `wanted` items.
-template <class Form, class... Lookaheads>
-void SortColumns(const Call& call, const int32_t* keys, int64_t length, int64_t width, int64_t wanted,
-                 Buffer<Vec<typename Form::T>>& work, int32_t* out, Lookaheads&... ahead) {
+template <class Form, class Key, class... Lookaheads>
+void SortColumns(const Call& call, const Key* keys, int64_t length, int64_t width, int64_t wanted,
+                 Buffer<Vec<typename Form::T>>& work, Key* out, Lookaheads&... ahead) {
   using T = typename Form::T;
   Vec<T>* v = work.Reserve(length + 1);
   // Last columns first: their vectors spill into the next item's first columns, which are written later.
@@ -145,6 +169,18 @@ void SortColumns(const Call& call, const int32_t* keys, int64_t length, int64_t 
     (ahead.Advance(length * kLanes<T>), ...);
     SortVectors<false>(call, v, length);
     for (int64_t j = 0; j < wanted; ++j) Store(out + j * width + c, Form::Unpack(v[j]));
+  }
+}
+
+// Sorts each row of a block of keys of any width, and writes into the slack.
+template <class Form, class Key>
+void SortBlock(const Call& call, const Block& block, const Key* keys, Buffer<Vec<typename Form::T>>& work, Key* out) {
+  const int64_t width = call.in[0].width;
+  if (width == 1) return SortScalars<Form>(call, block, keys, work, out);
+  Lookahead next_values(call.in[0], block.end()), next_results(call.out[0], block.end());
+  for (int64_t r = 0; r < block.rows; ++r) {
+    const int64_t at = (block.offsets[r] - block.begin()) * width, length = block.offsets[r + 1] - block.offsets[r];
+    SortColumns<Form>(call, keys + at, length, width, length, work, out + at, next_values, next_results);
   }
 }
 
@@ -235,12 +271,7 @@ void SortRows(const Call& call) {
       const int32_t* keys = stage.Read(block);
       const int64_t count = block.items() * width, begin = block.begin();
       int32_t* to = kPositions ? writer.Open(begin, block.end(), block.item_limit) : sorted.Reserve(count + 1);
-      if (width == 1) SortScalars<Form>(call, block, keys, work, to);
-      Lookahead next_values(values, block.end()), next_results(out, block.end());
-      for (int64_t r = 0; width > 1 && r < block.rows; ++r) {
-        const int64_t at = (block.offsets[r] - begin) * width, length = block.offsets[r + 1] - block.offsets[r];
-        SortColumns<Form>(call, keys + at, length, width, length, work, to + at, next_values, next_results);
-      }
+      SortBlock<Form>(call, block, keys, work, to);
       if (!kPositions && stage.has_odd_zeros()) RestoreZeros(block, width, descending, keys, to);
       kPositions ? writer.Close() : stage.Write(to, begin, block.end(), block.item_limit);
     }
