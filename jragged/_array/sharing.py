@@ -58,22 +58,33 @@ def can_view(array: Array) -> bool:
     return array.sharding.num_devices == 1 and is_on_cpu(array) and isinstance(array.dtype, np.dtype)
 
 
-def twin(array: Array) -> Array:
-    """A new array with the contents, type and place of the concrete `array`."""
+def _known(array: Array) -> _Twin:
     known = _twins.get(array)
     if known is None:
         known = _Twin(object())
         _twins.set(array, known)
-    if can_view(array):
-        if known.memory is None:
-            known = _Twin(known.origin, np.asarray(array))
-        with jax.transfer_guard_host_to_device("allow"):  # Nothing is transferred, but JAX cannot know.
-            new = jax_internals.on_device(known.memory, array.weak_type, array.sharding, array.committed)
-    else:
+    return known
+
+
+def note_copy(copy: Array, array: Array) -> None:
+    """Make `copy`, which a program has made of `array`, a twin of it."""
+    _twins.set(copy, _Twin(_known(array).origin))
+
+
+def twin(array: Array) -> Array:
+    """A new array with the contents, type and place of the concrete `array`."""
+    if not can_view(array):
         with placement.outside_traces():
-            new = jnp.copy(array)
-    _twins.set(new, known)
-    return new
+            copy = jnp.copy(array)
+        note_copy(copy, array)
+        return copy
+    known = _known(array)
+    if known.memory is None:
+        known = _Twin(known.origin, np.asarray(array))
+    with jax.transfer_guard_host_to_device("allow"):  # Nothing is transferred, but JAX cannot know.
+        view = jax_internals.on_device(known.memory, array.weak_type, array.sharding, array.committed)
+    _twins.set(view, known)
+    return view
 
 
 def bare_arrays(tree: Any) -> set[int]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
 import jax
-from jax.tree_util import tree_flatten
+from jax.tree_util import GetAttrKey, tree_flatten
 
 from jragged._array import sharing
 from jragged._array.validity import mark_valid, require_valid
@@ -32,6 +32,9 @@ _CALL, _COMPILING = 2**18, 2**25
 # From this many elements on, allocating a result may fail, and waiting for it costs little beside computing it.
 _LARGE = 2**22
 
+# A compiled program copies up to this many offsets in less time than it takes to make a view of them.
+_FEW_OFFSETS = 2**14
+
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class _ResultLayout:
@@ -41,12 +44,14 @@ class _ResultLayout:
         structure: The structure of the result.
         sources: For each of its leaves, a position in the program's inputs followed by its outputs.
         forwarded: Those positions that are inputs.
+        copies: Pairs of positions: an output, and the array that it is a copy of.
         has_checks: Whether the program's last output is the record of a failure.
     """
 
     structure: Any
     sources: tuple[int, ...]
     forwarded: tuple[int, ...]
+    copies: tuple[tuple[int, int], ...]
     has_checks: bool
 
     def __repr__(self) -> str:
@@ -78,15 +83,36 @@ class _Op:
         return _taken_apart(self.result(static, *inputs), inputs)
 
 
-def _taken_apart(result: Any, inputs: Sequence[Any], record: Any = None) -> tuple[_ResultLayout, list[Any]]:
-    """A program would copy an input that passes through, and give a result that appears twice as two arrays."""
-    results, structure = tree_flatten(result)
+def _taken_apart(
+    result: Any, inputs: Sequence[Any], record: Any = None, most_copied: int = 0
+) -> tuple[_ResultLayout, list[Any]]:
+    """The outputs of a program that gives `result`.
+
+    A program would copy an input that passes through, and an array that appears twice. So those are left out, and get
+    twins afterwards. The exception is offsets of at most `most_copied` entries.
+    """
+    named, structure = jax.tree.flatten_with_path(result)
     positions = {id(leaf): i for i, leaf in enumerate(inputs) if getattr(leaf, "ndim", 0)}
-    outputs = list({id(leaf): leaf for leaf in results if id(leaf) not in positions}.values())
-    positions.update({id(leaf): len(inputs) + i for i, leaf in enumerate(outputs)})
-    sources = tuple(positions[id(leaf)] for leaf in results)
+    outputs: list[Any] = []
+    sources = []
+    copies = []
+    for path, leaf in named:
+        position = len(inputs) + len(outputs)
+        first = positions.setdefault(id(leaf), position)
+        if first == position:
+            outputs.append(leaf)
+        elif most_copied and path[-1:] == (GetAttrKey("offsets"),) and leaf.size <= most_copied:
+            outputs.append(leaf)
+            copies.append((position, first))
+        else:
+            position = first
+        sources.append(position)
     recipe = _ResultLayout(
-        structure, sources, tuple(i for i in sources if i < len(inputs)), has_checks=record is not None
+        structure=structure,
+        sources=tuple(sources),
+        forwarded=tuple(i for i in sources if i < len(inputs)),
+        copies=tuple(copies),
+        has_checks=record is not None,
     )
     return recipe, [*outputs, record] if recipe.has_checks else outputs
 
@@ -107,7 +133,7 @@ class _Program:
             # The host reads the record, so an eager call raises on every platform.
             result, record, _ = collect(functools.partial(op.result, static), *inputs)
             # The recipe is a key, the one static part of a result that `jit` hands back without calling Python.
-            return dict([_taken_apart(result, inputs, record)])
+            return dict([_taken_apart(result, inputs, record, most_copied=_FEW_OFFSETS)])
 
         program.__name__ = op.function.__name__.lstrip("_")
         # Without keep_unused, jit would put the results of empty input on the default device.
@@ -156,6 +182,8 @@ def _call(program: Any, leaves: list[Any]) -> tuple[_ResultLayout, list[Any]]:
 def _results(program: Any, leaves: list[Any], operands: Any) -> Any:
     recipe, outputs = _call(program, leaves)
     pool = leaves + outputs
+    for copy, original in recipe.copies:
+        sharing.note_copy(pool[copy], pool[original])
     taken = set(recipe.forwarded)
     arrays = []
     for i in recipe.sources:

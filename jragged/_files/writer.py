@@ -52,6 +52,9 @@ class _Spool(NamedTuple):
         with open(os.open(self.path, os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o600), "wb") as file:
             file.seek(self.start + self.size)
             file.write(data.data)
+            if self.start and hasattr(os, "posix_fadvise"):
+                # This starts the draft's way to the disk, so that the sync at the end finds little left to do.
+                os.posix_fadvise(file.fileno(), self.start + self.size, len(data), os.POSIX_FADV_DONTNEED)
         hasher = self.hasher.copy()
         hasher.update(data)
         return self._replace(size=self.size + len(data), length=self.length + len(tensor), hasher=hasher)

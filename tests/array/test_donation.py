@@ -51,6 +51,17 @@ def test_donating_a_result_or_its_operand_leaves_the_other(name):
     assert contents(consume([x, DERIVED[name](x)])[1]) == expected
 
 
+def test_so_it_is_when_the_op_has_been_compiled(monkeypatch):
+    monkeypatch.setattr("jragged._dispatch.eager.run", lambda *_: None)
+    x = jrg.asarray(ROWS) + 0
+    pairs = jrg.combinations(x, 2)
+    monkeypatch.setattr(broadcast, "_equal_offsets", None)
+    assert (x * 2 - x).tolist() == ROWS
+    assert (pairs[1] - pairs[0]).tolist() == [[1, 5, 4], [], [1]]
+    consume([x * 2, x * 2, pairs])
+    assert x.tolist() == ROWS
+
+
 @pytest.mark.thorough
 def test_no_op_hands_on_an_array():
     x = ragged(random_rows())
@@ -67,8 +78,8 @@ def test_on_several_devices(cpus):
 
 
 @pytest.mark.both_jax
-def test_on_a_cpu_nothing_is_copied_and_no_chain_of_views_grows():
-    x = jrg.asarray(ROWS) + 0
+def test_on_a_cpu_many_offsets_are_not_copied_and_no_chain_of_views_grows():
+    x = jrg.from_lengths(jnp.ones(20_000), jnp.ones(20_000, int))
     second = x + 1
     third = second + 1
     assert third.offsets.unsafe_buffer_pointer() == x.offsets.unsafe_buffer_pointer()
