@@ -219,7 +219,8 @@ def _stack(*xs: Ragged, op: str) -> Ragged:
 def stack(xs: Sequence[Ragged], /) -> Ragged:
     """A stack of arrays with equally many rows, padded to the largest capacity.
 
-    Every leaf gets a leading axis, which `jax.vmap`, `lax.scan` and `jax.shard_map` can map over.
+    Every leaf gets a leading axis, which `jax.vmap`, `lax.scan` and `jax.shard_map` can map over. To cut one array
+    into micro-batches, use `shard`: traced slices of rows would each keep the whole capacity.
 
     Examples:
         >>> batches = jrg.stack([jrg.asarray([[1], [2, 3]]), jrg.asarray([[], [4]])])
