@@ -11,6 +11,7 @@ import math
 import re
 
 _ONLY_NAMES = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "opt-barrier"}
+_BY_ELEMENT = {"bitcast", "compare", "select", "convert", "and", "or", "not", "add", "subtract"}
 _READS_A_PART = {"slice", "dynamic-slice", "gather"}
 # These write into their first operand. The number says which operand holds the update.
 _IN_PLACE = {"scatter": -1, "dynamic-update-slice": 1}
@@ -75,20 +76,19 @@ def _parse(text: str) -> dict[str, list[_Instruction]]:
     return computations
 
 
-def _read(source: _Instruction, fusion: list[_Instruction]) -> int:
-    """How many bytes of `source` the fusion reads."""
-    total = 0
-    for user in fusion:
-        if source not in user.operands:
-            continue
-        is_first = user.operands[0] is source
-        if user.kind == "bitcast":
-            total += _read(user, fusion)
-        elif is_first and user.kind in _READS_A_PART:
-            total += user.size
-        elif not (is_first and user.kind in _IN_PLACE):
-            total += source.size
-    return min(total, source.size)
+def _read(fusion: list[_Instruction]) -> int:
+    """How many bytes of its parameters the fusion reads. An instruction computes only what its users need."""
+    shares = collections.defaultdict(float, {fusion[-1]: 1.0})
+    for user in reversed(fusion):
+        share = min(shares[user], 1)
+        for i, source in enumerate(user.operands):
+            if user.kind in _BY_ELEMENT:
+                shares[source] += share
+            elif i == 0 and user.kind in _READS_A_PART:
+                shares[source] += share * user.size / max(source.size, 1)
+            elif not (i == 0 and user.kind in _IN_PLACE):
+                shares[source] += 1
+    return sum(round(min(shares[part], 1) * part.size) for part in fusion if part.kind == "parameter")
 
 
 def _written(result: _Instruction) -> int:
@@ -102,7 +102,7 @@ def _written(result: _Instruction) -> int:
 def _launch(instruction: _Instruction, fusion: list[_Instruction]) -> Work:
     """One launch. `fusion` is empty unless the instruction is one."""
     if fusion:
-        moved = _written(fusion[-1]) + sum(_read(part, fusion) for part in fusion if part.kind == "parameter")
+        moved = _written(fusion[-1]) + _read(fusion)
     elif 'custom_call_target="__gpu$xla.gpu.ptx"' in instruction.attributes:
         moved = 0  # segments.py counts what such a kernel asks for.
     else:

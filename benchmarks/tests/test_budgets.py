@@ -96,6 +96,7 @@ def test_the_counter_on_programs_whose_cost_is_known():
     fused = h100.count(lambda a, b: jnp.exp(a) + b, VECTOR, VECTOR)
     assert (fused.work.launches, fused.work.bytes, fused.least, fused.temporary) == (1, 12 * 2**20, 12 * 2**20, 0)
     assert h100.count(lambda a: a[:100] * 2, VECTOR).work.bytes == 800
+    assert h100.count(lambda a, i: (a[1:] < a[:-1])[i], VECTOR, np.arange(5, dtype=np.int32)).work.bytes < 100
     ten, twenty = (h100.count(lambda a, n=n: _loop(a, n), VECTOR).work for n in (10, 20))
     assert twenty.launches - ten.launches >= 10 and ten.dynamic_loops == 0
     assert cost(Case((_loop, VECTOR, np.int32(7)), ())).waits == 8

@@ -54,6 +54,11 @@ def calls(item, dtype, offsets):
     found = {
         "sum": ("reduce", [values, offsets], {"op": "sum", "dtype": dtype}),
         "sum in float32": ("reduce", [values, offsets], {"op": "sum", "dtype": DTYPES["float32"]}),
+        "mean": (
+            "mean",
+            [values, np.float32(9), offsets],
+            {"dtype": DTYPES["float32"] if dtype == np.int32 else dtype},
+        ),
         "prod": ("reduce", [signs, offsets], {"op": "prod", "dtype": dtype}),
         "max": ("reduce", [values, offsets], {"op": "max", "dtype": dtype}),
         "count": ("reduce", [flags, offsets], {"op": "count", "dtype": DTYPES["int32"]}),
@@ -82,6 +87,6 @@ def calls(item, dtype, offsets):
         "softmax": ("softmax", [values, offsets], {"log": False}),
         "log_softmax": ("softmax", [values, offsets], {"log": True}),
         "softmax_jvp": ("softmax_jvp", [values, others, offsets], {}),
-        "bag_sum": ("bag_sum", bag, {}),
+        "bag_sum": ("bag_sum", bag, {"is_weighted": True}),
         "bag_max": ("bag_max", bag, {}),
     }

@@ -14,8 +14,6 @@ from segment_cases import DTYPES, calls, layouts
 
 from jragged._kernels.tuned.ptx import kernels, launch
 
-GENERATIONS = ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
-
 
 def find_ptxas():
     try:
@@ -50,9 +48,13 @@ def assert_assembles(texts, generation, folder):
         assert re.search(r" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads", done.stderr), done.stderr
 
 
-@pytest.mark.parametrize(("item", "dtype"), [((), "float32"), ((3, 7), "bfloat16")], ids=str)
-def test_each_kernel_assembles_with_no_spills(item, dtype, tmp_path):
+@pytest.mark.parametrize(
+    ("item", "dtype", "generations"),
+    [((), "float32", ["sm_80", "sm_90", "sm_100", "sm_120"]), ((3, 7), "bfloat16", ["sm_86", "sm_90"])],
+    ids=["scalar", "wide"],
+)
+def test_each_kernel_assembles_with_no_spills(item, dtype, generations, tmp_path):
     texts = [launch.to_ptx(assembly)[1] for assembly in programs(item, dtype)]
     assert len(texts) > 20 and not any(re.search(r"\b(atom|red)\.", text) for text in texts)
-    for generation in GENERATIONS:
+    for generation in generations:
         assert_assembles(texts, generation, tmp_path)

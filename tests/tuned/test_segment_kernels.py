@@ -39,7 +39,7 @@ def compiled(name, item, dtype=FLOAT):
 def assert_agree(name, found, expected, message=""):
     for ours, wanted in zip(found, expected, strict=True):
         assert (ours.shape, ours.dtype) == (wanted.shape, wanted.dtype)
-        tolerance = max(2e-5, 1.1 * float(jnp.finfo(ours.dtype).eps)) if name.endswith("softmax") else 0
+        tolerance = max(2e-5, 1.1 * float(jnp.finfo(ours.dtype).eps)) if name.endswith(("softmax", "mean")) else 0
         ours, wanted = (np.asarray(array, np.float64) for array in (ours, wanted))
         np.testing.assert_allclose(ours, wanted, tolerance, tolerance * (name == "log_softmax"), err_msg=message)
 

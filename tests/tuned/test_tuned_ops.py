@@ -56,6 +56,7 @@ def bag(x):
         (lambda x: jrg.cumsum(x, 1), {"scan", "scan_back"}),
         (lambda x: jrg.cummax(x, 1), {"scan", "hold_back"}),
         (lambda x: jrg.softmax(x, 1), {"softmax", "softmax_jvp"}),
+        (lambda x: jrg.nn.embedding_bag(x.values[:9], x.with_values(jnp.arange(x.capacity) % 9)), {"bag_sum"}),
         (bag, {"bag_sum", "row_ids"}),
     ],
 )
@@ -66,6 +67,17 @@ def test_ops_and_their_gradients_run_on_the_kernels(caplog, function, kernels):
     assert set(re.findall(r"(\w+)\(.* runs the tuned", caplog.text)) >= kernels
     assert "not the tuned" not in caplog.text
     assert_same(found, jax.jit(with_gradient(function))(x), tolerance=1e-3)
+
+
+@needs_emulator
+@pytest.mark.thorough
+def test_a_mean_is_one_fold():
+    x = jrg.asarray([[1, 2], [], [6]])
+    with emulating() as emulator, as_on("gpu", "tuned"), jrg.options(checks=False):
+        assert jax.jit(lambda x: x.mean(1, fill_value=-1))(x).tolist() == [1.5, -1, 6]
+    assert len(emulator.requested) == 2 and "fdiv" in emulator.programs[0]
+    with jrg.options(kernels="tuned"):
+        assert_same(x.mean(1), [1.5, np.nan, 6])
 
 
 @needs_emulator

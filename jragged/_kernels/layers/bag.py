@@ -19,7 +19,7 @@ from jragged._kernels.kernel import Kernel, jvp_of
 from jragged._kernels.moving.gather import gather, gather_columns, group
 
 
-def _pooled(table: Spec, weights: Spec, ids: Spec, offsets: Spec) -> Spec:
+def _pooled(table: Spec, weights: Spec, ids: Spec, offsets: Spec, **_: bool) -> Spec:
     return Spec((offsets.shape[0] - 1, *table.shape[1:]), table.dtype)
 
 
@@ -30,9 +30,12 @@ _dots = Kernel(
 )
 
 
-def bag_sum(table: Array, weights: Array, ids: Array, offsets: Array) -> Array:
-    """Each row's sum of `weights[j] * table[ids[j]]`."""
-    return _sum(table, weights, ids, offsets)
+def bag_sum(table: Array, weights: Array | None, ids: Array, offsets: Array) -> Array:
+    """Each row's sum of `weights[j] * table[ids[j]]`. None stands for ones, which a kernel need not read."""
+    if weights is None:
+        ones = jnp.ones((ids.shape[0], table.shape[1]), dtypes.accumulator(table.dtype))
+        return _sum(table, ones, ids, offsets, is_weighted=False)
+    return _sum(table, weights, ids, offsets, is_weighted=True)
 
 
 def bag_max(table: Array, weights: Array, ids: Array, offsets: Array) -> Array:
@@ -51,7 +54,7 @@ _dots.deflinear(0, 1)
 
 
 @_sum.deftranspose
-def _sum_transpose(cotangents: Any, table: Any, weights: Any, ids: Array, offsets: Array) -> Any:
+def _sum_transpose(cotangents: Any, table: Any, weights: Any, ids: Array, offsets: Array, **_: bool) -> Any:
     if isinstance(table, Spec):
         return {0: _by_id(cotangents[0], weights, ids, offsets, table.shape[0])}
     return {1: _dots(table, cotangents[0], ids, offsets)}

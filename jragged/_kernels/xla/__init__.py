@@ -12,6 +12,7 @@ from jax import Array
 from jragged._core import dtypes
 from jragged._core.kernel_sets import DEFINITIONS, Implementation, KernelSet, register
 from jragged._kernels import slots
+from jragged._kernels.along import mean
 from jragged._kernels.fused import jvp_definition
 from jragged._kernels.in_jax import in_jax
 from jragged._kernels.kernel import Rule
@@ -65,6 +66,7 @@ TABLE = {
     "any": in_jax(offsets.any_true, gpu=offsets.any_true_by_position),
     # Along rows
     "reduce": _by_folding(reductions.reduce),
+    "mean": in_jax(mean.from_sum),
     "argreduce": _by_folding(reductions.argreduce),
     "scan": in_jax(scans.scan, cpu=functools.partial(scans.scan, on_cpu=True)),
     "scan_back": in_jax(scans.scan_back),
@@ -107,7 +109,7 @@ TABLE = {
         matmul.matmul, cpu=matmul.matmul_on_cpu, gpu=matmul.matmul_on_gpu, tpu=matmul.matmul_on_tpu
     ),
     "outer": _with_products(matmul.outer, gpu=matmul.outer_on_gpu),
-    "bag_sum": _by_folding(reductions.bag_sum),
+    "bag_sum": _by_folding(lambda *operands, is_weighted: reductions.bag_sum(*operands)),
     "bag_max": _by_folding(reductions.bag_max),
     "bag_dots": in_jax(matmul.bag_dots, cpu=functools.partial(matmul.bag_dots, run=1024)),
     "attention": _with_products(in_tiles.attention, gpu=in_whole_rows.attention, tpu=in_whole_rows.attention),

@@ -58,8 +58,16 @@ class Item(NamedTuple):
     state: State
 
 
-Finish: TypeAlias = Callable[[Buffers, Value, Value, State], State]
-"""`finish(buffers, row, column, total)` gives a row's element of each result."""
+class Row(NamedTuple):
+    """What a fold knows of a row: its first slot, its length, and its state in one column."""
+
+    start: Value
+    length: Value
+    total: State
+
+
+Finish: TypeAlias = Callable[[Buffers, Row], State]
+"""`finish(buffers, row)` gives a row's element of each result."""
 
 
 def _find_edges(job: Job, finish: Finish | None = None, results: Sequence[Spec] = ()) -> list[list[Array]]:
@@ -83,8 +91,9 @@ def _find_edges(job: Job, finish: Finish | None = None, results: Sequence[Spec] 
                 store_all(bounds, block.tile, 0, rows)
         if finish is not None:
             with program.when(block.has_column), program.loop(block.group + 1, tile.nrows, job.path.groups) as own:
-                row = tile.first_row + own
-                store_all(out, row, block.column, finish(buffers, row, block.column, tile.total(own)))
+                start = tile.end(own - 1)
+                row = Row(tile.on_path(start), tile.end(own) - start, tile.total(own))
+                store_all(out, tile.first_row + own, block.column, finish(buffers, row))
 
     tiles = job.path.tiles
     return job.run(body, results=[results, [Spec((tiles,), jnp.int32)] * 2, job.states(tiles), job.states(tiles + 1)])
@@ -121,7 +130,8 @@ def fold(job: Job, finish: Finish, results: Sequence[Spec]) -> list[Array]:
         with block.program.when(row < open_row):
             total = _cross(block, row, heads, entering).total
             with block.program.when(block.has_column & block.group.equals(0)):
-                store_all(out, row, block.column, finish(buffers, row, block.column, total))
+                start = block.boundary(row)
+                store_all(out, row, block.column, finish(buffers, Row(start, block.boundary(row + 1) - start, total)))
 
     unfinished, *edges = _find_edges(job, finish, results)
     return job.run(body, *edges, results=[results], updated=unfinished)[0]

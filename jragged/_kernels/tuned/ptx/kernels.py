@@ -15,7 +15,7 @@ from jragged._core import dtypes, kernel_sets
 from jragged._core.kernel_sets import Spec
 from jragged._kernels.along.segments import per_row
 from jragged._kernels.tuned.ptx import general
-from jragged._kernels.tuned.ptx.general import Buffers, Item, Job
+from jragged._kernels.tuned.ptx.general import Buffers, Item, Job, Row
 from jragged._kernels.tuned.ptx.program import State, Value
 from jragged._kernels.tuned.ptx.tiles import Monoid, Path
 
@@ -69,8 +69,8 @@ def _read_item(buffers: Buffers, slot: Value, column: Value) -> State:
     return [buffers[1].load(slot, column)]
 
 
-def _total(buffers: Buffers, row: Value, column: Value, total: State) -> State:
-    return total
+def _total(buffers: Buffers, row: Row) -> State:
+    return row.total
 
 
 def _so_far(buffers: Buffers, item: Item) -> Value:
@@ -88,22 +88,34 @@ def reduce(values: Array, offsets: Array, *, op: str, dtype: np.dtype) -> list[A
     return general.fold(job, _total, [per_row(_type(values), _type(offsets), dtype)])
 
 
+def mean(values: Array, fill: Array, offsets: Array, *, dtype: np.dtype) -> list[Array]:
+    def read(buffers: Buffers, slot: Value, column: Value) -> State:
+        return [buffers[1].load(slot, column).cast("sitofp", "float")]
+
+    def divide(buffers: Buffers, row: Row) -> State:
+        filled = row.length.program.only_if(row.length.equals(0), lambda: [buffers[2].load(0)], row.total)
+        return [filled[0] / row.length.max(1).cast("sitofp", "float")]
+
+    job = Job(_path(values, offsets), [offsets, values, fill[None]], read, _plain("sum", dtype))
+    return general.fold(job, divide, [per_row(_type(values), _type(offsets), dtype)])
+
+
 def argreduce(values: Array, offsets: Array, *, op: str) -> list[Array]:
     def read(buffers: Buffers, slot: Value, column: Value) -> State:
         return [buffers[1].load(slot, column), slot]
 
-    def position(buffers: Buffers, row: Value, column: Value, total: State) -> State:
-        return [(total[1] - buffers[0].load(row)).max(-1)]
+    def position(buffers: Buffers, row: Row) -> State:
+        return [(row.total[1] - row.start).max(-1)]
 
     job = Job(_path(values, offsets), [offsets, values], read, _first_extreme(op, values.dtype))
     return general.fold(job, position, [per_row(_type(values), _type(offsets), np.int32)])
 
 
-def bag(table: Array, weights: Array, ids: Array, offsets: Array, *, op: str) -> list[Array]:
+def bag(table: Array, weights: Array, ids: Array, offsets: Array, *, op: str, is_weighted: bool = True) -> list[Array]:
     def read(buffers: Buffers, slot: Value, column: Value) -> State:
-        _, rows, factors, index = buffers
+        _, rows, index, *factors = buffers
         item = rows.load(index.load(slot).clip(0, len(table) - 1), column)
-        return [item * factors.load(slot, column // table.shape[2]), slot]
+        return [item * factors[0].load(slot, column // table.shape[2]) if factors else item, slot]
 
     path = Path(len(offsets) - 1, len(ids), math.prod(table.shape[1:]))
     results = [per_row(_type(table), _type(offsets), table.dtype)]
@@ -111,7 +123,8 @@ def bag(table: Array, weights: Array, ids: Array, offsets: Array, *, op: str) ->
     if op == "max":
         results.append(Spec(results[0].shape, np.int32))
         monoid = _first_extreme(op, table.dtype)
-    return general.fold(Job(path, [offsets, table, weights, ids], read, monoid), _total, results)
+    operands = [offsets, table, ids, weights] if is_weighted else [offsets, table, ids]
+    return general.fold(Job(path, operands, read, monoid), _total, results)
 
 
 def scan(values: Array, offsets: Array, *, op: str, reverse: bool = False) -> Array:
@@ -197,6 +210,7 @@ def row_ids(offsets: Array, *, capacity: int) -> Array:
 
 BY_NAME: dict[str, Callable[..., Array | list[Array]]] = {
     "reduce": reduce,
+    "mean": mean,
     "argreduce": argreduce,
     "bag_sum": functools.partial(bag, op="sum"),
     "bag_max": functools.partial(bag, op="max"),

@@ -228,7 +228,7 @@ class Tile:
         count = step.like(0)
         for level in reversed(range(self._block.path.steps.bit_length())):
             row = (count + (2**level - 1)).min(self.nrows)
-            count = (self._places.load(row) + row < step).choose(row + 1, count)
+            count = (self.end(row) + row < step).choose(row + 1, count)
         return count
 
     def walk(self, entering: State, *, keep_prefixes: bool = False, keep_rows: bool = False) -> State:
@@ -246,7 +246,7 @@ class Tile:
         with program.loop(start, stop) as step:
             row, *state = cursor.get()
             item = step - row
-            end = self._places.load(row)
+            end = self.end(row)
             with program.when(end <= item):
                 store_all(self._states, self._steps - row, block.lane, state)
                 cursor.set([row + 1, *block.identity])
@@ -263,13 +263,16 @@ class Tile:
         if state:
             earlier, left_open = block.scan_groups(state, row > first_row)
             if keep_prefixes:
-                with program.loop(start - first_row, self._places.load(first_row).min(stop - first_row)) as item:
+                with program.loop(start - first_row, self.end(first_row).min(stop - first_row)) as item:
                     store_all(self._states, item, block.lane, block.combine(earlier, self.prefix(item)))
             with program.when(row > first_row):
                 total = block.combine(earlier, self.total(first_row))
                 store_all(self._states, self._steps - first_row, block.lane, total)
         program.barrier()
         return left_open
+
+    def end(self, row: Value) -> Value:
+        return self._places.load(row)
 
     def prefix(self, item: Value) -> State:
         return load_all(self._states, item, self._block.lane)
