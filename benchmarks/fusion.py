@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -14,6 +15,7 @@ import jragged as jrg
 from benchmarks.gradients import with_gradient
 from benchmarks.harness import Cell, Contender, jitted
 from benchmarks.peers import in_numba
+from benchmarks.workloads import FLOAT
 
 LENGTHS = {"rows of 1–15": (1, 16), "rows of 40–400": (40, 401)}
 ITEMS = 3_000_000
@@ -43,7 +45,9 @@ def drawdown(returns: Array) -> Array:
 
 
 def discounted_returns(rewards: Array) -> Array:
-    return lax.scan(lambda later, reward: (reward + 0.99 * later,) * 2, jnp.float32(0), rewards, reverse=True)[1]
+    return lax.scan(
+        lambda later, reward: (reward + 0.99 * later,) * 2, jnp.zeros((), rewards.dtype), rewards, reverse=True
+    )[1]
 
 
 def kalman_filter(readings: Array) -> Array:
@@ -53,7 +57,7 @@ def kalman_filter(readings: Array) -> Array:
         mean += gain * (reading - mean)
         return (mean, 0.5 * gain), mean
 
-    return lax.scan(step, (jnp.float32(0), jnp.float32(1)), readings)[1]
+    return lax.scan(step, (jnp.zeros((), readings.dtype), jnp.ones((), readings.dtype)), readings)[1]
 
 
 def standardising(x: Array) -> Array:
@@ -93,9 +97,7 @@ def _records(fields: str, lengths: np.ndarray, rng: np.random.Generator) -> jrg.
         "p": lambda n: 0.1 + rng.exponential(2, n),
         "a": lambda n: rng.uniform(-3, 3, n),
     }
-    return jrg.from_lengths(
-        {str(i): draw[kind](lengths.sum()).astype(np.float32) for i, kind in enumerate(fields)}, lengths
-    )
+    return jrg.from_lengths({str(i): draw[kind](lengths.sum()).astype(FLOAT) for i, kind in enumerate(fields)}, lengths)
 
 
 def _cells(job: Callable[..., Any], workload: str, scale: float) -> Iterator[Cell]:
@@ -128,6 +130,9 @@ def _cells(job: Callable[..., Any], workload: str, scale: float) -> Iterator[Cel
         Contender("Numba", lambda: in_a_loop),
         Contender("its gradient", lambda: jitted(gradient, *records), "reference", None),
     ]
+    if FLOAT is np.float64:
+        narrow = [own.with_values(jax.tree.map(lambda x: x.astype(np.float32), own.values)) for own in records]
+        contenders.append(Contender("jragged float32", lambda: jitted(mine, *narrow), "reference", None))
     yield Cell(name, workload, contenders, is_near)
 
 

@@ -88,6 +88,9 @@ def cell(op: str, w: Workload, target: float = 1.0) -> Cell:
         Contender("limit", lambda: jitted(jnp.sum if op in PER_ROW else lambda v: v * 2, w.values), "reference", None),
         *peers.contenders(op, w),
     ]
+    if w.values.dtype == np.float64:
+        narrow = w.x.astype(np.float32), *operands[1:]
+        contenders.append(Contender("jragged float32", lambda: jitted(function, *narrow), "reference", None))
     return Cell(op, w.name, contenders, functools.partial(_lazily, functools.cache(lambda: checker(op, w))), target)
 
 

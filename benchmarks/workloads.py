@@ -7,6 +7,7 @@ import functools
 import os
 from pathlib import Path
 
+import jax
 import numpy as np
 
 import jragged as jrg
@@ -15,10 +16,13 @@ from benchmarks.harness import require_memory
 NAMES = ("short", "medium", "skewed", "wide")
 DATA = Path(os.environ.get("JRAGGED_DATA") or Path(__file__).resolve().parents[2] / "shared" / "data")
 
+FLOAT = jax.dtypes.canonicalize_dtype(float).type
+"""The dtype of the values: float32, or with `JAX_ENABLE_X64=1`, float64."""
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Workload:
-    """Standard normal float32 rows, on the host."""
+    """Standard normal rows, on the host."""
 
     name: str
     lengths: np.ndarray
@@ -56,7 +60,7 @@ class Workload:
 
     @functools.cached_property
     def padded(self) -> np.ndarray:
-        dense = np.zeros((*self.mask.shape, *self.values.shape[1:]), np.float32)
+        dense = np.zeros((*self.mask.shape, *self.values.shape[1:]), self.values.dtype)
         dense[self.mask] = self.values
         return dense
 
@@ -68,7 +72,7 @@ class Workload:
 def over(name: str, lengths: np.ndarray, *item: int) -> Workload:
     """Random values for these lengths."""
     shape = (int(lengths.sum()), *item)
-    return Workload(name, lengths.astype(np.int64), np.random.default_rng(2).standard_normal(shape, np.float32))
+    return Workload(name, lengths.astype(np.int64), np.random.default_rng(2).standard_normal(shape, FLOAT))
 
 
 @functools.lru_cache(maxsize=1)

@@ -166,8 +166,3 @@ def custom_tangents(equation: core.JaxprEqn, primals: Sequence[Any], tangents: S
         return bind(equation, [*primals[:count], *moving])
 
     return jax.jvp(function, primals[count:], tangents[count:])[1]
-
-
-as_it_is = bind
-run = eval_jaxpr
-run_equations = eval_equations

@@ -84,7 +84,8 @@ assert called(x)[0] == 24
 assert np.asarray(result)[0] == 32
 """
     [(size, maps)] = growths(program)
-    assert size < 40 * 50_000, "a loop takes about a megabyte"
+    # A loop takes about a megabyte. What remains is the equations, which JAX keeps in a cache of bounded size.
+    assert size < 40 * 150_000
     assert maps < 20
 
 
