@@ -113,7 +113,7 @@ SQUARE = np.float32([[3, 1, 2], [5, 9, 4], [8, 7, 6]])
         lambda x: np.roll(x, 1, axis=(0, 1)),
         lambda x: np.repeat(x, [2], axis=1),
         lambda x: np.repeat(x, [2, 0, 1], axis=0),
-        lambda x: np.append(x, 0.5),
+        lambda x: np.append(x, np.float32(0.5)),
         lambda x: np.append(x, x, axis=1),
         lambda x: np.var(x, axis=1, correction=1),
         lambda x: np.nanstd(x, correction=1),

@@ -46,9 +46,9 @@ def extreme(op: str, x: Ragged, axis: Axis, initial: Any, keepdims: bool, most: 
 
 
 def mean(op: str, x: Ragged, axis: Axis, dtype: Any, empty: Any, keepdims: bool, most: Any, where: Mask) -> Any:
-    return reduce(
-        op, formulas.MEAN, x, axis, keepdims, most, fill(op, empty), second=where, dtype=dtypes.optional(dtype)
-    )
+    dtype = dtypes.optional(dtype)
+    empty = fill(op, empty) if dtype is None else dtypes.as_fill(op, fill(op, empty), dtype)
+    return reduce(op, formulas.MEAN, x, axis, keepdims, most, empty, second=where, dtype=dtype)
 
 
 def spread(op: str, x: Ragged, axis: Axis, ddof: float, empty: Any, keepdims: bool, most: Any, where: Mask) -> Any:

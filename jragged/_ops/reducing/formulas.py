@@ -14,6 +14,7 @@ from jragged import _kernels as K
 from jragged._core import dtypes
 from jragged._core.dtypes import namesake_dtype
 from jragged._kernels.along.extremes import extreme
+from jragged._kernels.along.mean import mean as row_mean
 from jragged._ops import exact
 from jragged._ops.reducing.axes import Formula
 
@@ -120,9 +121,7 @@ def _wide_mean(values: Array, offsets: Array, dtype: Any) -> Array:
 
 
 def _mean(values: Array, offsets: Array, fill: Any, *, dtype: Any) -> Array:
-    result = namesake_dtype(jnp.mean, values, dtype=dtype)
-    mean = _wide_mean(values, offsets, result)
-    return _or_fill(_lengths(offsets, mean) > 0, mean, fill).astype(result)
+    return row_mean(values, offsets, jnp.nan if fill is None else fill, namesake_dtype(jnp.mean, values, dtype=dtype))
 
 
 def _dense_mean(array: Array, axes: Axes, keepdims: bool, where: Any, fill: Any, *, dtype: Any) -> Array:
