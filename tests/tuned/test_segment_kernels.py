@@ -153,3 +153,10 @@ def test_a_row_of_many_tiles_and_a_search_of_four_levels(emulator):
     np.testing.assert_allclose(
         kernels.scan(values, offsets, op="sum"), np.vstack([row.cumsum(0) for row in rows]), 1e-6
     )
+
+
+@pytest.mark.thorough
+def test_a_buffer_with_no_rows_is_all_spare(emulator):
+    offsets = np.zeros(1, np.int32)
+    assert kernels.softmax(np.full(3, np.nan, FLOAT), offsets, log=False).tolist() == [0, 0, 0]
+    assert kernels.row_ids(offsets, capacity=3).tolist() == [0, 0, 0]

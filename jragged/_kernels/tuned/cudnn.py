@@ -77,7 +77,7 @@ def backward(d_result: Array, _: Array, q: Array, k: Array, v: Array, *known: Ar
 
 def _try_out() -> None:
     arrays = np.random.default_rng(0).standard_normal((4, 3, 24, 2, 64)).astype(jnp.bfloat16)
-    lengths = np.int32([24, 1, 13])
+    lengths = np.array([24, 1, 13], np.int32)
     is_live = np.arange(24) < lengths[:, None]
 
     def passes(attend: Any, d_result: Array, *qkv: Array) -> list[Array]:

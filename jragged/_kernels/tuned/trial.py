@@ -50,7 +50,12 @@ def on_first_use(name: str, try_out: Callable[[], None]) -> Callable[[], str | N
             return "it needs an NVIDIA GPU of the Ampere generation or later"
 
         def run() -> None:
-            with jax.default_device(device):
+            with (
+                jax.default_device(device),
+                jax.enable_x64(False),
+                jax.numpy_dtype_promotion("standard"),
+                jax.numpy_rank_promotion("allow"),
+            ):
                 try_out()
 
         with ThreadPoolExecutor(1) as thread:

@@ -176,11 +176,14 @@ def scan(
             return [finish(buffers, Item((tile.first_row + row).min(job.path.nrows - 1), block.column, loaded, total))]
 
         filler = program.constant(spare, "float" if jnp.issubdtype(result.dtype, jnp.floating) else "i32")
-        for item, loaded in zip(tile.own_items, all_loaded, strict=True):
+        # `finish` may load, and no load could be moved ahead of an earlier store. So all the stores come last.
+        values = [
+            program.only_if(tile.is_live(item), functools.partial(value_of, item, loaded), [filler])
+            for item, loaded in zip(tile.own_items, all_loaded, strict=True)
+        ]
+        for item, value in zip(tile.own_items, values, strict=True):
             with program.when(tile.has(item)):
-                number = tile.on_path(item)
-                value = program.only_if(number < block.live, functools.partial(value_of, item, loaded), [filler])
-                store_all(out, block.slot(number), block.column, value)
+                store_all(out, block.slot(tile.on_path(item)), block.column, value)
 
     bounds: list[Array] = []
     carried: list[Array] = []

@@ -37,7 +37,7 @@ def _path(values: Array | Spec, offsets: Array, *, reverse: bool = False) -> Pat
 
 
 def _identity(op: str, dtype: np.dtype) -> np.generic:
-    return dtypes.identity(op, dtype).astype(dtypes.accumulator(dtype))[()]
+    return dtypes.accumulator(dtype).type(dtypes.identity(op, dtype).item())
 
 
 def _plain(op: str, dtype: np.dtype) -> Monoid:

@@ -97,4 +97,4 @@ def run(
         ]
         return for_members(*stacked), [True] * len(types)
 
-    return structure.unflatten(for_members(*arrays))
+    return jax.tree.unflatten(structure, for_members(*arrays))

@@ -238,6 +238,6 @@ class Program:
     def assembly(self) -> str:
         """The module, whose one function is `@kernel`."""
         # Told nothing of how many blocks should fit a multiprocessor, ptxas spills registers to fit more.
-        bounds = f'"nvvm.maxntid"="{THREADS}" "nvvm.minctasm"="3"'
+        bounds = f'"nvvm.maxntid"="{THREADS}" "nvvm.minctasm"="2"'
         head = f"define ptx_kernel void @kernel({', '.join(self._parameters)}) {bounds} {{"
         return "\n".join([*self._declarations.values(), head, *self.lines, "ret void", "}"])

@@ -112,6 +112,10 @@ class Block:
     def shared_states(self, count: int) -> list[Buffer]:
         return [self.program.shared(value.type, count, self.path.lanes) for value in self.identity]
 
+    def _ends_before(self, row: Value, step: Value) -> Value:
+        [end] = self.program.only_if(row < self.path.nrows, lambda: [self.boundary(row + 1) + row], [step])
+        return end < step
+
     def find_rows(self) -> State:
         """How many rows end before the tile's start, and how many before its end.
 
@@ -126,8 +130,7 @@ class Block:
             count = program.constant(0)
             for level in reversed(range(math.ceil(nrows.bit_length() / 5))):
                 row = count + (program.thread % WARP + 1) * WARP**level - 1
-                [end] = program.only_if(row < nrows, lambda row=row: [self.boundary(row + 1) + row], [target])  # type: ignore[misc]
-                count = (count + (end < target).count_in_warp() * WARP**level).min(nrows)
+                count = (count + self._ends_before(row, target).count_in_warp() * WARP**level).min(nrows)
             with program.when((program.thread % WARP).equals(0)):
                 found.store(warp, 0, count)
         program.barrier()
@@ -198,10 +201,15 @@ class Tile:
         return (self._block.boundary(row) - self._first_item).clip(0, self.nitems)
 
     def on_path(self, item: Value) -> Value:
+        """The item's number among all those of the path."""
         return self._first_item + item + (item >= self._gap_start).choose(self._gap, 0)
 
     def has(self, item: Value) -> Value:
+        """Whether this thread has an element of the item, which may be a spare slot."""
         return (item < self.nitems) & self._block.has_column
+
+    def is_live(self, item: Value) -> Value:
+        return self.has(item) & (self.on_path(item) < self._block.live)
 
     def load(self, read: Callable[[Value], State]) -> list[State]:
         """Reads the items by their slots, and the rows' ends. Returns what was read for each of `own_items`."""
@@ -209,9 +217,7 @@ class Tile:
         program = block.program
 
         def read_item(item: Value) -> State:
-            number = self.on_path(item)
-            is_live = self.has(item) & (number < block.live)
-            return program.only_if(is_live, lambda: read(block.slot(number)), block.identity)
+            return program.only_if(self.is_live(item), lambda: read(block.slot(self.on_path(item))), block.identity)
 
         # All the loads come before any use, so that they are in flight together.
         loaded = [read_item(item) for item in self.own_items]
