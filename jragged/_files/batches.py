@@ -92,16 +92,9 @@ class _Request(NamedTuple):
 
 def _one_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
     """Transfers and steps are asynchronous, so the next batch travels while the caller's step runs on this one."""
-    waiting: list[Batch] = []
-    try:
-        for batch in batches:
-            if waiting:
-                yield waiting.pop()
-            waiting.append(batch)
-    except Exception:
-        yield from waiting  # It was read before the error, and an iterator cannot give it again.
-        raise
-    yield from waiting
+    for batch, _ in itertools.pairwise(itertools.chain(batches, [None])):
+        assert batch is not None
+        yield batch
 
 
 class Batches:

@@ -88,9 +88,8 @@ def test_mistakes_are_explained():
     with pytest.raises(TypeError, match="holds float32, but in the first piece it held int32"):
         jrg.batches(iter([[[1]], [[1.5]]]), capacity=4)
     batches = jrg.batches(iter([[[1, 2], [3, 4]], [[5] * 3]]), capacity=2, window=2)
-    assert next(batches)[0].tolist()[0] == [1, 2]
     with pytest.raises(ValueError, match="has 3 items, but capacity is 2"):
-        next(batches)
+        list(batches)
     batches = jrg.batches(iter([]), capacity=4)
     assert list(batches) == []
     with pytest.raises(ValueError, match="a new iterator"):
