@@ -22,6 +22,7 @@ from jax.extend.core import get_opaque_trace_state
 from jragged import _kernels as K
 from jragged._array.ragged import Ragged, is_ragged, wrap
 from jragged._checks import checks
+from jragged._checks.exporting import AfterCheck
 from jragged._core import lowering, placement
 from jragged._core.identities import IdentityMap
 from jragged._core.options import use_checks
@@ -52,8 +53,8 @@ class _Reading:
 
 _readings = IdentityMap[_Reading]()
 
-_made = IdentityMap[bool]()
-"""For the traced offsets that an op has made: whether a check of that op, or of one before it, can fail."""
+_made = IdentityMap[AfterCheck]()
+"""For the traced offsets that an op has made: whether that op, or one before it, has a check."""
 
 
 def _levels(tree: Any) -> Iterator[Ragged]:
@@ -105,7 +106,7 @@ def _verdict_on_damage(xs: list[Ragged]) -> Array:
     return verdict
 
 
-def _poisoned_array(array: Any, find_record: Callable[[], Array], **options: bool) -> Any:
+def _poisoned_array(array: Any, find_record: Callable[[], Array], **options: Any) -> Any:
     if not isinstance(array, jax.core.Tracer) or jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
         return array
     record = find_record()
@@ -117,13 +118,13 @@ def _poisoned_array(array: Any, find_record: Callable[[], Array], **options: boo
     return K.poison(array, record, **options)
 
 
-def _poisoned(results: R, find_record: Callable[[], Array], *, can_fail: bool, carrier: Array | None = None) -> R:
+def _poisoned(results: R, find_record: Callable[[], Array], after_check: AfterCheck, carrier: Array | None = None) -> R:
     """`results`, unless a record is a failure.
 
     Args:
         results: A pytree.
         find_record: Gives the record. It is called only if there is something to poison.
-        can_fail: Whether the record may come from a check in this program.
+        after_check: Whether the record may come from a check in this program.
         carrier: Offsets that hold the failure already, so that a `Ragged` which has them stays as it is.
     """
     find_record = functools.cache(find_record)
@@ -135,15 +136,15 @@ def _poisoned(results: R, find_record: Callable[[], Array], *, can_fail: bool, c
             replaced.append((old, _poisoned_array(old, find_record, is_offsets=True)))
         return next(new for before, new in replaced if before is old)
 
-    def one(x: Any, must_show: bool = False) -> Any:
+    def one(x: Any, after_check: AfterCheck = "no") -> Any:
         if not is_ragged(x):
-            return _poisoned_array(x, find_record, must_show=must_show)
+            return _poisoned_array(x, find_record, after_check=after_check)
         if x.offsets is carrier:
             return x
         known = x._known._replace(equal_offsets=(*x._known.equal_offsets, x.offsets))
         return wrap(jax.tree.map(one, x._values, is_leaf=is_ragged), offsets_for(x.offsets), known)
 
-    return jax.tree.map(functools.partial(one, must_show=can_fail), results, is_leaf=is_ragged)
+    return jax.tree.map(functools.partial(one, after_check=after_check), results, is_leaf=is_ragged)
 
 
 def guarded(function: Callable[..., R], *operands: Any) -> R:
@@ -154,23 +155,23 @@ def guarded(function: Callable[..., R], *operands: Any) -> R:
         results = function(*operands)
     given = _traced_levels(operands)
     unread = [x for x in given if _made.get(x.offsets) is None]
-    can_fail = bool(scope.failures) or any(_made.get(x.offsets) for x in given)
     if scope.failures:
         for x in reversed(unread):
             scope.put_first(_damage(x))
         verdict = scope.verdict()
-        results = _poisoned(results, lambda: verdict, can_fail=True)
+        results = _poisoned(results, lambda: verdict, "yes")
     elif unread:
         carrier = unread[0].offsets if len(unread) == 1 else None
-        results = _poisoned(results, functools.partial(_verdict_on_damage, unread), can_fail=False, carrier=carrier)
+        results = _poisoned(results, functools.partial(_verdict_on_damage, unread), "unknown", carrier)
     # A failure that came before the op is written last, over any that it has caused.
     for x in reversed(given):
-        if (has_checks := _made.get(x.offsets)) is not None:
+        if (after_check := _made.get(x.offsets)) is not None:
             look = functools.partial(K.failure_in, x.offsets, x.capacity)
-            results = _poisoned(results, look, can_fail=has_checks, carrier=x.offsets)
+            results = _poisoned(results, look, after_check, x.offsets)
+    is_after_check = bool(scope.failures) or any(_made.get(x.offsets) == "yes" for x in given)
     for x in _traced_levels(results):
         if not any(x.offsets is operand.offsets for operand in given):
-            _made.set(x.offsets, can_fail)
+            _made.set(x.offsets, "yes" if is_after_check else "unknown")
     return results
 
 

@@ -49,7 +49,7 @@ def save(path: Path, tree: Any, /) -> None:
         try:
             optional.require(op, "safetensors.numpy", "files").save_file(tensors, draft, metadata)
         except safetensors.SafetensorError as error:
-            code = re.search(r"os error (\d+)", str(error))
+            code = re.search(r"(?:os error|Os \{ code:) (\d+)", str(error))
             message = f"jragged.{op}: nothing was changed, because the write failed: {error}"
             # Windows has its own numbers, which only the last argument takes. Other systems ignore that one.
             number = int(code[1]) if code else None

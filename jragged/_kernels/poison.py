@@ -12,20 +12,15 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jragged._checks import failures
-from jragged._core import dtypes, jax_internals, kernel_sets, lowering
+from jragged._checks import exporting, failures
+from jragged._checks.exporting import AfterCheck
+from jragged._core import jax_internals, kernel_sets, lowering
 from jragged._core.kernel_sets import Settings, Spec
 from jragged._core.options import current
 from jragged._kernels.kernel import Kernel
 
 _failure = Kernel("failure", lambda offsets, capacity: Spec((failures.RECORD,), np.int32))
 _damage = Kernel("damage", lambda offsets, capacity: Spec((failures.RECORD,), np.int32))
-
-_CANNOT_EXPORT = (
-    "jragged: jax.export cannot take this function, because it gives {dtype}{shape} from an op with a run-time check. "
-    "Exported code cannot raise, and integers and booleans have no NaN to show a failure. Export jragged.checked(f), "
-    "which returns the failure, or export under jragged.options(checks=False)."
-)
 
 
 def failure_in(offsets: Array, capacity: int, *, reads_all: bool = False) -> Array:
@@ -38,14 +33,14 @@ def failure_in(offsets: Array, capacity: int, *, reads_all: bool = False) -> Arr
     return lowering.vmap_leading(functools.partial(kernel, capacity=capacity), offsets.ndim - 1)(offsets)
 
 
-def poison(array: Array, record: Array, *, is_offsets: bool = False, must_show: bool = False) -> Array:
+def poison(array: Array, record: Array, *, is_offsets: bool = False, after_check: AfterCheck = "no") -> Array:
     """`array`, unless `record` is a failure: then floats are NaN, offsets hold the record, and the rest are extreme.
 
-    The leading axes of `record` are leading axes of `array`. Derivatives are poisoned likewise. With `must_show`,
-    nothing else tells of the failure in exported code, so `jax.export` is refused unless `array` holds floats.
+    The leading axes of `record` are leading axes of `array`. Derivatives are poisoned likewise. `after_check` is for a
+    dense result, which has no offsets to tell of the failure, and may therefore make `jax.export` refuse the program.
     """
     operands = lowering.vary_together(array, record)
-    return _poison.bind(*operands, is_offsets=is_offsets, must_show=must_show, settings=current())
+    return _poison.bind(*operands, is_offsets=is_offsets, after_check=after_check, settings=current())
 
 
 def _run_now(array: Array, record: Array, **params: Any) -> Array:
@@ -65,10 +60,11 @@ def _transpose(cotangent: Any, _: Any, record: Array, **params: Any) -> list[Any
     return [cotangent if type(cotangent) is ad.Zero else _poison.bind(cotangent, record, **params), None]
 
 
-def _lower(ctx: Any, *operands: Any, platform: str | None, settings: Settings, must_show: bool, **params: Any) -> Any:
-    [aval] = ctx.avals_out
-    if must_show and jax_internals.is_exporting(ctx) and not dtypes.is_inexact(aval.dtype):
-        raise ValueError(_CANNOT_EXPORT.format(dtype=aval.dtype, shape=list(aval.shape)))
+def _lower(
+    ctx: Any, *operands: Any, platform: str | None, settings: Settings, after_check: AfterCheck, **params: Any
+) -> Any:
+    if jax_internals.is_exporting(ctx):
+        exporting.require_mark(ctx.avals_out[0], after_check)
     return kernel_sets.lower(ctx, operands, "poison", settings, platform, 0, params)
 
 

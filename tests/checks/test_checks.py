@@ -135,6 +135,9 @@ INTEGERS = {
     "flags": lambda x: (too_small(x) > 0).any(1),
     "unsigned": lambda x: too_small(x.astype(jnp.uint8)).max(1),
     "an item": lambda x: x.astype(int)[:, 0],
+    "an inner jit": lambda x: (jax.jit(too_small)(x) > 0).any(1),
+    "a branch": lambda x: lax.cond(x.values[0] > 0, too_small, lambda x: x.with_capacity(7), x).lengths,
+    "jax.vmap": lambda x: jax.vmap(too_small)(jrg.stack([x, x])).argmax(2),
     "floats from integers": lambda x: too_small(x).argmax(1) * 1.0,
 }
 
@@ -151,8 +154,8 @@ def test_export_refuses_what_it_cannot_mark(name):
 def test_export_takes_integers_that_no_check_precedes_or_that_stay_ragged():
     x = jrg.asarray(X)
     with jrg.options(kernels="xla"):
-        exported = jax.export.export(jax.jit(lambda x: (x.sum(1), (x > 1).lengths, too_small(x) > 0)))(x)
-    sums, lengths, flags = exported.call(x)
+        exported = jax.export.export(jax.jit(lambda x: (too_small(x) > 0, x.sum(1), (x > 1).lengths)))(x)
+    flags, sums, lengths = exported.call(x)
     assert (sums.tolist(), lengths.tolist()) == ([6, 6, 9], [3, 1, 2])
     with pytest.raises(ValueError, match=TOO_SMALL):
         flags.tolist()

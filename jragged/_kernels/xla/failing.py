@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import mlir
 
-from jragged._checks import checks, deferred, failures
+from jragged._checks import checks, deferred, exporting, failures
 from jragged._checks.failures import Failure
 from jragged._core import dtypes, jax_internals
 from jragged._core.kernel_sets import Call, Implementation
@@ -60,7 +60,7 @@ def _raise_damage(react: Callable[[Array], Array], own: Sequence[Failure], array
 
 
 def _can_reach_host(ctx: Any, call: Call) -> bool:
-    if call.platform is None or jax_internals.is_exporting(ctx):
+    if call.platform is None or call.is_exported:
         return False
     return call.platform == "cpu" or jax_internals.has_backend(ctx)
 
@@ -71,6 +71,8 @@ def _lower_early(ctx: Any, call: Call, operands: Sequence[Any]) -> Any:
 
 
 def _lower_late(ctx: Any, call: Call, operands: Sequence[Any]) -> Any:
+    if call.is_exported and not all(check.is_only_late for check in call.params["checks"]):
+        exporting.note_check(is_mapped=call.operands[0].ndim > 0)
     if not _can_reach_host(ctx, call):
         return RECORD.lower(ctx, call, operands)
     axes = raising.split_axes()
