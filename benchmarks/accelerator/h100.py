@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import importlib.metadata
 import importlib.util
 import mmap
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -17,6 +18,7 @@ import jax
 from jax.experimental import topologies
 
 from benchmarks.accelerator import hlo
+from jragged._kernels.tuned.ptx import table
 
 VERSION = "0.12.1"
 """The counts follow the compiler's version, and the text that is read here is no stable interface."""
@@ -63,10 +65,15 @@ def _device() -> Any:
     return topologies.get_topology_desc("h100", "cuda", target_config=description, topology="1x1x1").devices[0]
 
 
-def as_default_device() -> Any:
-    """A context in which tokamax, which chooses its kernels by the default device, finds an H100."""
+@contextlib.contextmanager
+def as_default_device() -> Iterator[None]:
+    """tokamax, which chooses its kernels by the default device, finds an H100, and the PTX kernels need no trial."""
     device = mock.Mock(platform="gpu", device_kind="NVIDIA H100 80GB HBM3", compute_capability="9.0", core_count=132)
-    return mock.patch("jax.extend.backend.get_default_device", lambda: device)
+    with (
+        mock.patch("jax.extend.backend.get_default_device", lambda: device),
+        mock.patch.object(table, "why_unusable", lambda: None),
+    ):
+        yield
 
 
 def count(function: Callable[..., Any], *operands: Any, trips: int = 1) -> Counts:

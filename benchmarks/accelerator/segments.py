@@ -10,7 +10,6 @@ import importlib
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 import jax
 import numpy as np
@@ -20,7 +19,6 @@ from benchmarks.accelerator import h100
 from benchmarks.accelerator.cases import Case, case
 from benchmarks.pages import ROOT
 from benchmarks.workloads import NAMES
-from jragged._kernels.tuned.ptx import table
 
 sys.path += [str(ROOT / "tests"), str(ROOT / "tests" / "tuned")]
 emulator, platforms = map(importlib.import_module, ("emulator", "platforms"))
@@ -73,7 +71,7 @@ def cost(job: str, name: str) -> Cost:
     """What `job` takes on the workload `name`."""
     whole = case(job, name)
     function, *operands = whole.ours
-    with mock.patch.object(table, "why_unusable", lambda: None), jrg.options(kernels="tuned"):
+    with jrg.options(kernels="tuned"):
         work = h100.count(jrg.checked(function), *operands).work
     share_of_xla = work.bytes / _least(job, whole)
     # The items of the other workloads become 128 times as large in a bag.
