@@ -1,5 +1,6 @@
 """Feeds every native kernel good and garbage offsets. test_memory_safety.py runs it under AddressSanitizer."""
 
+import itertools
 import sys
 from pathlib import Path
 
@@ -12,6 +13,9 @@ from hypothesis import strategies as st
 
 import jragged as jrg
 from jragged import _kernels as K
+from jragged._kernels.along.overlay import overlay_sum
+from jragged._kernels.along.rolling import rolling_std
+from jragged._kernels.along.sort import sort_at
 from jragged._kernels.native import library
 
 EXTREMES = [-(2**31), -(2**31) + 1, -1, 0, 1, 2**31 - 2, 2**31 - 1]
@@ -30,6 +34,12 @@ def indexed(values, offsets):
     results += [K.join([values, values[:5]], [offsets, rows], rows, size), K.pair_members(values, offsets, rows, size)]
     results += [K.join([values] * 3, [rows] * 3, offsets, size), K.pair_members(values, rows, offsets, size)]
     results += [K.gather(values, noise), K.scatter_add(values, noise, 17)]
+    results += [sort_at(values, offsets, offsets[1:]), sort_at(values, rows, noise[: len(rows) - 1])]
+    results += [
+        overlay_sum(values, *own) for own in itertools.product((offsets, rows), (offsets // 300, rows), (offsets, rows))
+    ]
+    for window in (3, size):
+        results.append(rolling_std(values, offsets, values.ravel()[:1], size=window, least=1, ddof=0, define=None))
     for step in (1, -1, 2**30):
         copied, pull = jax.vjp(lambda values, step=step: ranges(values, step), values)
         results += [copied, pull(values)]
@@ -77,7 +87,7 @@ def main(path):
         (cases.exact, "float64", (900, 3)),
         (indexed, "float64", (900, 9)),
     ]
-    jobs += [(indexed, "float32", (cases.CAPACITY,)), (indexed, "float32", (2000, 9))]
+    jobs += [(indexed, "float32", (cases.CAPACITY,)), (indexed, "float32", (2000, 9)), (indexed, "float32", (40_000,))]
     jobs += [(top_of_one_row, "float32", (140_000,)), (top_of_one_row, "bfloat16", (50_000, 3))]
     print(f"{sum(exercise(*job) for job in jobs)} calls survived")
 

@@ -25,6 +25,7 @@ def read_rows(values: Array, positions: Array, offsets: Array, kept: Array) -> A
 
 
 _sort = Kernel("sort", lambda values, offsets, descending: values)
+_sort_at = Kernel("sort_at", lambda values, offsets, ranks, descending: values)
 _argsort = Kernel("argsort", lambda values, offsets, descending: Spec(values.shape, np.int32))
 _top = Kernel("top", lambda values, offsets, kept: (values, Spec(values.shape, jnp.int32)))
 _search = Kernel("search", lambda values, offsets, queries, query_offsets, side: Spec(queries.shape, np.int32))
@@ -33,6 +34,14 @@ _search = Kernel("search", lambda values, offsets, queries, query_offsets, side:
 def sort(values: Array, offsets: Array, *, descending: bool = False) -> Array:
     """Each row in order, NaN counting as the largest, and zeros in spare slots. Descending reverses ties too."""
     return _sort(values, offsets, descending=descending)
+
+
+def sort_at(values: Array, offsets: Array, ranks: Array) -> Array:
+    """`sort`, for a caller that reads only three slots of each row: at its int32 rank, after that, and the last.
+
+    The others may hold anything, so a kernel set need not sort a long row.
+    """
+    return _sort_at(values, offsets, ranks, descending=False)
 
 
 def argsort(values: Array, offsets: Array, *, descending: bool = False) -> Array:
@@ -60,6 +69,9 @@ def _sort_jvp(primals: Sequence[Array], tangents: Sequence[Array], *, descending
     if descending:
         order = copy_ranges([order], offsets[1:] - 1, offsets, len(values), step=-1)
     return read_rows(values, order, offsets, offsets), read_rows(tangents[0], order, offsets, offsets)
+
+
+_sort_at.defjvp(lambda primals, tangents, descending: _sort_jvp(primals[:2], tangents, descending=descending))
 
 
 @_top.defjvp

@@ -170,6 +170,8 @@ TABLE = {
     "reduce": _in_cpp(_can_compare),
     "argreduce": _in_cpp(_can_compare),
     "scan": _in_cpp(_can_compare),
+    "overlay_sum": _in_cpp(lambda values, *_: values.dtype.itemsize >= 4),
+    "rolling_std": _in_cpp(_is_full_float),
     "tie_jvp": _in_cpp(),
     "with_row": _in_cpp(_is_float, pays=_with_row),
     "centered": _in_cpp(),
@@ -190,6 +192,7 @@ TABLE = {
     "zero_spares": in_jax(_zero_spares_in_parts, supports=_is_large_mask),
     # Ordering
     "sort": _in_cpp(_fits_sort_keys),
+    "sort_at": _in_cpp(_fits_sort_keys),
     "argsort": _in_cpp(_fits_sort_keys),
     "top": _in_cpp(_fits_sort_keys),
     "search": _in_cpp(lambda values, *_, side: values.dtype.name in ("float32", "float64", "int32", "int64")),

@@ -10,6 +10,8 @@ from jax import Array
 
 from jragged._core import dtypes
 from jragged._kernels import slots
+from jragged._kernels.along import segments
+from jragged._kernels.moving.gather import gather, group
 from jragged._kernels.xla.combining import COMBINE, Fold, Read
 
 
@@ -48,6 +50,15 @@ def reduce(fold: Fold, values: Array, offsets: Array, *, op: str, dtype: np.dtyp
 def argreduce(fold: Fold, values: Array, offsets: Array, *, op: str) -> Array:
     _, slot = _find(fold, op, lambda slot: slots.pick(values, slot), len(values), offsets, values.dtype)
     return jnp.where(slot < 0, -1, slot - slots.column(offsets[:-1], slot))
+
+
+def overlay_sum(values: Array, offsets: Array, groups: Array, kept: Array) -> Array:
+    """The items are grouped by their slot in the result, and each such group is a row to reduce."""
+    capacity = values.shape[0]
+    starts = slots.keep_live(segments.expand(kept[:-1], groups, offsets.shape[0] - 1), groups[-1], -dtypes.MAX_SLOTS)
+    places = segments.expand(starts, offsets, capacity) + segments.positions(offsets, capacity)
+    order, by_place = group(slots.keep_live(places, offsets[-1], -1), capacity)
+    return segments.reduce(gather(values, order, unique=True), by_place, "sum")
 
 
 def _weighted(table: Array, weights: Array, ids: Array) -> Read:

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jragged._core.dtypes import MAX_SLOTS
 from jragged._kernels import slots
 from jragged._kernels.along import segments
-from jragged._kernels.along.sort import argsort as argsort_kernel, read_rows
+from jragged._kernels.along.sort import argsort as argsort_kernel, read_rows, sort as sort_kernel
 
 
 def _sorted_by_row(offsets: Array, keys: Array, *payload: Array, descending: bool) -> Array:
@@ -30,6 +30,11 @@ def _sorted_by_row(offsets: Array, keys: Array, *payload: Array, descending: boo
 def sort(values: Array, offsets: Array, *, descending: bool) -> Array:
     """Each row in order."""
     return _sorted_by_row(offsets, values, descending=descending)
+
+
+def sort_at(values: Array, offsets: Array, ranks: Array, *, descending: bool) -> Array:
+    """All of each row in order, whichever ranks are wanted."""
+    return sort_kernel(values, offsets, descending=descending)
 
 
 def argsort(values: Array, offsets: Array, *, descending: bool) -> Array:

@@ -12,9 +12,11 @@
 #include "kernels/copy.h"
 #include "kernels/gather.h"
 #include "kernels/offsets.h"
-#include "kernels/order.h"
+#include "kernels/ordering/order.h"
+#include "kernels/ordering/search.h"
+#include "kernels/overlay.h"
 #include "kernels/positions.h"
-#include "kernels/search.h"
+#include "kernels/rolling.h"
 #include "kernels/segments.h"
 #include "kernels/select.h"
 #include "kernels/softmax.h"
@@ -38,6 +40,8 @@ bool jragged::JRAGGED_ENTRY(const Call& call) {
       {"centered", Centered},
       {"with_row", WithRow},
       {"scan", ScanKernel},
+      {"overlay_sum", OverlaySum},
+      {"rolling_std", RollingStd},
       {"tie_jvp", TieJvp},
       {"softmax", Softmax},
       {"softmax_jvp", SoftmaxJvp},
@@ -59,6 +63,7 @@ bool jragged::JRAGGED_ENTRY(const Call& call) {
       {"damage", RequireRows},
       {"group", Group},
       {"sort", Sort},
+      {"sort_at", Sort},
       {"argsort", ArgSort},
       {"top", Top},
       {"search", Search},

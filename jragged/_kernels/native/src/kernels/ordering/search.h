@@ -1,7 +1,7 @@
 // Where queries would go in sorted rows. NaN counts as the largest value.
 #pragma once
 
-#include "../rows.h"
+#include "../../rows.h"
 
 namespace jragged {
 namespace {

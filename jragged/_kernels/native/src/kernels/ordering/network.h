@@ -3,7 +3,7 @@
 // With kAcross the keys of all lanes form one sequence. Without, each lane is a sequence of its own.
 #pragma once
 
-#include "rows.h"
+#include "../../rows.h"
 
 namespace jragged {
 namespace {

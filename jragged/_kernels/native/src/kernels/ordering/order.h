@@ -180,7 +180,7 @@ void SortWideRows(const Call& call, bool gives_positions) {
     Buffer<int32_t> positions;
     Buffer<Vec<double>> work;
     for (Block block; task.Next(block);) {
-      if (!gives_positions && as_doubles.Sort(block)) continue;
+      if (Selected<int64_t>(call, block) || (!gives_positions && as_doubles.Sort(block))) continue;
       int32_t* const order = gives_positions ? writer.Open(block.begin(), block.end(), block.item_limit)
                                              : positions.Reserve(block.items() * values.width + 1);
       SortBlock<Ranked>(call, block, keys.Read(block), work, order);
