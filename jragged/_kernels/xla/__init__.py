@@ -72,6 +72,8 @@ TABLE = {
     "scan_back": in_jax(scans.scan_back),
     "hold": in_jax(moves.hold),
     "hold_back": in_jax(moves.hold_back),
+    "overlay_sum": in_jax(reductions.overlay_sum),
+    "rolling_std": in_jax(lambda *operands, define, **params: define(*operands, **params)),
     "tie_jvp": in_jax(scans.tie_jvp),
     "recurrence": in_jax(lambda *operands, scan: scan.run(scan, *operands)),
     "fused": in_jax(lambda *operands, fusion: fusion.define(*operands)),
@@ -99,6 +101,7 @@ TABLE = {
     "zero_spares": in_jax(slots.keep_live, cpu=moves.zero_spares_by_copying),
     # Ordering
     "sort": in_jax(sorting.sort, gpu=sorting.sort_by_radix),
+    "sort_at": in_jax(sorting.sort_at),
     "argsort": in_jax(sorting.argsort, gpu=sorting.argsort_by_radix),
     "top": in_jax(sorting.top),
     "search": in_jax(sorting.search, gpu=functools.partial(sorting.search, unroll=True)),
