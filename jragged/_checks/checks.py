@@ -230,7 +230,10 @@ def _batch(axis_data: Any, operands: Sequence[Array], axes: Sequence[int | None]
     return check_p.bind(*operands, **params), None
 
 
-def _lower(ctx: Any, *operands: Any, role: str, checks: Any, settings: Settings, platform: str | None) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, role: str, checks: Any, settings: Settings) -> Any:
+    """One rule for all platforms: with a rule for each, JAX 0.10 cannot export an uncached primitive for several."""
+    first, *others = ctx.module_context.platforms
+    platform = None if others else kernel_sets.PLATFORMS.get(first)
     return kernel_sets.lower(ctx, operands, role, settings, platform, 0, {"checks": checks})
 
 
@@ -238,6 +241,5 @@ check_p = Primitive("jragged_check")
 check_p.def_impl(_run_now)
 check_p.def_abstract_eval(_record_type)
 batching.fancy_primitive_batchers[check_p] = _batch
-for _target, _platform in kernel_sets.PLATFORMS.items():
-    # What a check becomes depends on where in the program it stands, so one lowering cannot serve another.
-    mlir.register_lowering(check_p, functools.partial(_lower, platform=_platform), _target, cacheable=False)
+# What a check becomes depends on where in the program it stands, so one lowering cannot serve another.
+mlir.register_lowering(check_p, _lower, cacheable=False)

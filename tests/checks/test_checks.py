@@ -95,7 +95,7 @@ def test_an_eager_call_raises_everywhere(platform):
 def test_an_exported_function_poisons():
     x = jrg.asarray(EMPTY_ROW)
     with jrg.options(kernels="xla"):
-        exported = jax.export.export(jax.jit(lambda x: (too_small(x), x[:, 0])))(x)
+        exported = jax.export.export(jax.jit(lambda x: (too_small(x), x[:, 0])), platforms=("cpu", "tpu"))(x)
     call = jax.export.deserialize(exported.serialize()).call
     rows, firsts = call(x)
     assert np.isnan(firsts).all()
