@@ -7,6 +7,7 @@ gradient. The files here say what each kernel is: its shapes and its derivatives
 from jragged._kernels import native as native, tuned as tuned, xla as xla
 from jragged._kernels.along.arithmetic import ARITHMETIC as ARITHMETIC, with_row as with_row
 from jragged._kernels.along.extremes import bind_with_exact_extremes as bind_with_exact_extremes, extreme as extreme
+from jragged._kernels.along.mean import mean as mean
 from jragged._kernels.along.recurrence import Recurrence as Recurrence, recurrence as recurrence
 from jragged._kernels.along.segments import (
     argreduce as argreduce,

@@ -61,7 +61,7 @@ def _embedding_bag(table: Array, ids: Ragged, weights: Ragged | None, *, op: str
         if mode == "max":
             pooled = K.keep(lengths > 0, K.bag_max(by_head, factors, index, offsets))
         else:
-            pooled = K.bag_sum(by_head, factors, index, offsets)
+            pooled = K.bag_sum(by_head, factors if given or mode == "mean" else None, index, offsets)
         return nest(outer, pooled.reshape(len(lengths), *item))
 
     return map_stack(op, member, ids, *([] if weights is None else [weights]))
