@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from jragged import _fuse
 from jragged._core import placement
-from jragged._dispatch import layers
+from jragged._interop import flax
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -42,6 +42,6 @@ def fuse(f: Callable[P, R], /) -> Callable[P, R]:
     def fused(*args: P.args, **kwargs: P.kwargs) -> R:
         if not placement.is_traced((args, kwargs)) or not _fuse.is_available():
             return f(*args, **kwargs)
-        return layers.call_in_new_trace("fuse", _run, f, args, kwargs)[1]
+        return flax.call_in_new_trace("fuse", _run, f, args, kwargs)[1]
 
     return fused

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Literal, subjaxprs
+from jax.extend.core import ClosedJaxpr, Literal, subjaxprs
 
 from jragged import _kernels as K
-from jragged._core import dtypes, lowering, meshes, placement
+from jragged._core import dtypes, jax_internals, jaxprs, lowering, meshes, placement
 from jragged._dispatch.compiling import aliases, compiled
 from jragged._dispatch.poisoning import guarded
+from jragged._kernels.along.extremes import bind_with_exact_extremes
 
 R = TypeVar("R")
 
@@ -36,11 +38,11 @@ def run_once(op: str, function: Callable[..., R], *operands: Any) -> R:
         return function(*structure.unflatten(xs[i] for i in firsts))
 
     traced, shapes = jax.make_jaxpr(flat, return_shape=True)(*leaves)
-    results = _replay(traced.consts, leaves, op=op, trace=Trace(traced.jaxpr))
+    results = _replay(traced.consts, leaves, op=op, jaxpr=HashableJaxpr(traced.jaxpr))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-class Trace:
+class HashableJaxpr:
     """A jaxpr that equals another with the same text, unless it holds something that its text does not show.
 
     Its constants become its first arguments, so that a cache does not keep their values alive.
@@ -55,7 +57,10 @@ class Trace:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Trace) and self._key == other._key
+        return isinstance(other, HashableJaxpr) and self._key == other._key
+
+
+Trace = HashableJaxpr
 
 
 def _hidden_parts(jaxpr: Any) -> Iterator[Any]:
@@ -71,8 +76,8 @@ def _hidden_parts(jaxpr: Any) -> Iterator[Any]:
 
 
 @compiled
-def _replay(constants: list[Any], leaves: list[Any], *, op: str, trace: Trace) -> list[Any]:
-    return jax.core.eval_jaxpr(trace.jaxpr, [], *constants, *leaves)
+def _replay(constants: list[Any], leaves: list[Any], *, op: str, jaxpr: HashableJaxpr) -> list[Any]:
+    return jax.core.eval_jaxpr(jaxpr.jaxpr, [], *constants, *leaves)
 
 
 def fill_spares(values: Array, count: Array) -> Array:
@@ -83,7 +88,7 @@ def fill_spares(values: Array, count: Array) -> Array:
     """
     first = lax.stop_gradient(values[:1])
     if lowering.varying_axes(count) and dtypes.is_inexact(values.dtype):
-        # `unless_empty` cannot guard replicated parameters from an empty shard, and 1 suits most functions.
+        # `eval_guarded` cannot see into a loop, where an empty shard may meet a replicated parameter. 1 suits most.
         first = K.keep_live(first, count, 1)
     return jnp.where(K.column(K.iota(values.shape[0]) < count, values), values, first)
 
@@ -98,9 +103,26 @@ def unless_empty(shared: Any, count: Array) -> Any:
     return jnp.where(count > 0, shared, lax.stop_gradient(shared))
 
 
+def eval_guarded(traced: jaxprs.AnyJaxpr, count: Array, operands: Sequence[Any]) -> list[Any]:
+    """The results of `traced`, with `unless_empty` applied to all that it closes over.
+
+    Inside `shard_map`, a replicated value is guarded where it begins to vary, before the devices add its gradients.
+    """
+
+    def apply(equation: jaxprs.Equation, operands: list[Any]) -> list[Any]:
+        if equation.primitive.name in jaxprs.REMAT_CALLS and lowering.varying_axes(count):
+            body = functools.partial(eval_guarded, jaxprs.body_of(equation))
+            return jax.checkpoint(body, policy=equation.params["policy"])(count, operands)
+        results = bind_with_exact_extremes(equation, operands)
+        return [unless_empty(x, count) for x in results] if equation.primitive.name == "pvary" else results
+
+    shared = [unless_empty(constant, count) for constant in getattr(traced, "consts", ())]
+    closed = ClosedJaxpr(jax_internals.open_jaxpr(traced), shared)
+    return jaxprs.eval_jaxpr(closed, operands, apply, inline=jaxprs.is_plain_call)
+
+
 def call_guarded(function: Callable[..., Any], count: Array, *operands: Any) -> Any:
-    """`function(*operands)`, with `unless_empty` applied to all that it closes over, and spare results zeroed."""
+    """`function(*operands)` by `eval_guarded`, with spare results zeroed."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*operands)
-    shared = [unless_empty(constant, count) for constant in traced.consts]
-    results = jax.core.eval_jaxpr(traced.jaxpr, shared, *jax.tree.leaves(operands))
+    results = eval_guarded(traced, count, jax.tree.leaves(operands))
     return jax.tree.unflatten(jax.tree.structure(shapes), [K.keep_live(result, count) for result in results])

@@ -11,21 +11,22 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import find_top_trace
 
-from jragged import _fuse, _kernels as K
+from jragged import _kernels as K
 from jragged._array import Ragged, is_ragged, stack_ndim, wrap
 from jragged._array.structure import equal_offsets, map_fields
-from jragged._dispatch import layers
+from jragged._core.jax_internals.dimensions import expression_of
 from jragged._dispatch.compiling import compiled
 from jragged._dispatch.stacks import lengths, map_stack
-from jragged._vmap import mapping, overrides, source_info
-from jragged._vmap.arguments import Arguments, Nested, mapped_flags
-from jragged._vmap.expressions import symbol
+from jragged._dispatch.state import LayerError, Layers, Mapper, State
+from jragged._vmap import expressions, mapping, source_info
+from jragged._vmap.arguments import Arguments, Nested, least_lengths, mapped_flags
 from jragged._vmap.interpreter.batch import moved
-from jragged._vmap.interpreter.equations import uses_length
-from jragged._vmap.mapping import Options
+from jragged._vmap.mapping import OnOneRow, Options
+from jragged._vmap.overrides import registry
+from jragged._vmap.state import for_all_rows
 from jragged._vmap.tracing import sites
+from jragged._vmap.tracing.tracer import call_on_rows
 
 _REDUCTIONS = ("sum", "prod", "min", "max", "mean", "var", "std", "any", "all", "argmin", "argmax")
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
@@ -38,17 +39,47 @@ class _Returned(NamedTuple):
     number: int
 
 
+def _example_size(size: Any, most: int | None) -> int:
+    """The value of `size` in some row of the region that is being traced."""
+    if isinstance(size, int):
+        return size
+    fitting = (own for own in size.scope.region.examples() if most is None or max(own) <= most)
+    example = next(fitting, size.scope.region.least)
+    values = dict.fromkeys(expressions.leaves(expression_of(size), str), max(example[0], 1))
+    values |= {expressions.symbol(source): length for source, length in enumerate(example)}
+    return expressions.on_ints(expression_of(size), values)
+
+
 class Call(NamedTuple):
-    """`f`, and the leaves of its arguments with a `Ragged` as one, their structure, and which are mapped."""
+    """A function and its arguments.
+
+    Attributes:
+        leaves: Those of the arguments, with a `Ragged` as one.
+        flags: Which of them are mapped.
+        least: The `min_length` of each that is mapped.
+    """
 
     f: Callable[..., Any]
+    layers: Layers
     leaves: list[Any]
     structure: Any
     flags: list[bool]
+    least: list[int]
 
     @classmethod
-    def of(cls, f: Callable[..., Any], in_axes: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        return cls(f, *jax.tree.flatten((args, kwargs), is_leaf=is_ragged), mapped_flags(in_axes, args, kwargs))
+    def of(
+        cls,
+        f: Callable[..., Any],
+        in_axes: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        layers: Layers,
+        least: int | tuple[int, ...],
+    ) -> Call:
+        leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=is_ragged)
+        flags = mapped_flags(in_axes, args, kwargs)
+        bounds = [own for own, flag in zip(least_lengths(least, args, kwargs), flags, strict=True) if flag]
+        return cls(f, layers, leaves, structure, flags, bounds)
 
     @property
     def mapped(self) -> list[Any]:
@@ -56,23 +87,23 @@ class Call(NamedTuple):
 
     def with_mapped(self, mapped: Sequence[Any]) -> Call:
         supply = iter(mapped)
-        return self._replace(
-            leaves=[next(supply) if flag else x for x, flag in zip(self.leaves, self.flags, strict=True)]
-        )
+        leaves = [next(supply) if flag else x for x, flag in zip(self.leaves, self.flags, strict=True)]
+        return self._replace(leaves=leaves)
 
     def on_one_row(
-        self, arguments: Arguments, stages: sites.Stages, until: Any, most: int | None, caller: Any = None
-    ) -> Any:
-        """The function of an array for each leaf of the `arguments`. Layers keep their state in the trace `caller`."""
+        self, arguments: Arguments, options: Options, stages: sites.Stages, until: sites.Pending | None = None
+    ) -> OnOneRow:
+        """`f` for the search, or with `until`, the part of it before that site."""
 
-        def function(*arrays: Array) -> Any:
-            given, derived = arguments.one_row(arrays, InnerRows)
+        def function(*arrays: Array) -> tuple[Any, State]:
+            given, derived = arguments.one_row(arrays[:-1], InnerRows)
             args, kwargs = self.structure.unflatten(self.with_mapped(given).leaves)
-            with overrides.standing_in(self.f, most) as f:
-                results = stages.call(lambda: f(*args, **kwargs), derived, arrays[0], until)
-            return jax.tree.map(lambda x: _Returned(x.number) if isinstance(x, Nested) else x, results)
+            mapper = Mapper(arrays[-1], functools.partial(_example_size, most=options.most), options.axis_name)
+            call = functools.partial(self.layers.call, registry.in_place_of(self.f), args, kwargs, mapper)
+            results, state = stages.call(call, derived, until)
+            return jax.tree.map(lambda x: _Returned(x.number) if isinstance(x, Nested) else x, results), state
 
-        return layers.watched("vmap", "row", function, uses_length, caller)
+        return OnOneRow(lambda *arrays: call_on_rows(function, arrays), lambda: self.layers.can_repeat)
 
 
 @compiled
@@ -83,6 +114,14 @@ def _as_rows(x: Any, *, depth: int) -> Ragged:
     return wrap(lax.collapse(x, depth, depth + 2), offsets)
 
 
+def _kept(arguments: Arguments, options: Options) -> Array | None:
+    """Flags for the rows that are not skipped, or None if none is."""
+    flags = [] if options.only is None else [options.only]
+    if options.fill_value is not None:
+        flags += [lengths(x) >= least for x, least in zip(arguments.ragged, arguments.least, strict=True)]
+    return functools.reduce(jnp.logical_and, flags) if flags else None
+
+
 def _with_nested(results: Any, arguments: Arguments, options: Options) -> Any:
     """`results` with the nested arguments that they name, whose rows are empty where they are skipped."""
 
@@ -90,47 +129,35 @@ def _with_nested(results: Any, arguments: Arguments, options: Options) -> Any:
         if not isinstance(x, _Returned):
             return x
         found = arguments.nested[x.number]
-        if options.fill_value is None and options.only is None:
+        if (kept := _kept(arguments, options)) is None:
             return found
-        counts = lengths(found) * (True if options.only is None else options.only)
-        for own in arguments.ragged[: arguments.sources]:
-            counts = counts * (lengths(own) >= options.least)
-        return found[(*[slice(None)] * (stack_ndim(found) + 1), slice(counts))]
+        return found[(*[slice(None)] * (stack_ndim(found) + 1), slice(lengths(found) * kept))]
 
     return jax.tree.map(whole, results, is_leaf=lambda x: is_ragged(x) or isinstance(x, _Returned))
 
 
-def run(call: Call, options: Options) -> Any:
-    """The results for all rows."""
-    if any(isinstance(x, Nested) for x in call.mapped):
-        return _run_inside(call, options)
-    return _in_stages(call, options, find_top_trace(()))
-
-
-def _in_stages(call: Call, options: Options, caller: Any, mask: sites.Pending | None = None) -> Any:
-    """With a `mask`, that is the first site, and all stages are being fused as one."""
-    stages, pending = sites.Stages(), mask
-    before_a_site = options._replace(fill_value=None if options.fill_value is None else 0)
+def _in_stages(call: Call, options: Options, stages: sites.Stages, until: sites.Pending | None) -> tuple[Any, State]:
+    """The results of `f`, or the operands of the site `until`. Any site that is met on the way is resolved first."""
     while True:
-        arguments = Arguments(call.mapped, list(stages.results))
-        function = functools.partial(call.on_one_row, arguments, stages, most=options.most, caller=caller)
+        arguments = Arguments(call.mapped, call.least, list(stages.results))
         try:
-            if pending is None:
-                return _with_nested(mapping.map_rows(function(None), arguments, options), arguments, options)
+            results, state = mapping.map_rows(call.on_one_row(arguments, options, stages, until), arguments, options)
         except sites.Pending as stop:
             pending = stop
-        sources: dict[Any, Ragged] = {symbol(i): x for i, x in enumerate(arguments.ragged) if len(arguments.rows) == 1}
-        source = sources.get(pending.site.mask_of)
-        if source is not None and mask is None and not stages.sites and mapping.fuses_filters(source):
-            return _fuse.run(functools.partial(_in_stages, call, options, caller, pending))
-        operands = mapping.map_rows(function(pending), arguments, before_a_site)
-        operands = [x if is_ragged(x) else _as_rows(x, depth=len(arguments.rows) - 1) for x in operands]
-        if source is not None and mask is not None:
-            # `_in_slots_of` would poison its result, and the fuser would then not see that these are the same flags.
-            flags = K.shift(operands[0].values, operands[0].offsets, source.offsets, source.capacity, 0)
-            operands.append(wrap(flags, source.offsets))
-        stages.add(pending, operands)
-        pending = None
+        else:
+            if state:
+                state = for_all_rows(state, call.layers, _kept(arguments, options), arguments.rows)
+            return _with_nested(results, arguments, options), state
+        before_a_site = options._replace(fill_value=None if options.fill_value is None else 0)
+        operands, _ = _in_stages(call, before_a_site, stages, pending)
+        stages.add(pending, [x if is_ragged(x) else _as_rows(x, depth=len(arguments.rows) - 1) for x in operands])
+
+
+def vmap(call: Call, options: Options) -> tuple[Any, State]:
+    """The results for all rows, and the new state of the layers."""
+    if any(isinstance(x, Nested) for x in call.mapped):
+        return _run_inside(call, options), {}
+    return _in_stages(call, options, sites.Stages(), None)
 
 
 @compiled
@@ -151,8 +178,13 @@ def _identity_of(f: Any) -> Any:
 
 def _run_inside(call: Call, options: Options) -> Any:
     """For a row of rows, inside the trace of a row function. The work is a site of that, for all its inner rows."""
+    if options.axis_name is not None:
+        raise NotImplementedError(
+            "jragged.vmap: a map over inner rows takes no axis_name=. Reduce its results in the function around it."
+        )
     nested = [x for x in call.mapped if isinstance(x, Nested)]
-    dense, whole = [x for x in call.mapped if not isinstance(x, Nested)], nested[0].whole
+    dense = [x for x in call.mapped if not isinstance(x, Nested)]
+    whole = nested[0].whole
     count = nested[0].lengths.shape[0]
     for x in (*(own.lengths for own in nested), *dense):
         if is_ragged(x) or jnp.shape(x)[:1] != (count,):
@@ -163,16 +195,16 @@ def _run_inside(call: Call, options: Options) -> Any:
         return call.with_mapped([x.whole.values if isinstance(x, Nested) else next(supply) for x in call.mapped])
 
     rows = (*whole.offsets.shape[:-1], whole.capacity)
-    arguments = Arguments(inner([jax.ShapeDtypeStruct((*rows, *x.shape[1:]), x.dtype) for x in dense]).mapped)
+    types = [jax.ShapeDtypeStruct((*rows, *x.shape[1:]), x.dtype) for x in dense]
+    arguments = Arguments(inner(types).mapped, call.least)
+    traced = None
     try:
-        traced = mapping.trace(call.on_one_row(arguments, sites.Stages(), None, options.most), arguments, options)
-        used, key = [x for own in traced.constants for x in own], (traced.row, traced.row.results)
+        traced = mapping.trace(call.on_one_row(arguments, options, sites.Stages()), arguments, options)
+        used = [x for own in traced.constants for x in own]
+        key = traced.row, traced.row.structure
     except sites.Pending:  # It has sites of its own, and so must be called again outside this trace.
-        traced, used, key = (
-            None,
-            [x for x, flag in zip(call.leaves, call.flags, strict=True) if not flag],
-            _identity_of(call.f),
-        )
+        used = [x for x, flag in zip(call.leaves, call.flags, strict=True) if not flag]
+        key = _identity_of(call.f)
     own = [x for x in used if traced and sites.is_own(x)]
     is_known = all(sites.is_outside(x) or sites.is_own(x) for x in dense)
     if not is_known or not all(sites.is_outside(x) or any(x is y for y in own) for x in used):
@@ -184,27 +216,36 @@ def _run_inside(call: Call, options: Options) -> Any:
 
     def resolve(*operands: Ragged) -> Any:
         only, *arrays = _in_slots_of(whole, operands)
-        given, masked = inner(arrays[: len(dense)]), options._replace(only=only)
+        given = inner(arrays[: len(dense)])
+        masked = options._replace(only=only)
         if traced is None:
-            results = run(given, masked)
+            results, state = vmap(given, masked)
         else:
             spread = dict(zip(map(id, own), arrays[len(dense) :], strict=True))
             mapped = tuple(tuple(id(x) in spread for x in constants) for constants in traced.constants)
             constants = [[spread.get(id(x), x) for x in constants] for constants in traced.constants]
-            arguments = Arguments(given.mapped)
-            results = mapping.run(mapping.Traced(traced.row, constants, mapped), arguments, masked)
+            arguments = Arguments(given.mapped, given.least)
+            results, state = mapping.run(mapping.Traced(traced.row, constants, mapped), arguments, masked)
             results = _with_nested(results, arguments, masked)
+        if state:
+            raise LayerError(
+                f"jragged.vmap: a map over inner rows cannot update {next(iter(state)).name}. Call that layer before "
+                "the outer map, by jragged.vmap on x.values, and put the rows back with x.with_values."
+            )
         return map_fields(lambda x: wrap(x, whole.offsets), results)
 
     def operands() -> list[Array]:
         return [jnp.ones(count, bool), *map(jnp.asarray, dense), *(lax.broadcast(x, (count,)) for x in own)]
 
     outside = [x if sites.is_outside(x) else None for x in used]
-    return sites.staged(sites.Site((key, [x.number for x in nested], options, outside), resolve), operands)
+    site = sites.Site(
+        (key, [x.number for x in nested], options, call.least, outside), resolve, source_info.current_line()
+    )
+    return sites.staged(site, operands)
 
 
 def _inside(function: Callable[..., Any], *operands: Any) -> Any:
-    return run(Call.of(function, 0, operands, {}), Options(0, None, None))
+    return _run_inside(Call.of(function, 0, operands, {}, Layers(), 0), Options())
 
 
 class InnerRows(Nested):

@@ -10,7 +10,6 @@ WAY_OUT = (
 
 # Functions that cannot run on a row of symbolic length, and what does their job.
 _SUBSTITUTES = {
-    "dot_product_attention": "jragged.nn.attention, on the whole arrays",
     "choice": "jax.random.categorical or jax.random.randint, and index the row with that",
     "psum": "a sum over the axis itself. Equinox's BatchNorm does that if it is given x.T[None] in place of x",
     "squeeze": "squeeze with axis=",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -15,6 +17,8 @@ from jragged._core.jax_internals.dimensions import Expression
 
 T = TypeVar("T")
 Operations = Mapping[str, Callable[..., Any]]
+
+_LONGEST_PERIOD = 2**16
 
 _RING: Operations = {
     "Add": operator.add,
@@ -46,6 +50,11 @@ def symbol(source: int) -> str:
     return f"n{source or ''}"
 
 
+def filter_symbol(number: int) -> str:
+    """The name of the length that a filter gives."""
+    return f"k{number}"
+
+
 def _fold(expression: Expression, values: Mapping[Any, Any], operations: Operations) -> Any:
     if isinstance(expression, int):
         return expression
@@ -65,6 +74,38 @@ def nodes(expression: Expression) -> Iterator[Expression]:
 def leaves(expression: Expression, kind: type[T]) -> list[T]:
     """The symbols in `expression` if `kind` is `str`, or its numbers if it is `int`."""
     return [node for node in nodes(expression) if isinstance(node, kind)]
+
+
+def is_plain_sum(expression: Expression) -> bool:
+    """Whether `expression` only adds and multiplies, and so cannot be negative."""
+    if isinstance(expression, tuple):
+        return expression[0] in ("Add", "Mult") and all(map(is_plain_sum, expression[1:]))
+    return isinstance(expression, str) or expression >= 0
+
+
+def _period(expression: Expression) -> int | None:
+    """A step in its symbol by which `expression` always grows alike, if it is linear but for division by numbers."""
+    match expression:
+        case int() | str():
+            return 1
+        case ("floordiv" | "mod", dividend, int(divisor)):
+            period = _period(dividend)
+            return period and period * divisor
+        case ("Add" | "Sub" | "USub", *operands) | ("Mult", int() | ("USub", int()), *operands):
+            periods = [_period(operand) or 0 for operand in operands]
+            return math.lcm(*periods) or None
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def always_holds(expression: Expression, relation: str) -> bool:
+    """Whether one period of `expression` shows it to be `== 0`, or `>= 0`, for every length. JAX cannot see that."""
+    names = set(leaves(expression, str))
+    period = _period(expression)
+    if len(names) != 1 or period is None or not 1 < period <= _LONGEST_PERIOD:
+        return False
+    values = [on_ints(expression, dict.fromkeys(names, length)) for length in range(period + 1)]
+    return not any(values) if relation == "==" else min(values) >= 0 and values[-1] >= values[0]
 
 
 def substituted(expression: Expression, values: Mapping[str, Expression]) -> Expression:

@@ -15,31 +15,37 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import find_top_trace, set_current_trace
+from jax.extend.core import set_current_trace
 
 from jragged import _kernels as K
 from jragged._array import Ragged, is_ragged, levels
 from jragged._array.structure import require_alike
-from jragged._core import jax_internals
+from jragged._core import jax_internals, jaxprs
 from jragged._core.jax_internals import tracing as jax_tracing
-from jragged._dispatch import layers
 from jragged._dispatch.broadcast import nest, share_rows
-from jragged._dispatch.closures import Trace
+from jragged._dispatch.closures import HashableJaxpr
 from jragged._dispatch.compiling import compiled
+from jragged._dispatch.dataflow import equations
 from jragged._dispatch.stacks import map_stack
+from jragged._dispatch.state import LayerError, Layers, Mapper, State, require_shared
 from jragged._vmap import sizes, source_info
 from jragged._vmap.errors import NoRuleError, instead_of
 from jragged._vmap.expressions import symbol
 from jragged._vmap.interpreter.batch import Batch, Slots, moved
-from jragged._vmap.interpreter.equations import equations, uses_length
+from jragged._vmap.interpreter.equations import uses_length
 from jragged._vmap.interpreter.evaluation import interpret
 from jragged._vmap.interpreter.values import Value, stored
+from jragged._vmap.overrides import registry
 from jragged._vmap.tracing import refusals
-from jragged._vmap.tracing.lengths import Undecided, as_length, depth, taking_notes
+from jragged._vmap.tracing.lengths import Notes, Undecided, as_length, as_plain_dimensions, depth, taking_notes
 from jragged._vmap.tracing.regions import Region, scope_of
+from jragged._vmap.tracing.tracer import Indexable
 
 _OP = "map_flat"
-_BY_ROW = "To work inside each row, use jragged.vmap."
+_BY_ROW = (
+    'To work inside each row, use jragged.vmap. It serves dropout with randomness="different", and batch statistics '
+    "with axis_name=."
+)
 _PADDED = "To run it on the whole buffer, use x.with_values(f(x.values)), and keep the spare slots out yourself."
 
 
@@ -91,7 +97,7 @@ def _in_rows(rows: Ragged, batch: Batch, x: Value, *, op: str) -> Array:
 
 
 @compiled
-def _step(batch: Batch, operands: list[Value], *, op: str, trace: Trace) -> list[Any]:
+def _step(batch: Batch, operands: list[Value], *, op: str, jaxpr: HashableJaxpr) -> list[Any]:
     """The results of an operation: a `Value` for each that has an axis of items, and an array for the others."""
 
     def lifted(x: Value, kind: Any) -> Any:
@@ -101,15 +107,17 @@ def _step(batch: Batch, operands: list[Value], *, op: str, trace: Trace) -> list
         return jax_internals.weakly_typed(array) if kind.weak_type else array
 
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        found = interpret(batch, trace.jaxpr, operands)
-        return [lifted(x, out.aval) for x, out in zip(found, trace.jaxpr.outvars, strict=True)]
+        found = interpret(batch, jaxpr.jaxpr, operands)
+        return [lifted(x, out.aval) for x, out in zip(found, jaxpr.jaxpr.outvars, strict=True)]
 
 
-def _joins_neighbours(equation: Any) -> bool:
-    """Whether this is a recurrence, a convolution or a pooling along the axis of items."""
-    name, params = equation.primitive.name, equation.params
+def _joins_neighbours(equation: jaxprs.Equation) -> bool:
+    """Whether this is a recurrent layer, a convolution or a pooling along the axis of items."""
+    name = equation.primitive.name
+    params = equation.params
     if name == "scan":
-        return sizes.is_length(params["length"])
+        has_weights = any(own.primitive.name == "dot_general" for own in equations(params["jaxpr"]))
+        return sizes.is_length(params["length"]) and jax_internals.scan_counts(params)[1] > 0 and has_weights
     if name == "conv_general_dilated":
         axes, kernel = params["dimension_numbers"], equation.invars[1].aval.shape
         windows = {axis: kernel[own] for axis, own in zip(axes.lhs_spec[2:], axes.rhs_spec[2:], strict=True)}
@@ -118,7 +126,7 @@ def _joins_neighbours(equation: Any) -> bool:
     return any(size != 1 and sizes.is_length(equation.invars[0].aval.shape[axis]) for axis, size in windows.items())
 
 
-class _Items(jax.core.Tracer):
+class _Items(Indexable):
     """What `f` sees for an array that has an axis of items."""
 
     __slots__ = ("value",)
@@ -128,38 +136,37 @@ class _Items(jax.core.Tracer):
         self.value = value
 
 
-class _Flat(layers.Stateful):
+def _require_apart(jaxpr: jaxprs.Jaxpr) -> None:
+    """Refuse what can only be meant for one row, and would mix the rows."""
+    has_pairs = any(len(sizes.length_axes(out.aval.shape)) > 1 for out in jaxpr.outvars)
+    if has_pairs or any(map(_joins_neighbours, equations(jaxpr))):
+        raise LayerError(
+            f"jragged.{_OP}: f relates items to one another at {source_info.current_line()}, but gets the items of "
+            f"all rows as one sequence. {_BY_ROW}"
+        )
+
+
+class _Flat(jax_tracing.Interposer):
     """Runs each operation of `f` at once."""
 
     def __init__(self, batch: Batch) -> None:
-        super().__init__(_OP, find_top_trace(()))
+        super().__init__()
         self._batch = batch
 
-    def _line(self) -> str | None:
-        return source_info.users_line((frame.f_code, frame.f_lineno) for frame in self.stack())
-
-    def _require_apart(self, jaxpr: Any) -> None:
-        """Refuse what can only be meant for one row, and would mix the rows."""
-        has_pairs = any(len(sizes.length_axes(out.aval.shape)) > 1 for out in jaxpr.outvars)
-        layer = self.layer()
-        if has_pairs or (layer and any(map(_joins_neighbours, equations(jaxpr)))):
-            raise layers.MisusedLayerError(
-                f"jragged.{_OP}: {layer or 'f'} relates items to one another at {self._line()}, but gets the items "
-                f"of all rows as one sequence. {_BY_ROW}"
-            )
-
     def route(self, bind: Callable[..., Any], operands: Sequence[Any], *, can_repeat: bool) -> Any:
-        with set_current_trace(self.caller):
+        with set_current_trace(self.parent_trace):
             traced, shapes = jax.make_jaxpr(lambda: bind(*operands), return_shape=True)()
-            jaxpr, rebuild = traced.jaxpr, functools.partial(jax.tree.unflatten, jax.tree.structure(shapes))
-            if not any(map(uses_length, jaxpr.eqns)) and all(map(self.is_callers, traced.consts)):
+            jaxpr: Any = traced.jaxpr
+            rebuild = functools.partial(jax.tree.unflatten, jax.tree.structure(shapes))
+            if not any(map(uses_length, jaxpr.eqns)) and not any(isinstance(x, _Items) for x in traced.consts):
                 return bind(*operands) if can_repeat else rebuild(jax.core.eval_jaxpr(jaxpr, traced.consts))
-            self._require_apart(jaxpr)
             values = [x.value if isinstance(x, _Items) else Value(x, jnp.shape(x)) for x in traced.consts]
             try:
-                found = _step(self._batch, values, op=_OP, trace=Trace(jaxpr))
+                with as_plain_dimensions():
+                    _require_apart(jaxpr)
+                    found = _step(self._batch, values, op=_OP, jaxpr=HashableJaxpr(jaxpr))
             except NoRuleError as error:
-                error.line = self._line()
+                error.line = source_info.current_line()
                 raise
         pairs = zip(found, traced.out_avals, strict=True)
         return rebuild(_Items(self, aval, x) if isinstance(x, Value) else x for x, aval in pairs)
@@ -188,13 +195,15 @@ def _results(tree: Any, total: Any, rows: Ragged, batch: Batch) -> Any:
 
 
 @contextlib.contextmanager
-def _explaining(scope: Any) -> Iterator[None]:
+def _explaining(scope: Any, is_overridden: bool) -> Iterator[None]:
     """Turns what stops a trace into this op's errors."""
     try:
         yield
     except Undecided as question:
         if question.scope is not scope:
             raise
+        if not is_overridden and registry.failed_in(question):
+            raise registry.NeedsOverrides from None
         raise TypeError(
             f"jragged.{_OP}: f asks a question about the number of items {refusals.place(question)}, but it is called "
             "once, for any number. Compare jnp.asarray(x.shape[0]) instead, and choose with jnp.where or lax.cond."
@@ -205,6 +214,8 @@ def _explaining(scope: Any) -> Iterator[None]:
             f"is not static: {error.args[0]}. {instead_of(error.primitive) or _PADDED}"
         ) from None
     except Exception as error:
+        if not is_overridden and registry.failed_in(error):
+            raise registry.NeedsOverrides from None
         if not refusals.is_about_a_symbol(error):
             raise
         raise TypeError(
@@ -213,36 +224,39 @@ def _explaining(scope: Any) -> Iterator[None]:
         ) from error
 
 
-def map_flat(f: Callable[..., Any], /, *xs: Ragged) -> Any:
-    """Call `f` once, on the real items of all rows laid end to end, and put its results back in the rows.
+def map_flat(f: Callable[..., Any], xs: Sequence[Any], layers: Layers) -> tuple[Any, State]:
+    """The results of `f` on all items, and the new state of its `layers`."""
+    ragged = [x for x in xs if not layers.stands_for_a_layer(x)]
+    require_alike(_OP, f, ragged)
+    rows, batch, buffers = _laid_out(ragged, op=_OP)
 
-    Spare slots take no part, so batch statistics are right and every item gets its own dropout mask. Flax layers in
-    `f` update their state as they would outside it. The items of all the members of a stack count as one batch.
+    def attempt(is_overridden: bool) -> tuple[Any, State]:
+        scope = scope_of(Region((symbol(0),), (0,), depth=depth(), is_overridden=is_overridden))
+        total = as_length(scope.symbols[symbol(0)])
+        trace = _Flat(batch)
+        notes = Notes(scope)
 
-    Args:
-        f: Plain JAX code for an array `[total, ...]` from each of `xs`, or a dict of them from a record. Its length is
-            symbolic, as in `jragged.vmap`, and `f` cannot branch on it. A result `[total, ...]` becomes a `Ragged`,
-            and a dict of such results a record. A result with no axis of items comes back as it is.
-        xs: Arrays with the same row lengths.
+        def items(data: Array) -> _Items:
+            shape = (total, *data.shape[2:])
+            return _Items(trace, jax_tracing.with_shape(jax.typeof(data), shape), Value(data, shape, True, (0,)))
 
-    Examples:
-        >>> x = jrg.asarray([[1.0, 2.0], [], [6.0]], capacity=8)
-        >>> centred, mean = jrg.map_flat(lambda items: (items - items.mean(), items.mean()), x)
-        >>> centred.tolist(), float(mean)
-        ([[-2.0, -1.0], [], [3.0]], 3.0)
-    """
-    require_alike(_OP, f, xs)
-    rows, batch, buffers = _laid_out(xs, op=_OP)
-    scope = scope_of(Region((symbol(0),), (0,), depth=depth()))
-    total, trace = as_length(scope.symbols[symbol(0)]), _Flat(batch)
+        with _explaining(scope, is_overridden), registry.in_place(is_overridden), jax_tracing.whole_tracebacks():
+            with taking_notes(notes), jax.disable_jit(False), set_current_trace(trace):
+                supply = iter(jax.tree.map(items, buffers))
+                args = tuple(x if layers.stands_for_a_layer(x) else next(supply) for x in xs)
+                results, state = layers.call(registry.in_place_of(f), args, {}, Mapper())
+                results = jax.tree.map(lambda x: jnp.asarray(x) if sizes.is_length(x) else x, results)
+            if notes.hashed:
+                raise TypeError(
+                    f"jragged.{_OP}: f looks the number of items up in a set or a dict at "
+                    f"{next(iter(notes.hashed.values()))}, but it is not static. Use jnp.asarray(x.shape[0])."
+                )
+            has_items = jax.tree.map(lambda x: isinstance(x, _Items), state)
+            require_shared(_OP, "item", has_items, "Return that value from f.")
+            return _results(results, total, rows, batch), state
 
-    def items(data: Array) -> _Items:
-        shape = (total, *data.shape[2:])
-        return _Items(trace, jax_tracing.with_shape(jax.typeof(data), shape), Value(data, shape, True, (0,)))
-
-    def call(*arrays: Any) -> Any:
-        return jax.tree.map(lambda x: jnp.asarray(x) if sizes.is_length(x) else x, f(*arrays))
-
-    advice = "Its new value has an entry for each item, so return that from f."
-    with taking_notes(scope), jax.disable_jit(False), _explaining(scope):
-        return _results(trace.call(call, jax.tree.map(items, buffers), advice), total, rows, batch)
+    try:
+        return attempt(False)
+    except registry.NeedsOverrides:
+        pass
+    return attempt(True)

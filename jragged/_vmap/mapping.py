@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,16 +17,18 @@ from jragged._checks import checks
 from jragged._core import dtypes, placement
 from jragged._core.jax_internals.dimensions import Expression, expression_of
 from jragged._dispatch.compiling import compiled
+from jragged._dispatch.dataflow import Randomness, equations
 from jragged._dispatch.max_length import max_lengths
 from jragged._dispatch.poisoning import guarded
-from jragged._vmap import by_length, expressions, program, sizes
+from jragged._dispatch.state import State
+from jragged._vmap import expressions, program, sizes
 from jragged._vmap.arguments import Arguments
-from jragged._vmap.errors import NeedsBoundError, NeedsIntError, NoRuleError
+from jragged._vmap.errors import NeedsBoundError, NoRuleError
 from jragged._vmap.expressions import symbol
-from jragged._vmap.interpreter.equations import equations
 from jragged._vmap.program import Plan
 from jragged._vmap.results import fills_for
 from jragged._vmap.tracing import cases
+from jragged._vmap.tracing.attempts import AxisEnv, Tracing
 
 _OP = "vmap"
 
@@ -38,12 +40,14 @@ class Options(NamedTuple):
     """Those of a call.
 
     Attributes:
+        most: Its `max_length`.
         only: For the inner rows of another call, flags for the ones that count. The others give zeros, or nothing.
     """
 
-    least: int
-    most: int | None
-    fill_value: Any
+    most: int | None = None
+    fill_value: Any = None
+    randomness: Randomness = "error"
+    axis_name: Hashable = None
     only: Array | None = None
 
 
@@ -55,6 +59,25 @@ class Traced(NamedTuple):
     mapped: tuple[tuple[bool, ...], ...] | None = None
 
 
+class OnOneRow(NamedTuple):
+    """A function of an array for each leaf of the arguments and the row's number, which gives results and state."""
+
+    function: Callable[..., tuple[Any, State]]
+    can_repeat: Callable[[], bool]
+
+
+@functools.cache
+def _unknown_count() -> Any:
+    """The size of the axis of rows where some are skipped. JAX cannot make an int of it, so `psum` is overridden."""
+    return jax.export.symbolic_shape("rows")[0]
+
+
+def _axis_env(arguments: Arguments, options: Options) -> AxisEnv:
+    if options.axis_name is None:
+        return ()
+    return ((options.axis_name, arguments.count if options.fill_value is None else _unknown_count()),)
+
+
 @compiled
 def _pair_count(offsets: dict[str, Array], *, axis_sizes: tuple[Expression, ...]) -> Array:
     lengths = {name: jnp.diff(own) for name, own in offsets.items()}
@@ -64,12 +87,14 @@ def _pair_count(offsets: dict[str, Array], *, axis_sizes: tuple[Expression, ...]
     return jnp.where(overflows, dtypes.MAX_SLOTS, (a * b).sum(-1)).max(initial=0)
 
 
-def _pair_counts(plan: Plan, ragged: Sequence[Ragged]) -> tuple[tuple[int | None, ...], ...]:
+def _pair_counts(
+    row: cases.RowFunction, ragged: Sequence[Ragged], most: int | None
+) -> tuple[tuple[int | None, ...], ...]:
     offsets = {symbol(source): x.offsets for source, x in enumerate(ragged)}
 
     def count(shape: sizes.Shape) -> int | None:
         lengths = tuple(expression_of(size) for size in shape if sizes.is_length(size))
-        if len(lengths) != 2 or plan.max_length is not None:
+        if len(lengths) != 2 or most is not None:
             return None
         if placement.is_traced(offsets):
             raise checks.TracedSizeError(
@@ -78,13 +103,14 @@ def _pair_counts(plan: Plan, ragged: Sequence[Ragged]) -> tuple[tuple[int | None
             )
         return int(jax.device_get(_pair_count(offsets, axis_sizes=lengths)))
 
-    return tuple(tuple(count(out.shape) for out in case.types) for case in plan.row.cases)
+    return tuple(tuple(count(out.shape) for out in case.types) for case in row.cases)
 
 
 def _with_given_offsets(plan: Plan, ragged: Sequence[Ragged], results: list[Any]) -> list[Any]:
     """`results`, with the arguments' own offsets where those are unchanged: they then need no check to meet again."""
-    has_checks = plan.row.refused or plan.max_length is not None or (plan.min_length and not plan.skips)
-    skips_items = plan.skips and (plan.min_length > 1 or len(ragged) > 1)
+    least = max(plan.min_lengths)
+    has_checks = plan.row.refused or plan.max_length is not None or (least and not plan.skips)
+    skips_items = plan.skips and (least > 1 or len(ragged) > 1)
     if has_checks or skips_items or plan.is_masked:
         return results
     given: dict[Any, Array] = {symbol(source): x.offsets for source, x in enumerate(ragged)}
@@ -96,71 +122,82 @@ def _with_given_offsets(plan: Plan, ragged: Sequence[Ragged], results: list[Any]
 
 def _has_loops(case: cases.Case) -> bool:
     """Whether it has a scan along the row, or two length axes."""
-    return any(
-        sizes.is_length(own.params.get("length")) or any(len(sizes.length_axes(x.aval.shape)) > 1 for x in own.outvars)
-        for own in equations(case.trace.jaxpr)
-    )
-
-
-def _is_large(x: Ragged) -> bool:
-    return isinstance(x.capacity, int) and x.capacity >= FUSED_FROM
-
-
-def fuses_filters(x: Ragged) -> bool:
-    """Whether the work before and after a mask on `x` is fused as one, which would make concrete offsets traced."""
-    return _is_large(x) and placement.is_traced(x.offsets) and _fuse.is_available()
+    for equation in equations(case.jaxpr.jaxpr):
+        has_pairs = any(len(sizes.length_axes(x.aval.shape)) > 1 for x in equation.outvars)
+        if has_pairs or sizes.is_length(equation.params.get("length")):
+            return True
+    return False
 
 
 def _is_worth_fusing(row: cases.RowFunction, ragged: Sequence[Ragged]) -> bool:
     """A user's own derivative may change between calls, and each eager gradient would then compile new loops."""
-    is_worth = any(map(_is_large, ragged)) or any(map(_has_loops, row.cases))
-    return is_worth and not row.has_own_derivatives and _fuse.is_available()
+    if all(case.is_unrolled for case in row.cases):
+        return False
+    is_large = any(isinstance(x.capacity, int) and x.capacity >= FUSED_FROM for x in ragged)
+    return (is_large or any(map(_has_loops, row.cases))) and not row.has_own_derivatives and _fuse.is_available()
 
 
 def _run_traced(plan: Plan, ragged: Sequence[Ragged], *others: Any) -> list[Any]:
     return _with_given_offsets(plan, ragged, program.run_traced(ragged, *others, op=_OP, plan=plan))
 
 
-def trace(function: Callable[..., Any], arguments: Arguments, options: Options) -> Traced:
-    """`function` takes an array for each leaf of the arguments."""
-    return Traced(*cases.trace(function, tuple(arguments.leaves), arguments.sources, options.least, options.most))
-
-
-def run(traced: Traced, arguments: Arguments, options: Options) -> Any:
-    """The results for all rows."""
-    (row, constants, mapped), ragged = traced, arguments.ragged
-    sources = tuple(leaf.source for leaf in arguments.leaves)
-    skips, is_masked, fuses = options.fill_value is not None, options.only is not None, _is_worth_fusing(row, ragged)
-    plan = Plan(row, sources, arguments.sources, options.least, options.most, skips, is_masked, mapped, fuses)
-    plan = plan._replace(pair_counts=_pair_counts(plan, ragged))
-    dense_dtypes = [None if form.axes else form.dtype for form in row.forms]
-    operands = (
-        ragged,
-        arguments.dense,
-        options.only,
-        constants,
-        fills_for(options.fill_value, row.results, dense_dtypes),
+def trace(f: OnOneRow, arguments: Arguments, options: Options, unroll_for: Exception | None = None) -> Traced:
+    """The cases of `f`. With `unroll_for`, which says why, there is one for each length."""
+    tracing = Tracing(
+        function=f.function,
+        leaves=tuple(arguments.leaves),
+        given=arguments.sources,
+        max_length=options.most,
+        axis_env=_axis_env(arguments, options),
     )
+    request = cases.Request(
+        tracing=tracing,
+        least=arguments.least,
+        randomness=options.randomness,
+        occurring=arguments.occurring_lengths,
+        can_repeat=f.can_repeat,
+        unroll_for=unroll_for,
+    )
+    return Traced(*cases.trace(request))
+
+
+def run(traced: Traced, arguments: Arguments, options: Options) -> tuple[Any, State]:
+    """The results for all rows, and the state that each row leaves."""
+    row = traced.row
+    ragged = arguments.ragged
+    plan = Plan(
+        row=row,
+        sources=tuple(leaf.source for leaf in arguments.leaves),
+        min_lengths=arguments.least,
+        max_length=options.most,
+        skips=options.fill_value is not None,
+        is_masked=options.only is not None,
+        mapped=traced.mapped,
+        fuses=_is_worth_fusing(row, ragged),
+        pair_counts=_pair_counts(row, ragged, options.most),
+        axis_env=_axis_env(arguments, options),
+    )
+    operands = (ragged, arguments.dense, options.only, traced.constants, fills_for(options.fill_value, row))
     try:
         if not placement.is_traced(operands):
-            return row.results.unflatten(program.run_eagerly(*operands, op=_OP, plan=plan)[0])
+            return row.structure.unflatten(program.run_eagerly(*operands, op=_OP, plan=plan)[0])
         require_valid(_OP, ragged)
-        return row.results.unflatten(guarded(functools.partial(_run_traced, plan), *placement.place(_OP, operands)))
+        return row.structure.unflatten(guarded(functools.partial(_run_traced, plan), *placement.place(_OP, operands)))
     except NeedsBoundError:
         if options.most is not None or placement.is_traced([x.offsets for x in ragged]):
             raise
     # It is rounded up, so that other rows of about these lengths find the same program.
     longest = max(max_lengths(_OP, x, None)[0] for x in ragged)
     step = 2 ** max(longest.bit_length() - 3, 2)
-    return run(traced, arguments, options._replace(most=-(-longest // step) * step))
+    return run(traced, arguments, options._replace(most=max(-(-longest // step) * step, 1)))
 
 
-def map_rows(function: Callable[..., Any], arguments: Arguments, options: Options) -> Any:
-    """`function` of each row. If that cannot be done with a symbolic length, it is traced for each length in turn."""
+def map_rows(f: OnOneRow, arguments: Arguments, options: Options) -> tuple[Any, State]:
+    """`f` of each row. If a primitive has no rule for a symbolic length, `f` is traced for each length in turn."""
     try:
-        return run(trace(function, arguments, options), arguments, options)
-    except (NeedsIntError, NoRuleError) as error:
+        return run(trace(f, arguments, options), arguments, options)
+    except NoRuleError as error:
         if options.most is None:
             raise
         reason = error
-    return by_length.run(function, arguments, options.least, options.most, options.fill_value, options.only, reason)
+    return run(trace(f, arguments, options, unroll_for=reason), arguments, options)

@@ -20,15 +20,18 @@ from jragged._array.capacity import resize
 from jragged._checks import checks
 from jragged._checks.discharging import collect
 from jragged._core import dtypes
+from jragged._core.jax_internals.dimensions import Expression, expression_of
+from jragged._dispatch import dataflow
 from jragged._dispatch.compiling import compiled
 from jragged._dispatch.stacks import map_stack
-from jragged._vmap import results
+from jragged._vmap import by_length, results
 from jragged._vmap.expressions import symbol
-from jragged._vmap.interpreter.batch import SHORT_ROWS, Batch, moved
-from jragged._vmap.interpreter.evaluation import interpret
+from jragged._vmap.interpreter.batch import SHORT_ROWS, Axis, Batch, moved
+from jragged._vmap.interpreter.evaluation import Evaluation, evaluation, together
 from jragged._vmap.interpreter.gradient_mask import gated
 from jragged._vmap.interpreter.values import Value
-from jragged._vmap.sizes import Shape, is_length
+from jragged._vmap.sizes import Shape, is_length, length_axes
+from jragged._vmap.tracing.attempts import AxisEnv
 from jragged._vmap.tracing.cases import Case, Refused, RowFunction
 from jragged._vmap.tracing.regions import Region
 
@@ -40,34 +43,34 @@ class Plan(NamedTuple):
 
     Attributes:
         sources: For each mapped array, the source of its offsets, or None if it is dense.
-        given: How many of the sources `min_length` holds for.
-        skips: Whether rows shorter than that are skipped rather than refused.
+        min_lengths: The least length for each source.
+        skips: Whether shorter rows are skipped rather than refused.
         is_masked: Whether there are flags for the only rows that count.
         mapped: For each case, which of its constants have an entry for each row, if any may.
-        fuses: Whether to look for stretches to fuse.
+        fuses: Whether to look for work to fuse.
         pair_counts: For each case and each of its results with two length axes, the number of items, if the offsets
             are concrete.
     """
 
     row: RowFunction
     sources: tuple[int | None, ...]
-    given: int
-    min_length: int
+    min_lengths: tuple[int, ...]
     max_length: int | None
     skips: bool
     is_masked: bool
     mapped: tuple[tuple[bool, ...], ...] | None
     fuses: bool
-    pair_counts: tuple[tuple[int | None, ...], ...] = ()
+    pair_counts: tuple[tuple[int | None, ...], ...]
+    axis_env: AxisEnv
 
     def leaves_out_items(self, case: Case, source: int) -> bool:
         """Whether a row that `case` skips can have items in this source, so that the others must be moved together."""
         if self.is_masked:
             return True
-        if self.skips and self.min_length:
+        if self.skips and any(self.min_lengths):
             # With one case and one length, which the checks hold all sources to, the skipped rows are the empty ones.
             lengths = {length for other in self.row.cases for length in other.region.lengths}
-            if self.min_length > 1 or len(lengths) > 1 or any(not rows.unequal for rows in self.row.refused):
+            if max(self.min_lengths) > 1 or len(lengths) > 1 or any(not rows.unequal for rows in self.row.refused):
                 return True
         return any(other.region.lengths[source] != 0 for other in self.row.cases if other is not case)
 
@@ -96,39 +99,45 @@ def _require_none(batch: Batch, rows: Refused, only: Array | None) -> Array | in
             f"{{2}} in the other. Where they differ, {rows.reason}."
         )
     else:
-        bad, lengths = _rows_in(batch, rows.region), list(batch.lengths.values())[:9]
+        bad = _rows_in(batch, rows.region)
+        bad = bad & (by_length.matches(batch, rows.unless) < 0) if rows.unless else bad
+        lengths = list(batch.lengths.values())[:9]
         counts = " and ".join(f"{{{i + 1}}}" for i in range(len(lengths)))
-        advice = _LONG_ROWS if rows.region.has_longest_rows(batch.max_length) else SHORT_ROWS
+        advice = _LONG_ROWS if not rows.unless and rows.region.has_longest_rows(batch.max_length) else SHORT_ROWS
         # A digit in braces would be taken for one of the numbers.
         reason = rows.reason.replace("{", "{ ")
         message = f"jragged.vmap: f cannot run on row {{0}}, which has {counts} items: {reason}. {advice}"
     return checks.require(bad.any(), ValueError, message, bad, *lengths, explain=checks.at_first)
 
 
-def _whole_batch(plan: Plan, ragged: Sequence[Ragged], only: Array | None) -> tuple[Batch, Array | None]:
+def _whole_batch(
+    plan: Plan, stack_axes: tuple[str, ...], ragged: Sequence[Ragged], only: Array | None
+) -> tuple[Batch, Array | None]:
     """All rows, with lengths and offsets that raise when used if there is one that `f` must not get.
 
     It comes with the zero of those checks, if there are any.
     """
     offsets = {symbol(source): x.offsets for source, x in enumerate(ragged)}
     lengths = {name: jnp.diff(own) for name, own in offsets.items()}
-    given = list(lengths.values())[: plan.given]
     counts = True if only is None else only
-    long_enough = functools.reduce(jnp.logical_and, [own >= plan.min_length for own in given])
+    bounds = list(zip(lengths.values(), plan.min_lengths, strict=True))
+    long_enough = functools.reduce(jnp.logical_and, [own >= least for own, least in bounds])
     batch = Batch(
-        lengths,
-        offsets,
-        long_enough & counts if plan.skips else only,
+        lengths=lengths,
+        offsets=offsets,
+        kept=long_enough & counts if plan.skips else only,
         nrows=ragged[0].nrows,
+        axis=Axis(*plan.axis_env[0], stack_axes) if plan.axis_env else None,
+        has_other_cases=len(plan.row.cases) > 1,
         capacities=tuple((symbol(source), x.capacity) for source, x in enumerate(ragged)),
         max_length=plan.max_length,
         fuses=plan.fuses,
     )
     zeros = [_require_none(batch, rows, only) for rows in plan.row.refused]
-    for source, own in enumerate(lengths.values()):
-        if plan.min_length and not plan.skips and source < plan.given:
-            problem = f"min_length is {plan.min_length}. Pass fill_value= to skip such rows."
-            zeros.append(_require_length(own, (own < plan.min_length) & counts, problem))
+    for own, least in bounds:
+        if least and not plan.skips:
+            problem = f"min_length is {least}. Pass fill_value= to skip such rows."
+            zeros.append(_require_length(own, (own < least) & counts, problem))
         if plan.max_length is not None:
             problem = f"max_length is {plan.max_length}. Pass max_length={{1}} or more."
             zeros.append(_require_length(own, (own > plan.max_length) & counts, problem))
@@ -140,17 +149,28 @@ def _whole_batch(plan: Plan, ragged: Sequence[Ragged], only: Array | None) -> tu
     return dataclasses.replace(batch, offsets=offsets, lengths=lengths), zero
 
 
+def _ragged_results(plan: Plan, case: Case) -> tuple[tuple[Expression, ...], ...]:
+    """The sizes of each result's length axes, if a row can do nothing but give items on those."""
+    types = case.types[: plan.row.structure.children()[0].num_leaves]
+    if case.jaxpr.jaxpr.effects or plan.axis_env or not all(length_axes(x.shape) for x in types):
+        return ()
+    return tuple(dict.fromkeys(tuple(expression_of(x.shape[axis]) for axis in length_axes(x.shape)) for x in types))
+
+
 def _batch_of(plan: Plan, case: Case, whole: Batch) -> Batch:
     """The batch in which only the rows of `case` have items."""
     kept = whole.kept if len(plan.row.cases) == 1 else _rows_in(whole, case.region)
-    offsets, capacities = dict(whole.offsets), dict(whole.capacities)
+    offsets = dict(whole.offsets)
+    capacities = dict(whole.capacities)
     for source, length in enumerate(case.region.lengths):
         name = symbol(source)
         if kept is not None and plan.leaves_out_items(case, source):
             offsets[name] = K.prefix(K.keep(kept, whole.lengths[name]))
         if length == 0:
             capacities[name] = 0
-    return dataclasses.replace(whole, offsets=offsets, kept=kept, capacities=tuple(capacities.items()))
+    return dataclasses.replace(
+        whole, offsets=offsets, kept=kept, capacities=tuple(capacities.items()), results=_ragged_results(plan, case)
+    ).with_contributing()
 
 
 def _rows(batch: Batch, array: Array, offsets: Array, shape: Shape, *, must_move: bool) -> Value:
@@ -170,54 +190,77 @@ def _rows(batch: Batch, array: Array, offsets: Array, shape: Shape, *, must_move
     return Value(slots.gated(array[:, None]), shape, True, (0,))
 
 
-def _run_case(
-    plan: Plan, number: int, whole: Batch, arrays: Sequence[Array], constants: Sequence[Array]
-) -> tuple[Batch, list[Value]]:
+def _constants(plan: Plan, number: int, arrays: Sequence[Array]) -> list[Value]:
+    """What a case closes over."""
+    flags = plan.mapped[number] if plan.mapped else [False] * len(arrays)
+    return [Value(array, array.shape[flag:], flag) for array, flag in zip(arrays, flags, strict=True)]
+
+
+def _evaluation_of(plan: Plan, number: int, whole: Batch, given: by_length.Operands) -> Evaluation:
     case = plan.row.cases[number]
-    batch, jaxpr = _batch_of(plan, case, whole), case.trace.jaxpr
+    batch = _batch_of(plan, case, whole)
+    jaxpr = case.jaxpr.jaxpr
     operands = []
-    for i, array in enumerate(constants):
-        if plan.mapped and plan.mapped[number][i]:
-            operands.append(Value(batch.slots().gated(array), array.shape[1:], True))
-            continue
-        if len(plan.row.cases) > 1 and dtypes.is_inexact(array.dtype):
+    for x in given.constants[number]:
+        if x.mapped:
+            x = dataclasses.replace(x, data=batch.slots().gated(x.data))
+        elif whole.has_other_cases and not plan.axis_env and dtypes.is_inexact(x.dtype):
             # The case of the empty rows may well compute NaN. If there are none, no gradient may come from it.
-            array = gated(array, jnp.any(batch.kept))  # type: ignore[arg-type]
-        operands.append(Value(array, array.shape))
-    for source, array, variable in zip(plan.sources, arrays, jaxpr.invars[len(constants) :], strict=True):
+            x = dataclasses.replace(x, data=gated(x.data, jnp.any(batch.kept)))  # type: ignore[arg-type]
+        operands.append(x)
+    for source, array, variable in zip(given.sources, given.arrays, jaxpr.invars[len(operands) :], strict=True):
         if source is None:
             operands.append(Value(batch.slots().gated(array), variable.aval.shape, True))
         else:
-            offsets, must_move = whole.offsets[symbol(source)], plan.leaves_out_items(case, source)
+            offsets = whole.offsets[symbol(source)]
+            must_move = plan.leaves_out_items(case, source)
             operands.append(_rows(batch, array, offsets, variable.aval.shape, must_move=must_move))
-    return batch, interpret(batch, jaxpr, operands)
+    return evaluation(batch, jaxpr, operands)
 
 
-def _member(plan: Plan, ragged: Sequence[Ragged], *others: Any) -> Any:
+def _member(plan: Plan, *operands: Any) -> Any:
     if not plan.fuses:
-        return _unfused(plan, ragged, *others)
+        return _unfused(plan, *operands)
 
     def function() -> Any:
         with checks.new_scope():
-            return _unfused(plan, ragged, *others)
+            return _unfused(plan, *operands)
 
     return _fuse.run(function)
 
 
 def _unfused(
-    plan: Plan, ragged: Sequence[Ragged], dense: Sequence[Array], only: Any, constants: Any, fills: Any
-) -> Any:
+    plan: Plan,
+    stack_axes: tuple[str, ...],
+    ragged: Sequence[Ragged],
+    dense: Sequence[Array],
+    only: Array | None,
+    constants: Sequence[Sequence[Array]],
+    fills: Sequence[Any],
+) -> tuple[list[Any], Array | None]:
+    row = plan.row
     supplies: Mapping[int | None, Iterator[Array]] = {
         None: iter(dense),
         **{source: iter(x.values.values()) for source, x in enumerate(ragged)},
     }
-    arrays = [next(supplies[source]) for source in plan.sources]
-    whole, zero = _whole_batch(plan, ragged, only)
-    runs = [_run_case(plan, number, whole, arrays, own) for number, own in enumerate(constants)]
+    whole, zero = _whole_batch(plan, stack_axes, ragged, only)
+    given = by_length.Operands(
+        arrays=[*(next(supplies[source]) for source in plan.sources), dataflow.numbers(whole.nrows, stack_axes)],
+        sources=[*plan.sources, None],
+        constants=[_constants(plan, number, own) for number, own in enumerate(constants)],
+    )
+    unrolled = [number for number, case in enumerate(row.cases) if case.is_unrolled]
+    others = [number for number, case in enumerate(row.cases) if not case.is_unrolled]
+    runs = together([_evaluation_of(plan, number, whole, given) for number in others], is_everyone=not unrolled)
+    bundled = by_length.run(row, unrolled, whole, given) if unrolled else []
     merged = []
-    for i, (form, fill) in enumerate(zip(plan.row.forms, fills, strict=True)):
-        parts = [results.Part(runs[case][0], runs[case][1][i], plan.pair_counts[case][i]) for case in form.givers]
-        merged.append(results.merge(form, parts, fill, whole.kept))
+    for i, (form, fill) in enumerate(zip(row.forms, fills, strict=True)):
+        pieces = [
+            results.piece_of(form, results.Part(run.batch, run.values[i], plan.pair_counts[number][i]))
+            for number, run in zip(others, runs, strict=True)
+            if number in form.givers
+        ]
+        merged.append(results.merge(form, pieces + bundled[i : i + 1], fill, whole.kept))
     return merged, zero
 
 
@@ -241,11 +284,11 @@ def run(
         return array if is_mapped else jnp.asarray(array)[(None,) * depth]
 
     constants = [[*map(shared, own, *(plan.mapped or ())[i : i + 1])] for i, own in enumerate(constants)]
+    stack_axes = dataflow.names_of_stack_axes(depth) if plan.axis_env or plan.row.uses_numbers else ()
+    member = functools.partial(_member, plan, stack_axes)
     # The function was traced under the user's promotion settings. What the rules do is no concern of those.
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        return map_stack(
-            op, functools.partial(_member, plan), ragged, dense, only, constants, jax.tree.map(shared, fills)
-        )
+        return map_stack(op, member, ragged, dense, only, constants, jax.tree.map(shared, fills), axis_names=stack_axes)
 
 
 run_eagerly = compiled(run)

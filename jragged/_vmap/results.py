@@ -12,6 +12,7 @@ from jax import Array
 from jragged import _kernels as K
 from jragged._array import Ragged, wrap
 from jragged._array.capacity import resize
+from jragged._checks import checks
 from jragged._core import dtypes
 from jragged._dispatch.broadcast import nest
 from jragged._ops.reshaping.concatenate import concatenate
@@ -21,7 +22,14 @@ from jragged._vmap.interpreter import lookup
 from jragged._vmap.interpreter.batch import Batch, moved
 from jragged._vmap.interpreter.values import TIDY, Value, stored
 from jragged._vmap.rules.shapes import reshaped
-from jragged._vmap.tracing.cases import Form
+from jragged._vmap.tracing.cases import Form, RowFunction
+
+
+class Piece(NamedTuple):
+    """One result of some rows, as an array with an entry for every row, or as a `Ragged` whose other rows are empty."""
+
+    rows: Array | None
+    data: Any
 
 
 class Part(NamedTuple):
@@ -74,43 +82,63 @@ def _ragged(form: Form, part: Part) -> Ragged:
     return nest([slots.offsets], data if x.hint is TIDY else moved(lambda a: K.keep_live(a, slots.offsets[-1]), data))
 
 
-def _dense(form: Form, part: Part) -> Array:
+def converted(batch: Batch, data: Array, dtype: Any) -> Array:
+    """A case's result, with an entry for each row, in the dtype of all cases. Integers must not be lost on the way."""
+    if data.dtype == dtype:
+        return data
+    found = data.astype(dtype)
+    if not any(jnp.issubdtype(own, jnp.integer) for own in (data.dtype, dtype)) or data.dtype == jnp.bool_:
+        return found
+    bad = (found.astype(data.dtype) != data).any(tuple(range(1, data.ndim)))
+    bad = bad if batch.kept is None else bad & batch.kept
+    message = (
+        f"jragged.vmap: for row {{0}} f returns a {data.dtype} that does not fit the {jnp.dtype(dtype)} of the other "
+        "lengths. Return one dtype for every length, or skip short rows with min_length= and fill_value=."
+    )
+    return found + jnp.asarray(checks.require(bad.any(), ValueError, message, bad, explain=checks.at_first), dtype)
+
+
+def piece_of(form: Form, part: Part) -> Piece:
+    """The result of one case."""
+    batch, x, _ = part
+    if form.axes:
+        rows = _ragged(form, part)
+        return Piece(batch.kept, rows if rows.dtype == form.dtype else rows.astype(form.dtype))
     # A case may have a length axis whose size is the same in all of its rows.
-    x = reshaped(part.batch, part.value, form.shape) if sizes.length_axes(part.value.shape) else part.value
-    data = stored(part.batch, x).data
-    return data if data.dtype == form.dtype else data.astype(form.dtype)
+    x = reshaped(batch, x, form.shape) if sizes.length_axes(x.shape) else x
+    return Piece(batch.kept, converted(batch, stored(batch, x).data, form.dtype))
 
 
-def merge(form: Form, parts: Sequence[Part], fill: Any, kept: Array | None) -> Any:
+def merge(form: Form, pieces: Sequence[Piece], fill: Any, kept: Array | None) -> Any:
     """One result for all rows. If it is dense, it is `fill` in the rows that are not `kept`."""
+    data = pieces[0].data
     if not form.axes:
-        data = _dense(form, parts[0])
-        for part in parts[1:]:
-            assert part.batch.kept is not None
-            data = jnp.where(K.column(part.batch.kept, data), _dense(form, part), data)
+        for rows, other in pieces[1:]:
+            assert rows is not None
+            data = jnp.where(K.column(rows, data), other, data)
         if kept is None or fill is None:
             return data
         return jnp.where(K.column(kept, data), data, jnp.broadcast_to(jnp.asarray(fill, data.dtype), data.shape))
-    pieces = [_ragged(form, part) for part in parts]
     if len(pieces) == 1:
-        return pieces[0]
-    joined = concatenate([piece.astype(form.dtype) for piece in pieces], axis=1)
+        return data
+    joined = concatenate([piece.data for piece in pieces], axis=1)
     if form.size is None:
         return joined
     # The first case was given room for that size in every row, and so there is enough for the others too.
-    return wrap(resize(joined.values, pieces[0].capacity), joined.offsets)
+    return wrap(resize(joined.values, data.capacity), joined.offsets)
 
 
-def fills_for(fill_value: Any, structure: Any, dense_dtypes: Sequence[Any]) -> list[Any]:
-    """For each result, what a skipped row gets, or None if that is not needed. A ragged one has None as its dtype."""
+def fills_for(fill_value: Any, row: RowFunction) -> list[Any]:
+    """For each result, what a skipped row gets, or None if that is not needed."""
+    results, state = row.structure.children()
     if fill_value is None:
-        return [None] * len(dense_dtypes)
+        return [None] * len(row.forms)
     try:
-        fills = jax.tree.leaves(jax.tree.broadcast(fill_value, structure.unflatten(range(len(dense_dtypes)))))
+        fills = jax.tree.leaves(jax.tree.broadcast(fill_value, results.unflatten(range(results.num_leaves))))
     except ValueError:
         raise ValueError(
-            f"jragged.vmap: fill_value must be one value, or have the structure of the result, {structure}."
+            f"jragged.vmap: fill_value must be one value, or have the structure of the result, {results}."
         ) from None
-    return [
-        own if own is None else dtypes.as_fill("vmap", fill, own) for fill, own in zip(fills, dense_dtypes, strict=True)
-    ]
+    pairs = zip(fills, row.forms, strict=False)
+    found = [None if form.axes else dtypes.as_fill("vmap", fill, form.dtype) for fill, form in pairs]
+    return found + [None] * state.num_leaves

@@ -48,7 +48,7 @@ def axis_sizes(jaxpr: Any) -> Iterator[Size]:
         yield from axis_sizes(inner)
 
 
-def total_bound(size: Size, totals: Mapping[str, int], nrows: int) -> int:
+def total_bound(size: dimensions.Expression, totals: Mapping[str, int], nrows: int) -> int:
     """A number that the sum of `max(size, 0)` over the rows cannot pass, given such `totals` for the lengths."""
 
     def walk(node: Any) -> tuple[float, float]:
@@ -80,7 +80,7 @@ def total_bound(size: Size, totals: Mapping[str, int], nrows: int) -> int:
         # A product or a power. It has no bound of its own, but a `min` or a `mod` around it may have one.
         return math.inf, math.inf if low or other_low else 0
 
-    bound = walk(dimensions.expression_of(size))[0]
+    bound = walk(size)[0]
     if bound == math.inf:
-        raise NoRuleError(f"it needs an axis of size {size}, a product of lengths. Keep the two axes apart")
+        raise NoRuleError("it needs an axis whose size is a product of lengths. Keep the two axes apart")
     return int(bound)

@@ -1,4 +1,4 @@
-"""Whose code a Python frame runs: it decides how a length answers, and which line an error names."""
+"""Chooses the line that an error names. Nothing here decides what a function means."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ import linecache
 import os
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
-from types import CodeType, FrameType
-from typing import Literal, NamedTuple
+from collections.abc import Iterable
+from types import CodeType
+from typing import Literal
+
+from jax.extend import source_info_util
 
 from jragged._core.jax_internals import tracing as jax_tracing
 
@@ -18,12 +20,9 @@ Origin = Literal["jax", "jragged", "library", "python", "user"]
 _JRAGGED = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PYTHON = sysconfig.get_path("stdlib") + os.sep
 
-
-class Spot(NamedTuple):
-    """One instruction of one call."""
-
-    frame: FrameType
-    instruction: int
+# The frames of our tracers lie between the user's line and each equation that it makes.
+source_info_util.register_exclusion(os.path.dirname(__file__))
+source_info_util.register_exclusion(jax_tracing.__file__)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -36,26 +35,6 @@ def origin(filename: str) -> Origin:
     if {"site-packages", "dist-packages"}.intersection(filename.split(os.sep)):
         return "library"
     return "python" if filename.startswith((_PYTHON, "<frozen")) else "user"
-
-
-def is_go_between(frame: FrameType) -> bool:
-    """Whether the frame only works for its caller, as the standard library and a dataclass's own methods do."""
-    code = frame.f_code
-    if code.co_filename == "<string>":
-        return code.co_name in ("__eq__", "__hash__")
-    return origin(code.co_filename) == "python"
-
-
-def spots(frame: FrameType | None) -> Iterator[Spot]:
-    """Where `frame` is, and where each of its callers is."""
-    while frame is not None:
-        yield Spot(frame, frame.f_lasti)
-        frame = frame.f_back
-
-
-def spot_outside_jax(frame: FrameType) -> Spot:
-    """The call into JAX that led to `frame`."""
-    return next(spot for spot in spots(frame) if origin(spot.frame.f_code.co_filename) not in ("jax", "python"))
 
 
 def line_of(code: CodeType, number: int) -> str:

@@ -12,7 +12,6 @@ from jax.extend.core import (
     InconclusiveDimensionOperation,
     Primitive,
     find_top_trace,
-    get_opaque_trace_state,
     set_current_trace,
     subjaxprs,
 )
@@ -86,7 +85,7 @@ def test_errors_about_dimensions_are_told_by_their_text():
 
 
 class Watched(dimensions.Dimension):
-    """Notes, for each comparison with another dimension, whether the result of the code that asks depends on it."""
+    """Notes, for each comparison with another dimension, whether the code that asks needs the truth."""
 
     __slots__ = ()
     __hash__ = dimensions.Dimension.__hash__
@@ -94,7 +93,7 @@ class Watched(dimensions.Dimension):
 
     def __eq__(self, other):
         if isinstance(other, dimensions.Dimension):
-            self.askers.append(tracing.branches_on_sizes(sys._getframe(1)))
+            self.askers.append(not tracing.takes_general_path(sys._getframe(1)))
         return super().__eq__(other)
 
 
@@ -109,7 +108,7 @@ def test_a_subclass_of_dimension_goes_where_an_int_can():
     def f(r):
         n = r.shape[0]
         assert type(n) is Watched
-        return r[n], jnp.sqrt(n), r * n, jnp.einsum("i,i,i->i", r, r, r)
+        return r[jnp.asarray(n)], jnp.sqrt(n), r * n, jnp.einsum("i,i,i->i", r, r, r)
 
     found = jax.eval_shape(f, watched_rows()[0])
     assert [(x.ndim, x.dtype) for x in found] == [(0, jnp.float32)] * 2 + [(1, jnp.float32)] * 2
@@ -139,16 +138,13 @@ def test_equations_keep_their_stack():
     assert (f.__code__, f.__code__.co_firstlineno + 1) in tracing.stack_of(equation)
 
 
-@pytest.mark.parametrize(
-    ("function", "expected"),
-    [
-        (lambda r: r[r.argmax()], True),
-        (lambda r: r.at[r.argmax()].get(mode="clip"), False),
-        (lambda r: lax.dynamic_slice(r, [r.argmax()], [1]), False),
-    ],
-)
-def test_indexing_is_told_from_a_dynamic_slice(function, expected):
-    assert [tracing.comes_from_indexing(e) for e in find(function, "dynamic_slice")] == [expected]
+@pytest.mark.parametrize("key", [lambda r: r.shape[0], lambda r: r > 0], ids=["length", "mask"])
+def test_indexing_fails_in_the_functions_that_are_listed(key):
+    with tracing.whole_tracebacks(), pytest.raises(IndexError) as caught:
+        jax.eval_shape(lambda r: r[key(r)], watched_rows()[0])
+    codes = {frame.f_code for frame, _ in traceback.walk_tb(caught.tb)}
+    assert tracing.get_item.__code__ in codes
+    assert codes & {parser.__code__ for parser in tracing.INDEX_PARSERS}
 
 
 # The parameters of primitives.
@@ -274,25 +270,23 @@ def test_a_shard_map_can_be_made_again(cpus):
     assert jax.jit(again)(jnp.ones(3))[0].tolist() == [1, 1, 1]
 
 
-def test_an_interposer_sees_every_operation_and_passes_for_its_caller():
+def test_an_interposer_sees_every_operation():
     class Counting(tracing.Interposer):
         count = 0
 
         def route(self, bind, operands, *, can_repeat):
             self.count += 1
-            with set_current_trace(self.caller):
+            with set_current_trace(self.parent_trace):
                 return bind(*operands)
 
     doubled = jax.custom_vjp(lambda r: r + r)
     doubled.defvjp(lambda r: (r + r, None), lambda _, g: (2 * g,))
-    outside, trace, row = get_opaque_trace_state(), Counting(find_top_trace(())), jnp.array([-1.0, 2.0])
+    trace, row = Counting(), jnp.array([-1.0, 2.0])
     for function in (lax.neg, jax.jit(lax.neg), jax.nn.relu, doubled):
         before = trace.count
         with set_current_trace(trace):
             found = function(row)
-            assert get_opaque_trace_state() == outside
         assert trace.count > before and found.tolist() == function(row).tolist()
-    jax.make_jaxpr(lambda r: pytest.fail("A tracer passed for the caller's.") if trace.is_callers(r) else r)(row)
 
 
 def test_types_can_be_changed():
@@ -361,9 +355,11 @@ def test_unneeded_inputs_are_found():
 
 def test_tracers_tell_their_trace():
     def outer(a, b):
-        assert tracing.share_a_trace(a, b)
-        jax.jit(lambda c: found.append(tracing.share_a_trace(a, c)))(b)
+        trace = find_top_trace(())
+        assert tracing.belongs_to(a, trace)
+        jax.jit(lambda c: found.append(tracing.belongs_to(c, trace) or internals.is_valid_in(c, trace)))(b)
+        jax.jit(lambda: found.append(not internals.is_valid_in(a, find_top_trace(()))))()
 
     found = []
     jax.make_jaxpr(outer)(1.0, 2.0)
-    assert found == [False]
+    assert found == [False, False]

@@ -26,7 +26,8 @@ class Case(NamedTuple):
 
     v is a vector, m a matrix, i a vector of small integers, o a matrix with other lengths, d a dense vector and k a
     key. Rows shorter than `least` are skipped by `fill_value`. With `vanishes`, plain JAX refuses an empty row, whose
-    results are known to be empty. With `is_eager`, plain JAX cannot trace `f`.
+    results are known to be empty. With `is_eager`, plain JAX cannot trace `f`. With `needs_bound`, it takes
+    `max_length` under `jit`.
     """
 
     f: object
@@ -35,6 +36,7 @@ class Case(NamedTuple):
     vanishes: bool = False
     params: object = None
     is_eager: bool = False
+    needs_bound: bool = False
 
     def __call__(self, *args):
         with jax.numpy_rank_promotion("allow"):
@@ -136,10 +138,7 @@ def check(case, lengths=LENGTHS, *, eager=True, **options):
         args = [
             (x.with_values(floats[i]) if is_ragged(x) else floats[i]) if i in floats else x for i, x in enumerate(args)
         ]
-        try:
-            results = mapped(params, args)
-        except TypeError:
-            results = mapped(params, args, max_length=max(lengths))
+        results = mapped(params, args, **({"max_length": max(lengths)} if case.needs_bound else {}))
         return results, [buffer(x).ravel() for x in results]
 
     gradients, results = quick_jit(with_gradient(traced))(params, floats, args)

@@ -1,5 +1,7 @@
 """Layers of Flax and Equinox keep their state under every mapper, and fail under one that cannot serve them."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,12 +9,18 @@ import pytest
 
 import jragged as jrg
 
+pytestmark = pytest.mark.both_jax
+
 KEY = jax.random.key(0)
 LENGTHS = [3, 0, 1, 5]
 ITEMS = np.random.default_rng(0).normal(2, 3, (9, 4)).astype(np.float32)
 X = jrg.from_lengths(np.concatenate([ITEMS, np.full((7, 4), np.nan, np.float32)]), LENGTHS)
 ROWS = np.split(ITEMS, np.cumsum(LENGTHS)[:-1])
-MAPPERS = {"map_elements": jrg.map_elements, "vmap": lambda f, x: jrg.vmap(f)(x), "map_flat": jrg.map_flat}
+MAPPERS = {
+    "map_elements": jrg.map_elements,
+    "vmap": lambda f, x, **options: jrg.vmap(f, **options)(x),
+    "map_flat": jrg.map_flat,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -114,7 +122,7 @@ def test_nnx_state_under_map_flat(nnx, form):
     def step(model, x):
         def loss(model):
             layer = nnx.jit(lambda model, x: model(x)) if form == "jit inside" else lambda model, x: model(x)
-            return ((jrg.map_flat(lambda x: layer(model, x), x) if x is not ITEMS else model(x)) ** 3).sum()
+            return ((jrg.map_flat(layer, model, x) if x is not ITEMS else model(x)) ** 3).sum()
 
         return nnx.value_and_grad(loss)(model)
 
@@ -146,47 +154,164 @@ def test_nnx_in_evaluation(nnx, mapper):
     assert_close(items(MAPPERS[mapper](model, X)), model(ITEMS))
 
 
+@pytest.mark.parametrize(("mapper", "advice"), [("map_elements", "map_flat"), ("vmap", "axis_name=")])
+def test_statistics_of_one_row_or_element_are_refused(nn, nnx, mapper, advice):
+    run, layer = MAPPERS[mapper], nnx.BatchNorm(4, rngs=nnx.Rngs(0))
+    with pytest.raises(TypeError, match=f"jragged.{mapper}: f updates the Flax BatchStat 'mean'.*{advice}"):
+        run(layer, X)
+    assert not layer.mean[...].any()
+    model = linen(nn, lambda _, x: run(nn.BatchNorm(use_running_average=False), x))
+    with pytest.raises(TypeError, match=f"batch_stats/BatchNorm_0/mean.*{advice}"):
+        model.apply(model.init(KEY, X), X, mutable=["batch_stats"])
+
+
+def noisy(nnx):
+    class Module(nnx.Module):
+        def __init__(self):
+            self.rngs, self.calls = nnx.Rngs(noise=0), nnx.Variable(jnp.zeros((), int))
+
+        def __call__(self, x):
+            self.calls[...] += 1
+            return 0 * x + jax.random.normal(self.rngs.noise(), x.shape)
+
+        def twice_for_short_rows(self, x):
+            return self(x) + (jax.random.normal(self.rngs.noise()) if x.shape[0] < 2 else 0)
+
+    return Module()
+
+
 @pytest.mark.parametrize("mapper", ["map_elements", "vmap"])
-def test_layers_of_the_batch_refuse_other_mappers(nn, nnx, mapper):
-    run, model = MAPPERS[mapper], block(nnx)
-    for layer, problem in [
-        (model.layers[2], "Flax's Dropout draws"),
-        (nnx.BatchNorm(4, rngs=nnx.Rngs(0)), "statistics"),
-    ]:
-        with pytest.raises(TypeError, match=f"jragged.{mapper}: .*{problem}.*map_flat"):
-            run(layer, X)
-    for make in (lambda: nn.Dropout(0.5, deterministic=False), lambda: nn.BatchNorm(use_running_average=False)):
-        with pytest.raises(TypeError, match="map_flat"):
-            linen(nn, lambda _, x, make=make: run(make(), x)).init(KEY, X)
-    assert_close(items(jrg.map_flat(block(nnx), X)), block(nnx)(ITEMS))
+@pytest.mark.parametrize("form", ["f", "method", "argument", "partial", "jit"])
+def test_an_nnx_module_has_streams_for_each_row_and_they_advance(nnx, mapper, form):
+    model, run = noisy(nnx), MAPPERS[mapper]
+
+    def apply(model, x):
+        return model(x)
+
+    def as_argument():
+        return jrg.vmap(apply, (None, 0))(model, X) if mapper == "vmap" else jrg.map_elements(apply, model, X)
+
+    call = {
+        "f": lambda: run(model, X),
+        "method": lambda: run(model.__call__, X),
+        "argument": as_argument,
+        "partial": lambda: run(functools.partial(apply, model), X),
+        "jit": lambda: nnx.jit(run)(model, X),
+    }[form]
+    assert len(np.unique([items(call()), items(call())])) == 2 * ITEMS.size
+    assert (model.calls[...], model.rngs.noise.count[...]) == (2, 2)
+
+
+def test_a_counter_advances_by_the_most_that_any_row_draws(nnx):
+    model = noisy(nnx)
+    jrg.vmap(model.twice_for_short_rows)(X)
+    assert (model.calls[...], model.rngs.noise.count[...]) == (1, 2)
+
+
+def test_a_variable_that_depends_on_a_question_about_the_length_is_refused(nnx):
+    def f(counter, row):
+        if row.shape[0] < 2:
+            counter[...] += 1
+        return row
+
+    counter = nnx.Variable(jnp.zeros(()))
+    with pytest.raises(ValueError, match="another value at the length of row 1"):
+        jrg.vmap(f, (None, 0))(counter, X)
+    jrg.vmap(f, (None, 0), min_length=2, fill_value=0)(counter, X)
+    assert counter[...] == 0
+
+
+def test_mapped_streams_advance_except_in_skipped_rows(nnx):
+    rngs, layer = nnx.Rngs(dropout=jax.random.split(KEY, 4)), nnx.Dropout(0.5)
+    jrg.vmap(lambda row, rngs: layer(row, rngs=rngs), fill_value=0)(X, rngs)
+    assert rngs.dropout.count[...].tolist() == [1, 0, 1, 1]
+
+
+@pytest.mark.parametrize("mapper", MAPPERS)
+def test_a_module_that_f_closes_over_cannot_change(nnx, mapper):
+    model = noisy(nnx)
+    with pytest.raises(pytest.importorskip("flax.errors").TraceContextError, match="pass it: as f itself"):
+        MAPPERS[mapper](lambda x: model(x), X)
+    assert model.calls[...] == 0
 
 
 @pytest.mark.parametrize("mapper", MAPPERS)
 def test_a_variable_that_would_hold_items_keeps_its_value(nnx, mapper):
     variable = nnx.Cache(jnp.zeros(()))
 
-    def f(x):
+    def f(variable, x):
         variable.set_value(x * 2)
         return x
 
-    with pytest.raises(TypeError, match="updates a Flax Cache"):
-        MAPPERS[mapper](f, X)
+    with pytest.raises(TypeError, match="updates the Flax Cache"):
+        MAPPERS[mapper](functools.partial(f, variable), X)
     assert float(variable[...]) == 0
+
+
+def test_a_convolution_beside_batch_norm_and_dropout_in_nnx(nnx):
+    def make():
+        rngs = nnx.Rngs(0)
+        return nnx.Sequential(nnx.Conv(4, 2, 3, rngs=rngs), nnx.BatchNorm(2, axis_name="rows", rngs=rngs))
+
+    rows = [ITEMS[:4], ITEMS[:0], ITEMS[4:8]]
+    ours, theirs = make(), make()
+    found = nnx.jit(lambda model, x: jrg.vmap(model, axis_name="rows", fill_value=0)(x))(ours, jrg.asarray(rows))
+    dense = nnx.vmap(lambda model, row: model(row), in_axes=(None, 0), axis_name="rows")(
+        theirs, ITEMS[:8].reshape(2, 4, 4)
+    )
+    assert_close((found.values, nnx.state(ours)), (dense.reshape(8, 2), nnx.state(theirs)))
+    jrg.vmap(ours, axis_name="rows", fill_value=0)(jrg.asarray([ITEMS[:0]], capacity=2))
+    assert_close(nnx.state(ours), nnx.state(theirs))
+
+
+@pytest.mark.parametrize("lift", ["plain", "remat"])
+def test_a_convolution_beside_batch_norm_and_dropout_in_linen(nn, lift):
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, row):
+            row = nn.BatchNorm(use_running_average=False, axis_name="rows")(nn.Conv(2, (3,))(row))
+            return row, nn.Dropout(0.5, deterministic=False)(jnp.ones((row.shape[0], 32)))
+
+    def mapped(_, x):
+        block = (nn.remat(Block) if lift == "remat" else Block)(name="block")
+        return jrg.vmap(block, axis_name="rows", randomness="different", fill_value=0)(x)
+
+    model, x = linen(nn, mapped), jrg.asarray([ITEMS[:4], ITEMS[:0], ITEMS[4:8]])
+    variables, options = model.init(KEY, x), {"rngs": {"dropout": jax.random.PRNGKey(1)}, "mutable": ["batch_stats"]}
+    (found, masks), state = jax.jit(lambda x: model.apply(variables, x, **options))(x)
+    inner = {name: own["block"] for name, own in variables.items()}
+    pure = jax.vmap(lambda row: Block().apply(inner, row, **options), out_axes=(0, None), axis_name="rows")
+    (dense, _), dense_state = pure(ITEMS[:8].reshape(2, 4, 4))
+    assert_close((found.values, state["batch_stats"]["block"]), (dense.reshape(8, 2), dense_state["batch_stats"]))
+    assert len(np.unique(masks.values, axis=0)) == 8
+
+
+def test_linen_layers_from_setup_and_a_pure_model_inside_f(nn):
+    class Model(nn.Module):
+        def setup(self):
+            self.embed, self.out = nn.Embed(5, 4), nn.Dense(2)
+
+        def encode(self, ids):
+            return self.out(self.embed(ids))
+
+        def __call__(self, ids):
+            return jrg.vmap(self.encode)(ids) if isinstance(ids, jrg.Ragged) else self.encode(ids)
+
+    ids = jrg.asarray([[1, 2], [], [4]])
+    params = Model().init(KEY, ids)
+    assert_close(params, Model().init(KEY, ids.values))
+    for found in (Model().apply(params, ids), jrg.vmap(lambda row: Model().apply(params, row))(ids)):
+        assert_close(found.values, Model().apply(params, ids.values))
 
 
 def test_a_shared_key_for_a_pure_dropout(eqx):
     layer = eqx.nn.Dropout(0.5)
-    with pytest.raises(TypeError, match="Equinox's Dropout draws its mask"):
-        jrg.map_elements(lambda x: layer(x, key=jax.random.key(1)), X)
-    with pytest.warns(UserWarning, match="every row shares") as caught:
-        found = jrg.vmap(lambda row: layer(row, key=KEY))(X)
-    assert caught[0].filename == __file__
+    for mapper in ("map_elements", "vmap"):
+        with pytest.raises(TypeError, match='randomness="different"'):
+            MAPPERS[mapper](lambda x: layer(x, key=KEY), X)
+    found = jrg.vmap(lambda row: layer(row, key=KEY), randomness="same")(X)
     assert_close(items(found), np.concatenate([layer(row, key=KEY) for row in ROWS]))
     assert_close(items(jrg.map_flat(lambda x: layer(x, key=KEY), X)), layer(ITEMS, key=KEY))
-    # One mask for all is what dropout on the weights means.
-    assert_close(
-        items(jrg.map_elements(lambda x: x * layer(jnp.ones(4), key=KEY), X)), ITEMS * layer(jnp.ones(4), key=KEY)
-    )
 
 
 def test_equinox_batch_norm(eqx):
@@ -214,6 +339,6 @@ def test_layers_of_a_row_refuse_map_flat(nn, nnx, eqx):
         lambda x: convolution(x.T).T,
     ):
         with pytest.raises(TypeError, match=r"relates items to one another at .*test_layer_state.*jragged\.vmap"):
-            jrg.map_flat(lambda x, layer=layer: layer(x), X)
+            jrg.map_flat(layer, X)
     within_items = nnx.Conv(1, 2, 3, rngs=rngs)
     assert_close(items(jrg.map_flat(within_items, X[..., None])), within_items(ITEMS[..., None]))

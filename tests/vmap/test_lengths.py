@@ -9,6 +9,8 @@ from row_oracle import assert_close, quick_jit
 
 import jragged as jrg
 
+pytestmark = pytest.mark.both_jax
+
 ROWS = [[1.0, 2.0, 6.0], [], [5.0, -4.0], [3.0]]
 TABLE = np.arange(1, 5, dtype=np.float32)
 KEY = jax.random.key(0)
@@ -25,7 +27,7 @@ def with_length(f):
 
 def assert_like_a_loop(f, rows=ROWS, **options):
     want = quick_jit(lambda rows: [f(row) for row in rows])([np.array(row, np.float32) for row in rows])
-    got = quick_jit(jrg.vmap(f, **options))(packed(rows))
+    got = quick_jit(jrg.vmap(f, randomness="same", **options))(packed(rows))
     columns = jax.tree.leaves(got, is_leaf=lambda x: isinstance(x, jrg.Ragged))
     for column, wanted in zip(columns, zip(*map(jax.tree.leaves, want), strict=True), strict=True):
         for mine, theirs in zip(column.tolist(), wanted, strict=True):
@@ -87,7 +89,7 @@ def test_a_guarded_read_is_no_failure_in_an_eager_or_a_checked_call():
 
 def test_a_draw_from_an_empty_row_raises():
     with pytest.raises(ValueError, match="f cannot run on row 1, which has 0 items"):
-        jrg.vmap(lambda r: jax.random.choice(KEY, r))(packed(ROWS))
+        jrg.vmap(lambda r: jax.random.choice(KEY, r), randomness="same")(packed(ROWS))
 
 
 def test_max_length_informs_the_trace_and_is_checked():
@@ -131,11 +133,11 @@ def test_an_integer_that_does_not_fit_raises():
 def test_slices_cost_no_second_trace():
     traces = []
 
-    def f(a, b):
+    def f(a):
         traces.append(a.shape)
-        return (a[1:] - a[:-1]).sum() + jnp.append(b[1:], 0.0).mean()
+        return (a[1:] - a[:-1]).sum() + jnp.append(a[1:], 0.0).mean() + a.max()
 
-    jax.eval_shape(jrg.vmap(f), packed(ROWS), packed(ROWS))
+    jax.eval_shape(jrg.vmap(f), packed(ROWS))
     assert len(traces) == 1
 
 

@@ -1,4 +1,4 @@
-"""Row functions that need a default rule, a stand-in, a new length or a trace for each length, against a loop."""
+"""Row functions that need a default rule, an override, a new length or a trace for each length, against a loop."""
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +57,15 @@ CASES = {
     "unique": Case(
         lambda p, r, ids: (jnp.unique(ids, True, True, True), jnp.unique(r * p["s"], size=3)), "vi", 1, is_eager=True
     ),
-    "repeat": Case(lambda p, r, ids: jnp.repeat(r * p["b"], ids % 2, 0).cumsum(0), "mi", is_eager=True),
+    "repeat": Case(
+        lambda p, r, ids: jnp.repeat(r * p["b"], ids % 2, 0).cumsum(0), "mi", is_eager=True, needs_bound=True
+    ),
+    "sets": Case(
+        lambda p, r, a, b: (jnp.compress(a > 1, r, 0), jnp.union1d(a, b), jnp.setdiff1d(a, b), jnp.intersect1d(a, b)),
+        "mii",
+        1,
+        is_eager=True,
+    ),
     # Functions that JAX has written for a length that is an int.
     "search": Case(
         lambda p, r, o: (jnp.searchsorted(jnp.sort(r), o), jnp.searchsorted(jnp.sort(r), 0.1, "right")), "vo"
@@ -79,6 +87,14 @@ CASES = {
         lambda p, r: (jnp.maximum.accumulate(r * p["b"]), jnp.subtract.accumulate(r), (r * r).cumsum(0)[-1]), least=1
     ),
     "fixed axes": Case(lambda p, r: (r[:, -1], r[::-1, None, 1:], r[..., ::2], r[:, ::-1], r[1:, 0], r[:, 2:0:-1])),
+    "gradient": Case(lambda p, r, v: jnp.gradient(r * p["b"], jnp.cumsum(1 + v**2), axis=0), "mv", 2),
+    "local attention": Case(
+        lambda p, r: jax.nn.dot_product_attention(*[heads(r * p["b"])] * 3, local_window_size=(1, 0)), vanishes=True
+    ),
+    "groups": Case(lambda p, r: jnp.pad(r * p["b"], ((0, -r.shape[0] % 3), (0, 0))).reshape(-1, 3, 4).sum(1)),
+    "mapped solver": Case(
+        lambda p, r: jax.vmap(lambda b: jax.scipy.sparse.linalg.cg(lambda v: (2 + p["s"]) * v, b)[0], 1, 1)(r), least=1
+    ),
     "permutation": Case(
         lambda p, r, key: (jax.random.permutation(key, r), jax.random.permutation(key, r.shape[0])), "mk"
     ),
@@ -86,9 +102,11 @@ CASES = {
     "nearest": Case(lambda p, r, o: lax.top_k(-distances(r * p["b"], o), 2), "mo", 2),
     "neighbours": Case(neighbours, least=1),
     "scan reads a row": Case(
-        lambda p, r, o: lax.scan(lambda c, x: (jnp.tanh(c * x + o), c.sum()), o * p["b"], r, reverse=True), "mo"
+        lambda p, r, o: lax.scan(lambda c, x: (jnp.tanh(c * x + o), c.sum()), o * p["b"], r, reverse=True),
+        "mo",
+        needs_bound=True,
     ),
-    "ctc": Case(ctc, "mi", 1),
+    "ctc": Case(ctc, "mi", 1, needs_bound=True),
     # Traced for each length.
     "by length": Case(
         lambda p, r: (r * jnp.hanning(len(r)) * p["s"], jnp.linalg.det(jnp.outer(r, r) + jnp.eye(len(r)))), "v", 1
@@ -130,14 +148,6 @@ def test_a_new_length_can_be_asked_about_and_is_exempt_from_min_length():
         jrg.vmap(lambda r, other: r[other > 0])(jrg.asarray(X), jrg.asarray(X[::-1]))
     with pytest.raises(TypeError, match=r"mask.*that a jit.*has made"):
         jrg.vmap(jax.jit(lambda r: r[r > 0]))(jrg.asarray(X))
-
-
-def test_the_stand_ins_are_there_only_while_f_is_traced():
-    before, names = jnp.unique, {"unique": jnp.unique}
-    assert jrg.vmap(eval("lambda r: unique(r)", names))(jrg.asarray(X)).lengths.tolist() == [2, 0, 1, 2]
-    with pytest.raises(KeyError):
-        jrg.vmap(lambda r: {}[0])(jrg.asarray(X))
-    assert jnp.unique is names["unique"] is before
 
 
 def test_long_rows_are_shuffled_as_jax_shuffles_them():

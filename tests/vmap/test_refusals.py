@@ -36,10 +36,6 @@ def doubling(r):
     return k
 
 
-def in_pairs(r):
-    return jnp.pad(r, (0, (r.size + 1) // 2 * 2 - r.size)).reshape(-1, 2).sum(1)
-
-
 REFUSALS = {
     "len": Refusal(lambda r: r / len(r), r"Write row.shape\[0\] instead of len\(row\)\.", lambda r: r / r.shape[0]),
     "range": Refusal(lambda r: jnp.array(range(r.size)), "Write jnp.arange", lambda r: jnp.arange(r.size)),
@@ -56,9 +52,6 @@ REFUSALS = {
         doubling,
         "too many times.*lax.while_loop",
         lambda r: lax.while_loop(lambda k: k < r.shape[0], lambda k: 2 * k, 1),
-    ),
-    "groups": Refusal(
-        lambda r: jnp.pad(r, (0, r.size % 2)).reshape(-1, 2).sum(1), r"pad the row to \(n \+ k - 1\) // k", in_pairs
     ),
     "squeeze": Refusal(lambda r: r[None].squeeze(), "squeeze with axis=", lambda r: r[None].squeeze(axis=0)),
     "product": Refusal(
@@ -78,6 +71,12 @@ def test_the_advice_works(x, name):
     assert line in {number for _, _, number in f.__code__.co_lines()}
     for got, row in zip(quick_jit(jrg.vmap(mended))(x).tolist(), ROWS, strict=True):
         assert_close(got, f(jnp.asarray(row)))
+
+
+def test_groups_that_do_not_divide_the_row(x):
+    with pytest.raises(TypeError, match=r"test_refusals.py.*pad the row"):
+        jax.eval_shape(jrg.vmap(lambda r: r.reshape(-1, 2)), x)
+    assert jrg.vmap(lambda r: jnp.pad(r, (0, -r.size % 2)).reshape(-1, 2).sum(1))(x).tolist() == [[3, 6], [9]]
 
 
 def test_padded_rows_are_the_way_out(x):

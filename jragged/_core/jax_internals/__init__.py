@@ -133,6 +133,13 @@ def bind_again(equation: JaxprEqn, operands: Sequence[Any], params: Mapping[str,
     return list(results) if primitive.multiple_results else [results]
 
 
+def is_valid_in(value: Any, trace: Any) -> bool:
+    """Whether `value` is concrete, or belongs to `trace` or to one around it."""
+    from jax._src.core import unsafe_get_trace_stack
+
+    return not isinstance(value, jax.core.Tracer) or value._trace in unsafe_get_trace_stack(trace)
+
+
 def weakly_typed(array: Any) -> Any:
     """`array` with the weak type of a Python scalar, which no public function gives."""
     return primitives.convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)

@@ -6,10 +6,9 @@ import ast
 import functools
 from typing import Any, TypeAlias
 
-import jax
 from jax._src import core, dtypes
 from jax._src.export import shape_poly
-from jax._src.numpy import einsum, indexing
+from jax._src.numpy import einsum
 
 Dimension: TypeAlias = shape_poly._DimExpr
 """The class of a symbolic dimension. Only a subclass can see the comparisons that code makes with a size."""
@@ -83,8 +82,7 @@ def mixes_scopes(error: Exception) -> bool:
 def admit_dimension_type(kind: type[Dimension]) -> None:
     """Let a subclass of `Dimension` go wherever an int can. Nothing changes for values of any other class.
 
-    JAX looks the class of a scalar up in tables, by identity. And its indexing takes no dimension at all, with no
-    table to add one to, so `row[n - 1]` needs a wrapper that makes the index an array first.
+    JAX looks the class of a scalar up in tables, by identity.
     """
     core.pytype_aval_mappings[kind] = core.pytype_aval_mappings[Dimension]
     dtypes.register_weak_scalar_type(kind)
@@ -92,9 +90,3 @@ def admit_dimension_type(kind: type[Dimension]) -> None:
     dtypes.python_scalar_types_to_dtypes[kind] = dtypes.python_scalar_types_to_dtypes[Dimension]
     dtypes.register_canonicalize_value_handler(kind, None)
     einsum._poly_einsum_handlers[kind] = einsum._poly_einsum_handlers[Dimension]
-    as_tuple = indexing.eliminate_deprecated_list_indexing
-
-    def with_arrays(index: Any) -> tuple[Any, ...]:
-        return tuple(jax.numpy.asarray(part) if type(part) is kind else part for part in as_tuple(index))
-
-    indexing.eliminate_deprecated_list_indexing = with_arrays  # type: ignore[assignment]

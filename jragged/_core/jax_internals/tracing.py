@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import CodeType, FrameType
@@ -13,9 +11,10 @@ from typing import Any
 
 import jax
 from jax._src import config, core
-from jax._src.numpy import array_methods, indexing
+from jax._src.nn import functions
+from jax._src.numpy import indexing
 from jax._src.random import core as random
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, find_top_trace
 
 from jragged._core.jax_internals import open_jaxpr
 
@@ -24,18 +23,11 @@ from jragged._core.jax_internals import open_jaxpr
 # ---------------------------------------------------------------------------------------------------------------------
 
 
-get_item = indexing.rewriting_take
-"""`array[key]` calls this by its name in its module. Nothing public sees a mask before JAX refuses it."""
-
-
 JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 
 # The array libraries, which are written on top of the primitives as a user's code is.
-_LIBRARIES = tuple(
-    os.path.join(JAX_FOLDER, "_src", name) for name in ("numpy", "scipy", "nn", "random", "image", "ops", "third_party")
-)
-
+_LIBRARIES = ("numpy", "scipy", "nn", "random", "image", "ops", "third_party")
 
 # Functions in those libraries that compare a size only to take a shortcut to the same result, or to refuse an empty
 # array where `jragged.vmap` has an answer. One that is missing here costs a further trace, and never a wrong result.
@@ -45,24 +37,29 @@ _SHORTCUTS = frozenset({"_reduction", "_argmax", "_argmin", "_take", "_roll_stat
 def is_array_function(code: CodeType) -> bool:
     """Whether this is a function of `jnp`, `lax` or their kin that users call by name, and no part of the machinery."""
     is_public = not code.co_name.startswith(("_", "<")) and "." not in code.co_qualname
-    return is_public and code.co_filename.startswith((*_LIBRARIES, os.path.join(JAX_FOLDER, "_src", "lax")))
+    folders = tuple(os.path.join(JAX_FOLDER, "_src", name) for name in (*_LIBRARIES, "lax"))
+    return is_public and code.co_filename.startswith(folders)
 
 
-def branches_on_sizes(frame: FrameType) -> bool:
-    """Whether the result of this code of JAX's may depend on how the comparison of sizes that it is making comes out.
+def takes_general_path(frame: FrameType) -> bool:
+    """Whether this is code of JAX's that is right for every size if it is told False where a comparison varies.
 
-    That of `jnp.array_equal` or `jnp.cov` does. The primitives and the transformations are written for symbolic sizes:
-    where they cannot prove an equality they take the general path, or raise. `jnp.array_equiv` catches that error.
+    JAX's caches, primitives and transformations are written for symbolic sizes: where they cannot prove an equality
+    they take the general path, or raise. Functions such as `jnp.cov` are not, and `jnp.array_equiv` catches that error.
     """
-    code = frame.f_code
-    if code.co_filename.startswith(_LIBRARIES) and code.co_qualname.partition(".")[0] not in _SHORTCUTS:
+    package, *modules = str(frame.f_globals.get("__name__")).split(".")
+    if package != "jax" or modules[:1] != ["_src"]:
+        return False
+    if modules[1] in _LIBRARIES and frame.f_code.co_qualname.partition(".")[0] not in _SHORTCUTS:
+        return False
+    caller = frame.f_back
+    if caller is None or "broadcast" not in frame.f_code.co_qualname + caller.f_code.co_qualname:
         return True
-    caller: FrameType | None = frame
-    while "broadcast" in code.co_qualname and caller and caller.f_code.co_filename.startswith(JAX_FOLDER):
+    while caller is not None and caller.f_code.co_filename.startswith(JAX_FOLDER):
         if caller.f_code.co_name == "array_equiv":
-            return True
+            return False
         caller = caller.f_back
-    return False
+    return True
 
 
 def whole_tracebacks() -> AbstractContextManager[Any]:
@@ -78,14 +75,15 @@ def stack_of(equation: JaxprEqn) -> list[tuple[CodeType, int]]:
     return [(code, stack.code_addr2line(code, at)) for code, at in zip(*stack.raw_frames(), strict=True)]
 
 
-def comes_from_indexing(equation: JaxprEqn) -> bool:
-    """Whether a `dynamic_slice` was written as `row[i]`.
+# `array[key]` calls the first of these by its name in its module, and every kind of indexing calls the second.
+get_item = indexing.rewriting_take
+key_as_tuple = indexing.eliminate_deprecated_list_indexing
 
-    Nothing else tells it from a call of `lax.dynamic_slice`, or from `row.at[i].get(mode="clip")`.
-    """
-    codes = [code for code, _ in stack_of(equation)]
-    is_explicit = any(code is array_methods._IndexUpdateRef.get.__code__ for code in codes)
-    return not is_explicit and any(code.co_filename == indexing.__file__ for code in codes)
+window_mask = functions._get_window_mask
+"""`jax.nn.dot_product_attention` calls this by its name in its module. It loops over the length."""
+
+INDEX_PARSERS = (indexing._parse_indices, indexing.NDIndexer.expand_bool_indices)
+"""These refuse a symbolic dimension as an index, and a mask that is being traced."""
 
 
 # ---------------------------------------------------------------------------------------------------------------------
@@ -182,24 +180,6 @@ def has_users_derivative(equation: JaxprEqn) -> bool:
 # ---------------------------------------------------------------------------------------------------------------------
 
 
-class _Alias(weakref.ref[Any]):
-    """A trace's identity, which passes for that of its caller when a library compares opaque trace states.
-
-    Flax NNX updates a variable only in the trace that made it. To `jit`, whose cache has it as a key, it is itself.
-    """
-
-    original: Any
-    __hash__ = weakref.ref.__hash__
-
-    def __eq__(self, other: object) -> bool:
-        asker = sys._getframe(1)
-        if self is other or asker.f_code is not core.OpaqueTraceState.__eq__.__code__:
-            return self is other
-        if (trace := self()) is not None:
-            trace.on_alias(asker)
-        return bool(core.OpaqueTraceState(self.original) == core.OpaqueTraceState(other))
-
-
 def _routed(name: str, place: int) -> Any:
     """The method `name` of a trace, whose argument at `place`, after the primitive, is the operands."""
 
@@ -219,38 +199,29 @@ def _routed(name: str, place: int) -> Any:
     return process
 
 
-def is_valid_in(value: Any, trace: Any) -> bool:
-    """Whether `value` is concrete, or belongs to `trace` or to one around it."""
-    return not isinstance(value, core.Tracer) or value._trace in core.unsafe_get_trace_stack(trace)
-
-
-def share_a_trace(a: Any, b: Any) -> bool:
-    """Whether both are tracers of one trace."""
-    return isinstance(a, core.Tracer) and isinstance(b, core.Tracer) and a._trace is b._trace
+def belongs_to(value: Any, trace: Any) -> bool:
+    """Whether `value` is a tracer of `trace`."""
+    return isinstance(value, core.Tracer) and value._trace is trace
 
 
 class Interposer(core.Trace):
     """A trace that hands every operation to `route`.
 
     Attributes:
-        caller: The trace of the code that called jragged.
+        parent_trace: The one that was current when this was made.
     """
 
-    def __init__(self, caller: Any) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.caller, self.requires_low, self._weakref = caller, False, _Alias(self)
-        self._weakref.original = caller._weakref
+        self.parent_trace = find_top_trace(())
+        self.requires_low = False
 
     def route(self, bind: Callable[..., Any], operands: Sequence[Any], *, can_repeat: bool) -> Any:
-        """The results of an operation. `bind(*operands)` performs it in the current trace, once unless `can_repeat`."""
+        """The results of an operation. `bind(*operands)` performs it in the current trace.
+
+        Unless `can_repeat`, it runs a user's function, which may close over tracers, and it must be called only once.
+        """
         raise NotImplementedError
-
-    def on_alias(self, frame: FrameType) -> None:
-        """Called when the code in `frame`, or its callers, may take this trace for the caller's."""
-
-    def is_callers(self, value: Any) -> bool:
-        """Whether `value` is valid in the caller's trace."""
-        return is_valid_in(value, self.caller)
 
     def process_primitive(self, primitive: Any, operands: Sequence[Any], params: Any, /) -> Any:
         return self.route(functools.partial(primitive.bind, **params), operands, can_repeat=True)
@@ -263,7 +234,7 @@ class Interposer(core.Trace):
         return self.route(bind, [value], can_repeat=True)
 
     def cur_qdd(self, value: Any) -> Any:
-        return self.caller.cur_qdd(value)
+        return self.parent_trace.cur_qdd(value)
 
     process_call = _routed("process_call", 1)
     process_shard_map = _routed("process_shard_map", 1)

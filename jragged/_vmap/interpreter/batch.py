@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -31,11 +31,22 @@ def moved(function: Callable[[Array], Array], array: Array) -> Array:
 
 
 class Slots(NamedTuple):
-    """The first axis of a buffer: the items of all rows end to end, or, with no `offsets`, one slot a row."""
+    """The first axis of a buffer: the items of all rows end to end, or, with no `offsets`, one slot a row.
+
+    Attributes:
+        live: Flags for the slots that count, or None if all do.
+        contributing: Flags for those of them that may give a gradient, if that is not all.
+    """
 
     capacity: int
     offsets: Any
-    live: Array | None  # None if all are.
+    live: Array | None
+    contributing: Array | None = None
+
+    @property
+    def differentiable(self) -> Array | None:
+        """Flags for the slots that may give a gradient, or None if all may."""
+        return self.live if self.contributing is None else self.contributing
 
     def spread(self, rows: Array) -> Array:
         """Each row's entry in each of its slots."""
@@ -46,12 +57,22 @@ class Slots(NamedTuple):
         return K.positions(self.offsets, self.capacity)
 
     def sealed(self, array: Array) -> Array:
-        """`array` with zeros, and so no gradient, in the slots that are not live."""
-        return array if self.live is None or not dtypes.is_inexact(array.dtype) else K.keep(self.live, array)
+        """`array` with zeros, and so no gradient, in the slots that are not differentiable."""
+        flags = self.differentiable
+        return array if flags is None or not dtypes.is_inexact(array.dtype) else K.keep(flags, array)
 
     def gated(self, array: Array) -> Array:
-        """`array` with no gradient in the slots that are not live."""
-        return array if self.live is None or not dtypes.is_inexact(array.dtype) else gated(array, self.live)
+        """`array` with no gradient in those slots."""
+        flags = self.differentiable
+        return array if flags is None or not dtypes.is_inexact(array.dtype) else gated(array, flags)
+
+
+class Axis(NamedTuple):
+    """The axis of rows, if it has a name. `stack_axes` are the names of the stack's axes, over which it runs too."""
+
+    name: Hashable
+    size: Any
+    stack_axes: tuple[str, ...]
 
 
 def _static(default: Any) -> Any:
@@ -68,7 +89,11 @@ class Batch:
         offsets: For each symbol, the offsets of its arguments. Empty in the body of a scan along the row.
         kept: The rows that are not skipped. The others have no items on any length axis.
         chosen: The rows that take the branch, or are still in the loop, that is being interpreted.
+        contributing: The rows that have a result that is not empty, as far as that is known yet.
         capacities: For each symbol, the capacity of its arguments.
+        filters: For the symbol of each filter, the size of its mask.
+        results: The shapes of the results, if a row whose results are all empty must give no gradient.
+        has_other_cases: Whether other rows are computed by another jaxpr.
         in_quantile: Whether reading from an empty row gives NaN instead of an error.
         fuses: Whether the program will be fused.
     """
@@ -77,7 +102,12 @@ class Batch:
     offsets: dict[str, Array]
     kept: Array | None = None
     chosen: Array | None = None
+    contributing: Array | None = None
     nrows: int = _static(0)
+    filters: tuple[tuple[str, Expression], ...] = _static(())
+    results: tuple[tuple[Expression, ...], ...] = _static(())
+    axis: Axis | None = dataclasses.field(default=None, metadata={"static": True})
+    has_other_cases: bool = _static(False)
     capacities: tuple[tuple[str, int], ...] = _static(())
     max_length: int | None = _static(None)
     in_quantile: bool = _static(False)
@@ -91,6 +121,38 @@ class Batch:
     def only(self, rows: Array) -> Batch:
         """This batch with no checks on, and no shared gradient from, any but the flagged `rows`."""
         return dataclasses.replace(self, chosen=rows if self.active is None else rows & self.active)
+
+    @property
+    def axis_env(self) -> tuple[tuple[Hashable, Any], ...]:
+        """What `jax.make_jaxpr` needs, to trace more of the row function."""
+        return () if self.axis is None else ((self.axis.name, self.axis.size),)
+
+    def with_filter(self, size: Size, mask_size: Size, offsets: Array, capacity: int) -> Batch:
+        """This batch with the symbol `size`, for the rows that a filter leaves."""
+        name = str(size)
+        return dataclasses.replace(
+            self,
+            lengths={**self.lengths, name: jnp.diff(offsets)},
+            offsets={**self.offsets, name: offsets},
+            capacities=(*self.capacities, (name, capacity)),
+            filters=(*self.filters, (name, expression_of(mask_size))),
+        ).with_contributing()
+
+    def with_contributing(self) -> Batch:
+        """This batch with no gradient from a row whose results are all empty.
+
+        The mean of an empty row is NaN. Its cotangent is 0 there, but 0 times NaN would reach a shared parameter.
+        """
+        if not self.results:
+            return self
+        flags = jnp.zeros(self.nrows, bool)
+        for shape in self.results:
+            has_items = jnp.ones(self.nrows, bool)
+            for size in shape:
+                if set(expressions.leaves(size, str)) <= self.lengths.keys():
+                    has_items &= expressions.on_arrays(size, self.lengths) > 0
+            flags |= has_items
+        return dataclasses.replace(self, contributing=flags)
 
     def value(self, expression: Expression, dtype: Any = jnp.int32) -> Array:
         """`expression` in each row, as an integer or a float. It raises where it would wrap or lose its digits."""
@@ -124,15 +186,20 @@ class Batch:
         if self.max_length is None:
             return None
         bounds = dict.fromkeys(self.lengths, self.max_length)
-        return max(sizes.total_bound(size, bounds, 1) for size in axis_sizes)
+        for name, mask_size in self.filters:
+            bounds[name] = sizes.total_bound(mask_size, bounds, 1)
+        return max(sizes.total_bound(expression_of(size), bounds, 1) for size in axis_sizes)
 
     def slots(self, size: Size | None = None) -> Slots:
         """The slots of a buffer for an axis of `size`, or of one with an entry for each row."""
         if size is None:
-            return Slots(self.nrows, None, self.active)
+            contributing = self.contributing
+            if contributing is not None and self.active is not None:
+                contributing &= self.active
+            return Slots(self.nrows, None, self.active, contributing)
         if not self.offsets:
             raise NoRuleError("it needs a length axis where there is only one item")
-        capacity = sizes.total_bound(size, dict(self.capacities), self.nrows)
+        capacity = sizes.total_bound(expression_of(size), dict(self.capacities), self.nrows)
         if capacity >= dtypes.MAX_SLOTS:
             raise OverflowError(f"jragged.vmap: an axis of size {size} needs {capacity} slots. Work in batches.")
         offsets = self.offsets[str(size)] if str(size) in self.offsets else K.prefix(self.counts(size))

@@ -1,15 +1,15 @@
-"""One step of a row function: an equation of its jaxpr, or a few that were recognised as one operation."""
+"""An equation of a row function's jaxpr, as the rules see it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax import Array
-from jax.extend.core import jaxprs_in_params, subjaxprs
+from jax.extend import core
 
-from jragged._core import lowering
+from jragged._core import jaxprs, lowering
 from jragged._core.jax_internals import tracing as jax_tracing
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.sizes import Size, is_length, length_axes
@@ -26,12 +26,12 @@ ELEMENTWISE = """
 
 
 class Equation(NamedTuple):
-    """One equation, or a few that have been recognised as one operation."""
+    """One equation, or a few that have been recognised as one operation. The `original` has their results."""
 
     name: str
     params: dict[str, Any]
-    inputs: Sequence[Any]
-    original: Any
+    inputs: Sequence[jaxprs.Variable]
+    original: jaxprs.Equation
 
     @property
     def results(self) -> list[Any]:
@@ -49,7 +49,7 @@ class Equation(NamedTuple):
         return self.results[0].dtype
 
     def with_params(self, **params: Any) -> Equation:
-        """This step with other parameters."""
+        """This equation with other parameters."""
         return self._replace(params={**self.params, **params})
 
     def bind(self, *arrays: Any) -> list[Array]:
@@ -69,17 +69,10 @@ def lengths_in(params: Mapping[str, Any]) -> list[Size]:
     return [*filter(is_length, [*params.values(), *jax.tree.leaves(tuples)])]
 
 
-def equations(jaxpr: Any) -> Iterator[Any]:
-    """The equations of `jaxpr`, and of the jaxprs inside it."""
-    yield from jaxpr.eqns
-    for inner in subjaxprs(jaxpr):
-        yield from equations(inner)
-
-
-def uses_length(equation: Any) -> bool:
+def uses_length(equation: core.JaxprEqn) -> bool:
     """Whether a row's length appears anywhere in `equation`."""
     return (
         any(length_axes(getattr(x.aval, "shape", ())) for x in [*equation.invars, *equation.outvars])
         or bool(lengths_in(equation.params))
-        or any(uses_length(inner) for jaxpr in jaxprs_in_params(equation.params) for inner in jaxpr.eqns)
+        or any(uses_length(inner) for jaxpr in core.jaxprs_in_params(equation.params) for inner in jaxpr.eqns)
     )

@@ -84,7 +84,9 @@ def _run(plan: _Lanes, eqn: Equation, capacity: int, batch: Batch, offsets: Arra
 
     def advance(carries: tuple[list[Array], list[Array]], now: Any) -> tuple[Any, list[Array]]:
         (carry, parked), ((restarts, resumes, parks), live, (lengths, mapped), items) = carries, now
-        lanes = dataclasses.replace(batch, lengths=lengths, offsets={}, kept=live, chosen=None, nrows=plan.lanes)
+        lanes = dataclasses.replace(
+            batch, lengths=lengths, offsets={}, kept=live, chosen=None, contributing=None, nrows=plan.lanes
+        )
         supply = iter(mapped)
         own, fresh = ([next(supply) if x.mapped else x for x in group] for group in (constants, start))
         carry = _choose(resumes, [jnp.roll(array, 1 if reverse else -1, 0) for array in parked], carry)
@@ -151,7 +153,7 @@ def scan_along_rows(
     items = [Value(jnp.squeeze(stored(batch, x, 0).data, 1), x.shape[1:], True) for x in xs]
     body, longest = eqn.params["jaxpr"], batch.longest(eqn.params["length"])
     is_plain = batch.fuses and batch.chosen is None and slots.capacity and not any(map(uses_length, body.eqns))
-    if is_plain and _fuse.is_small_function(body):
+    if is_plain and not body.effects and _fuse.is_small_function(body):
         counts = len(constants), count, eqn.params["reverse"], batch.nrows, slots.capacity
         arrays = [stored(batch, x).data for x in (*constants, *start)] + [x.data for x in items]
         found = K.recurrence(

@@ -64,7 +64,7 @@ class Clamped(NamedTuple):
 
 
 class Deferred(NamedTuple):
-    """How to compute a value again as a `Clamped`, `depth` steps after a read. See `guards`."""
+    """How to compute a value again as a `Clamped`, `depth` steps after a read. See `deferred_bounds`."""
 
     follow: Callable[[dict[Value, Clamped]], Clamped]
     depth: int = 0
@@ -174,17 +174,21 @@ def map_slots(
         operands: At least one is mapped.
         linear: Whether `function` is linear in the shared operands. They are then not repeated for each slot.
     """
-    arrays, axes = [x.data for x in operands], [0 if x.mapped else None for x in operands]
-    exposed = [
-        i
-        for i, x in enumerate(operands)
-        if not x.mapped and dtypes.is_inexact(x.dtype) and not isinstance(x.hint, Constant) and slots.live is not None
-    ]
+    arrays = [x.data for x in operands]
+    axes = [0 if x.mapped else None for x in operands]
+    if slots.contributing is not None:
+        arrays = [slots.gated(x.data) if x.mapped else x.data for x in operands]
+    exposed = []
+    if slots.differentiable is not None:
+        for i, x in enumerate(operands):
+            if not x.mapped and dtypes.is_inexact(x.dtype) and not isinstance(x.hint, Constant):
+                exposed.append(i)
     if exposed and linear:
         arrays = [slots.sealed(x.data) if x.mapped and x.hint is not TIDY else x.data for x in operands]
         return [slots.gated(result) for result in jax.vmap(function, axes)(*arrays)]
     for i in exposed:
-        arrays[i], axes[i] = _repeat(slots, arrays[i]), 0
+        arrays[i] = _repeat(slots, arrays[i])
+        axes[i] = 0
     return jax.vmap(function, axes)(*arrays)
 
 

@@ -1,8 +1,9 @@
-"""Stand-ins for functions that work along a length axis, and that JAX has written for a length that is an int."""
+"""Overrides for functions that work along a length axis, and that JAX has written for a length that is an int."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching
 
 from jragged._core import dtypes
-from jragged._vmap.overrides.registry import has_length, overrides
+from jragged._core.jax_internals import tracing as jax_tracing
+from jragged._vmap.overrides.registry import overrides
+from jragged._vmap.tracing.lengths import has_length
 
 _search = Primitive("jragged_searchsorted")  # `rules/ranking.py` runs it.
 _search.def_abstract_eval(lambda table, queries, side: queries.update(dtype=np.dtype(np.int32), weak_type=False))
@@ -73,7 +76,7 @@ def _slide(is_convolution: bool, a: Any, v: Any, mode: str, **options: Any) -> A
     dtype = options.get("preferred_element_type")
     a, v = _inexact(a, v) if dtype is None else (jnp.asarray(x, jnp.result_type(a, v)) for x in (a, v))
     v = v if is_convolution else v[::-1].conj()
-    if a.shape[0] == 0 or v.shape[0] == 0:
+    if any(x.size == 0 for x in (a, v) if not has_length(x)):
         raise ValueError("the operands of a convolution cannot be empty")
     row, kernel = (a, v) if has_length(a) else (v, a)
     padding = [(kernel.shape[0] - 1,) * 2]
@@ -107,6 +110,31 @@ def _linspace(
     return (found, jnp.where(parts.real > 0, (stop - start) / parts, jnp.nan)) if retstep else found
 
 
+@overrides(jnp.gradient)
+def _gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: None = None) -> Any:
+    axes = np.atleast_1d(range(jnp.ndim(f)) if axis is None else axis).tolist()
+    if not any(map(has_length, spacings)) or len(spacings) not in (1, len(axes)):
+        return NotImplemented
+
+    def along(axis: int, spacing: Any) -> Array:
+        if not has_length(spacing) or jnp.ndim(spacing) != 1:
+            return _gradient_of_even_steps(f, spacing, axis=axis, edge_order=edge_order)
+        y, t = _inexact(jnp.moveaxis(f, axis, -1), spacing)
+        y, t = jnp.broadcast_arrays(y, t)
+        if y.shape[-1] < 2:
+            raise ValueError("a gradient needs at least 2 elements")
+        steps = jnp.diff(t)
+        slopes = jnp.diff(y) / steps
+        before = steps[..., :-1]
+        after = steps[..., 1:]
+        inner = (after * slopes[..., :-1] + before * slopes[..., 1:]) / (before + after)
+        return jnp.moveaxis(jnp.concatenate([slopes[..., :1], inner, slopes[..., -1:]], axis=-1), -1, axis)
+
+    found = [*map(along, axes, itertools.cycle(spacings))]
+    return found[0] if len(found) == 1 else found
+
+
+_gradient_of_even_steps = jnp.gradient
 _lstsq_of_a_square = jnp.linalg.lstsq
 
 
@@ -184,3 +212,10 @@ def _permutation(key: Array, x: Any, axis: int = 0, independent: bool = False, *
         bits = jnp.where(jnp.asarray(order.size) > largest_without, jax.random.bits(own, order.shape, np.uint32), 0)
         order = lax.sort_key_val(bits, order, axis if is_moved else 0)[1]
     return order if is_moved else jnp.take(x, order, axis, mode="clip")
+
+
+@overrides(jax_tracing.window_mask)
+def _window_mask(queries: Any, keys: Any, local_window_size: tuple[int, int]) -> Array:
+    """That of `jax.nn.dot_product_attention`."""
+    ahead = jnp.arange(keys)[None] - jnp.arange(queries)[:, None]
+    return ((ahead >= -local_window_size[0]) & (ahead <= local_window_size[1]))[None, None]

@@ -1,4 +1,4 @@
-"""Stand-ins whose result has a length that depends on the data. Each finds positions at a site, and reads them."""
+"""Overrides whose result has a length that depends on the data."""
 
 from __future__ import annotations
 
@@ -11,33 +11,19 @@ from jax import Array, lax
 
 from jragged._array import Ragged
 from jragged._core import placement
-from jragged._core.jax_internals.dimensions import expression_of
 from jragged._ops.along.cumulative import positions
 from jragged._ops.reshaping.pieces import repeat
 from jragged._vmap import source_info
-from jragged._vmap.overrides.registry import has_length, max_length, overrides
+from jragged._vmap.overrides.registry import max_length, overrides
 from jragged._vmap.tracing import sites
-
-
-def mask_site(mask: Array) -> list[Array]:
-    """The flat positions of the non-zero elements, and perhaps the very flags that those were found from."""
-    site = sites.Site("mask", lambda flags, *again: [positions(flags)[flags], *again], expression_of(mask.size))
-    return sites.staged(site, lambda: [mask.ravel().astype(bool)], same_for=mask)
-
-
-def unravelled(flat: Array, shape: tuple[Any, ...]) -> list[Array]:
-    """The position on each axis of `shape`, for the positions `flat`."""
-    index = []
-    for size in shape[:0:-1]:
-        flat, rest = jnp.divmod(flat, jnp.maximum(size, 1))
-        index.append(rest)
-    return [flat, *index[::-1]]
+from jragged._vmap.tracing.indexing import filtered, unravelled
+from jragged._vmap.tracing.lengths import has_length
 
 
 @overrides(jnp.nonzero, lambda x: sites.is_own(x) or has_length(x))
 def _nonzero(a: Array, *, size: Any = None, fill_value: Any = None) -> Any:
     if size is None and sites.is_own(a) and a.ndim:
-        return tuple(unravelled(mask_site(a)[0].astype(int), a.shape))
+        return tuple(unravelled(filtered(a).positions.astype(int), a.shape))
     if size is None or not has_length(a):
         return NotImplemented
     counts = jnp.cumsum(a.ravel().astype(bool), dtype=int)
@@ -90,6 +76,35 @@ def _unique(
     return tuple(wanted) if len(wanted) > 1 else wanted[0]
 
 
+@overrides(jnp.union1d, sites.is_own)
+def _union(ar1: Any, ar2: Any, **options: Any) -> Any:
+    return jnp.unique(jnp.concatenate([jnp.ravel(ar1), jnp.ravel(ar2)]), **options)
+
+
+@overrides(jnp.setdiff1d, sites.is_own)
+def _difference(ar1: Any, ar2: Any, assume_unique: bool = False, *, size: Any = None, fill_value: Any = None) -> Any:
+    if size is not None:
+        return NotImplemented
+    items = jnp.ravel(ar1) if assume_unique else jnp.unique(ar1)
+    return items[~jnp.isin(items, ar2)]
+
+
+@overrides(jnp.intersect1d, sites.is_own)
+def _intersection(ar1: Any, ar2: Any, assume_unique: bool = False, return_indices: bool = False, **options: Any) -> Any:
+    if return_indices or options.get("size") is not None:
+        return NotImplemented
+    items = jnp.unique(ar1).astype(jnp.result_type(ar1, ar2))
+    return items[jnp.isin(items, ar2)]
+
+
+@overrides(jnp.compress, sites.is_own)
+def _compress(condition: Any, a: Any, axis: int | None = None, *, size: Any = None, **_: Any) -> Any:
+    if size is not None or not sites.is_own(condition) or condition.ndim != 1:
+        return NotImplemented
+    items = jnp.ravel(a) if axis is None else jnp.moveaxis(a, axis, 0)
+    return jnp.moveaxis(items[filtered(condition).positions], 0, axis or 0)
+
+
 def _repeated_positions(counts: Ragged, *, most: int | None, line: str | None) -> Ragged:
     if most is None and placement.is_traced(counts):
         raise TypeError(
@@ -107,7 +122,7 @@ def _repeat(a: Any, repeats: Any, axis: int | None = None, *, total_repeat_lengt
     a, axis = (jnp.ravel(a), 0) if axis is None else (jnp.asarray(a), axis)
     size = a.shape[axis]
     if total_repeat_length is None:
-        resolve = functools.partial(_repeated_positions, most=max_length.get(), line=source_info.current_line())
+        resolve = functools.partial(_repeated_positions, most=max_length(), line=source_info.current_line())
         index = sites.staged(sites.Site("counts", resolve), lambda: [jnp.broadcast_to(repeats, (size,))])
     else:
         ends = jnp.cumsum(jnp.broadcast_to(repeats, (size,)))

@@ -4,6 +4,7 @@ from jragged._vmap.rules import (  # noqa: F401
     calls,
     control,
     elementwise,
+    filters,
     indexing,
     matmul,
     others,

@@ -20,16 +20,15 @@ from jragged._vmap.interpreter.equations import ELEMENTWISE, Equation
 from jragged._vmap.interpreter.evaluation import interpret, rule
 from jragged._vmap.interpreter.values import Value, fully_stored, local, slots_of, varying
 from jragged._vmap.sizes import length_axes
+from jragged._vmap.tracing.attempts import trace_later
 from jragged._vmap.tracing.lengths import Undecided
-
-_CUSTOM = "custom_jvp_call", "custom_vjp_call"
 
 
 def _body(eqn: Equation) -> Any:
     return jax_internals.body_of_call(eqn.params)
 
 
-@rule("jit", "closed_call", "core_call", always=True)
+@rule(*jaxprs.PLAIN_CALLS, always=True)
 def _call(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
     body = _body(eqn)
     if jax_tracing.is_quantile(body):
@@ -37,10 +36,10 @@ def _call(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
     return interpret(batch, body, operands)
 
 
-def _traced(function: Callable[..., Any], types: Sequence[Any]) -> Any:
+def _traced(batch: Batch, function: Callable[..., Any], types: Sequence[Any]) -> Any:
     """The jaxpr of code that an equation holds for later. The search rehearsed first derivatives only."""
     try:
-        return jax.make_jaxpr(function)(*types)
+        return trace_later(function, types, batch.axis_env)
     except Undecided:
         raise NoRuleError("a higher derivative of it depends on the length in a way that the first does not") from None
 
@@ -51,13 +50,13 @@ def _composite(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
     if expansion is None:
         raise NoRuleError
     try:
-        jaxpr = _traced(expansion, [x.aval for x in eqn.inputs])
+        jaxpr = _traced(batch, expansion, [x.aval for x in eqn.inputs])
     except (TypeError, ValueError, InconclusiveDimensionOperation) as error:
         raise NoRuleError("JAX computes it only for arrays whose length is a Python int") from error
     return interpret(batch, jaxpr, operands)
 
 
-@rule("remat2", "checkpoint", always=True)
+@rule(*jaxprs.REMAT_CALLS, always=True)
 def _remat(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
     if any(len(length_axes(out.shape)) > 1 for out in eqn.results):
         # Such a result is never stored in the first place.
@@ -71,7 +70,7 @@ def _remat(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
 def _is_elementwise(jaxpr: Any) -> bool:
     for equation in jaxpr.eqns:
         name = equation.primitive.name
-        if name in ("jit", *_CUSTOM):
+        if name in (*jaxprs.PLAIN_CALLS, *jaxprs.CUSTOM_CALLS):
             if not all(map(_is_elementwise, jaxprs_in_params(equation.params))):
                 return False
         elif name not in ELEMENTWISE and not (name == "broadcast_in_dim" and equation.invars[0].aval.ndim == 0):
@@ -97,7 +96,7 @@ class _Custom:
         self._smooth = _smooth(eqn.results)
 
     def _run(self, batch: Batch, function: Callable[..., Any], types: Sequence[Any], *operands: Value) -> list[Value]:
-        jaxpr = _traced(function, [*self._inputs, *types])
+        jaxpr = _traced(batch, function, [*self._inputs, *types])
         return [self._settle(batch, x) for x in interpret(batch, jaxpr, operands)]
 
     def _of_moving(self, primals: Sequence[Array]) -> Callable[..., Any]:
@@ -165,7 +164,7 @@ def _call_custom(batch: Batch, eqn: Equation, operands: Sequence[Value], settle:
     return function(*varying((batch, list(operands))))
 
 
-@rule(*_CUSTOM, always=True)
+@rule(*jaxprs.CUSTOM_CALLS, always=True)
 def _custom(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
     body = _body(eqn)
     inner = jax_internals.open_jaxpr(body)
@@ -186,5 +185,5 @@ def _custom(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
 @rule("custom_linear_solve")
 def _solve(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
     """It is a function with a derivative of its own, too."""
-    body = _traced(jax_tracing.solver(eqn.params), [x.aval for x in eqn.inputs])
+    body = _traced(batch, jax_tracing.solver(eqn.params), [x.aval for x in eqn.inputs])
     return _call_custom(batch, eqn.with_params(num_consts=0, jaxpr=body), operands, fully_stored)

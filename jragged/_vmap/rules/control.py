@@ -19,15 +19,21 @@ from jragged._vmap.interpreter.equations import Equation
 from jragged._vmap.interpreter.evaluation import interpret, rule
 from jragged._vmap.interpreter.recurrence import scan_along_rows
 from jragged._vmap.interpreter.values import Constant, Value, compute, fully_stored, slots_of, varying
+from jragged._vmap.rules.reductions import reduced
 from jragged._vmap.rules.shapes import reshaped
 from jragged._vmap.rules.slicing import window
 from jragged._vmap.sizes import axis_sizes, is_length
 
 
 def _select(batch: Batch, index: Value, cases: Sequence[Value]) -> Value:
+    """`index` is a scalar, or has the leading axes of the cases, as the condition of a loop under `jax.vmap` has."""
+
     def choose(index: Array, *arrays: Array) -> Array:
+        index = jnp.broadcast_to(index, arrays[0].shape) if index.ndim else index
         return lax.select_n(*lowering.vary_together(index, *arrays))
 
+    if index.shape:
+        index = reshaped(batch, index, (*index.shape, *[1] * (len(cases[0].shape) - len(index.shape))))
     return compute(batch, choose, [index, *cases], cases[0].shape, cases[0].dtype)
 
 
@@ -86,6 +92,10 @@ def _start(batch: Batch, carry: Sequence[Value], operands: Sequence[Value]) -> l
     return [varying(x, (batch, stored_operands) if x.mapped else shared) for x in carry]
 
 
+def _anywhere(batch: Batch, flags: Value) -> Value:
+    return reduced(batch, flags, range(len(flags.shape)), "max")
+
+
 @rule("while", always=True)
 def _while(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
     params = eqn.params
@@ -96,13 +106,14 @@ def _while(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
 
     def advance(carry: list[Value]) -> list[Value]:
         flag = goes_on(carry)
-        if not flag.mapped:
-            return interpret(batch, params["body_jaxpr"], [*operands[a:b], *carry])
-        after = interpret(batch.only(flag.data), params["body_jaxpr"], [*operands[a:b], *carry])
+        own = batch.only(_anywhere(batch, flag).data) if flag.mapped else batch
+        after = interpret(own, params["body_jaxpr"], [*operands[a:b], *carry])
+        if not flag.mapped and not flag.shape:
+            return after
         return [_select(batch, flag, cases) for cases in zip(carry, after, strict=True)]
 
     def any_goes_on(carry: list[Value]) -> Array:
-        flag = goes_on(carry)
+        flag = _anywhere(batch, goes_on(carry))
         return jnp.any(batch.only(flag.data).active if flag.mapped else flag.data)  # type: ignore[arg-type]
 
     start = _start(batch, _settled(batch, advance, list(operands[b:])), operands)

@@ -1,6 +1,6 @@
 """Gathers, scatters and dynamic slices.
 
-An index that is out of range on a length axis raises, unless a guard discards the item (see `guards`). An explicit
+An index that is out of range on a length axis raises, unless `f` discards the item (see `deferred_bounds`). An explicit
 `mode` of `"clip"`, `"fill"` or `"drop"` keeps its meaning, and `lax.dynamic_slice` moves its window inside, as in JAX.
 """
 
@@ -13,12 +13,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import GatherScatterMode as Mode
 
-from jragged import _kernels as K
-from jragged._array.capacity import resize
 from jragged._core import dtypes, jax_internals
-from jragged._core.jax_internals import tracing as jax_tracing
 from jragged._vmap.errors import NoRuleError
-from jragged._vmap.interpreter.batch import Batch, moved
+from jragged._vmap.interpreter.batch import Batch
 from jragged._vmap.interpreter.bounded import bound_of, narrowed, widened
 from jragged._vmap.interpreter.equations import Equation
 from jragged._vmap.interpreter.evaluation import rule
@@ -112,14 +109,6 @@ def _gather(batch: Batch, eqn: Equation, x: Value, indices: Value) -> Value | li
     return read(indices, eqn.shape)
 
 
-@rule("jragged_chosen")
-def _chosen(batch: Batch, eqn: Equation, x: Value, flags: Value, _: Value) -> Value:
-    """`x[flags]`, in the form that the fuser knows."""
-    capacity = batch.slots(eqn.shape[0]).capacity
-    items = moved(lambda a: resize(K.compress(a, flags.data[:, 0]), capacity), stored(batch, x, 0).data)
-    return Value(items, eqn.shape, True, (0,))
-
-
 def _with_slice_replaced(batch: Batch, x: Value, axis: int, index: Value, items: Value) -> Value:
     """`x.at[index].set(items)` on one `axis`, item by item, which suits two length axes, and a fused loop."""
     operands = [
@@ -146,17 +135,12 @@ def _scatter(batch: Batch, eqn: Equation, x: Value, indices: Value, updates: Val
     return grid.write(x, index, updates, _SCATTERS[eqn.name], where)
 
 
-def _box(
-    batch: Batch, x: Value, starts: Sequence[Value], shape: Shape, *, clamps: bool
-) -> tuple[Grid, Mapping[int, Array]]:
+def _box(batch: Batch, x: Value, starts: Sequence[Value], shape: Shape) -> tuple[Grid, Mapping[int, Array]]:
     """The positions in `x` of a dynamic slice of `shape`."""
     axes = [axis for axis, size in enumerate(shape) if size != x.shape[axis]]
     grid, index = grid_over(batch, x, shape, axes)
     for axis in axes:
-        start = grid.load(starts[axis])
-        if clamps or shape[axis] != 1 or not is_length(x.shape[axis]):
-            start = jnp.maximum(jnp.minimum(start, grid.size(x.shape[axis] - shape[axis])), 0)
-        index[axis] += start
+        index[axis] += jnp.maximum(jnp.minimum(grid.load(starts[axis]), grid.size(x.shape[axis] - shape[axis])), 0)
     return grid, index
 
 
@@ -165,8 +149,7 @@ def _dynamic_slice(batch: Batch, eqn: Equation, x: Value, *starts: Value) -> Val
     if is_corner(x, eqn.shape):
         return corner(batch, x, starts, eqn.shape)
     if changed_axes(x.shape, eqn.shape):
-        # `row[i]` arrives as a slice of one item too, and must not be clamped.
-        grid, index = _box(batch, x, starts, eqn.shape, clamps=not jax_tracing.comes_from_indexing(eqn.original))
+        grid, index = _box(batch, x, starts, eqn.shape)
         return grid.read_checked(x, index)
     bind = eqn.with_params(slice_sizes=unit(eqn.shape)).bind
     return local(batch, bind, [x, *_without_lengths(x, starts)], eqn.results, linear=True)
@@ -175,7 +158,7 @@ def _dynamic_slice(batch: Batch, eqn: Equation, x: Value, *starts: Value) -> Val
 @rule("dynamic_update_slice")
 def _dynamic_update(batch: Batch, eqn: Equation, x: Value, updates: Value, *starts: Value) -> Value | list[Value]:
     if changed_axes(x.shape, updates.shape):
-        grid, index = _box(batch, x, starts, updates.shape, clamps=True)
+        grid, index = _box(batch, x, starts, updates.shape)
         return grid.write(x, grid.checked(x, index), updates, "set")
     return local(batch, eqn.bind, [x, updates, *_without_lengths(x, starts)], eqn.results)
 

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jragged import _kernels as K
 from jragged._core import dtypes
+from jragged._kernels.along.extremes import extreme
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter.attention import Scores
 from jragged._vmap.interpreter.batch import Batch
@@ -49,6 +50,12 @@ def _reduce_items(batch: Batch, x: Value, axis: int, fixed: Sequence[int], op: s
     return Value(K.reduce(data, slots_of(batch, x).offsets * width, op), shape, True)
 
 
+def _reduce_dense(array: Array, op: str, axes: Sequence[int]) -> Array:
+    if op in ("max", "min"):
+        return extreme(array, op, axes)
+    return getattr(jnp, op)(array, tuple(axes)).astype(array.dtype)
+
+
 def reduced(batch: Batch, x: Value, axes: Sequence[int], op: str) -> Value:
     """The `"sum"`, `"prod"`, `"max"` or `"min"` of `x` over `axes`."""
     lengths = sorted((a for a in axes if is_length(x.shape[a])), key=lambda a: a not in x.axes)
@@ -58,7 +65,7 @@ def reduced(batch: Batch, x: Value, axes: Sequence[int], op: str) -> Value:
     elif fixed:
         out = Type(without(x.shape, fixed), x.dtype)
         done, to = fixed, after_removing(x, fixed)
-        [result] = local(batch, lambda a: [getattr(jnp, op)(a, tuple(fixed)).astype(a.dtype)], [x], [out], [to])
+        [result] = local(batch, lambda a: [_reduce_dense(a, op, fixed)], [x], [out], [to])
     elif not lengths:
         return x
     elif op == "prod":
@@ -71,7 +78,8 @@ def reduced(batch: Batch, x: Value, axes: Sequence[int], op: str) -> Value:
 @rule(*_OPS)
 def _reduce(batch: Batch, eqn: Equation, x: Value) -> Value | list[Value]:
     axes = [int(axis) for axis in eqn.params["axes"]]
-    if not any(is_length(x.shape[axis]) for axis in axes):
+    needs_care = eqn.name in ("reduce_max", "reduce_min") and not batch.fuses  # See `extreme`.
+    if not any(is_length(x.shape[axis]) for axis in axes) and not needs_care:
         return local(batch, eqn.bind, [x], eqn.results, [after_removing(x, axes)])
     if eqn.name in ("reduce_or", "reduce_and") and x.dtype != jnp.bool_:
         raise NoRuleError("along a length axis it takes only booleans")

@@ -14,6 +14,9 @@ each row is computed by the case that it belongs to. Most functions ask nothing 
 |---|---|
 | `regions` | What is known about the lengths in a region, and how a question splits it |
 | `lengths` | The object that `f` gets for a length |
+| `tracer`, `indexing` | The object that `f` gets for an array, and what indexing it means |
+| `sites` | Work that must be done outside the trace, for all rows at once |
+| `attempts` | Traces `f` for one region |
 | `search` | Splits regions until `f` traces in each, or is seen to fail there |
 | `cases` | Puts the traces together, and finds the one type that their results take |
 | `refusals` | Says why `f` cannot be traced |

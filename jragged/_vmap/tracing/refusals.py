@@ -6,7 +6,6 @@ import linecache
 import os
 import re
 import traceback
-from collections.abc import Iterator
 from types import CodeType
 
 import jax
@@ -16,7 +15,7 @@ from jax.extend.core import InconclusiveDimensionOperation
 from jragged._core.jax_internals import dimensions, tracing as jax_tracing
 from jragged._vmap import source_info
 from jragged._vmap.errors import WAY_OUT, NeedsIntError, instead_of
-from jragged._vmap.source_info import Spot
+from jragged._vmap.overrides import registry
 
 _AS_ARRAY = "compare jnp.asarray(row.shape[0]) instead, and choose with jnp.where or lax.cond"
 _ITERATION = "iter"
@@ -29,16 +28,6 @@ _FOR_NUMBERS = {
     r"(float|int)\(": "jnp.asarray(n, float) instead of float(n), and n itself instead of int(n)",
     r"\[|\w+\[": "an array instead of a list that the length indexes or repeats",
 }
-
-
-def spots_of(error: BaseException | None) -> Iterator[Spot]:
-    """The calls that `error` broke off, and those of the errors that led to it."""
-    while error is not None:
-        entry = error.__traceback__
-        while entry is not None:
-            yield Spot(entry.tb_frame, entry.tb_lasti)
-            entry = entry.tb_next
-        error = error.__context__
 
 
 def _stack(error: BaseException) -> list[tuple[CodeType, int]]:
@@ -89,7 +78,7 @@ def hashed(line: str) -> TypeError:
     """For a length that is looked up in a set or a dict."""
     return NeedsIntError(
         f"jragged.vmap: f looks a row's length up in a set or a dict at {line}, which needs it as a Python int. "
-        "Compare it with == instead, or write a tuple, as in `n in (1, 2)`."
+        f"Compare it with == instead, or write a tuple, as in `n in (1, 2)`. {WAY_OUT}"
     )
 
 
@@ -119,6 +108,14 @@ def is_about_a_symbol(error: Exception) -> bool:
     return names_the_class or isinstance(error, InconclusiveDimensionOperation) or _callee(error) == _ITERATION
 
 
+def saved_reference(name: str, error: Exception) -> TypeError:
+    """For a function of JAX's that has an override, but was not looked up in JAX's module."""
+    return NeedsIntError(
+        f"jragged.vmap: f calls {name} {place(error)}, by a name that was bound before the call, as `from jax.numpy "
+        f"import {name}` binds one. On a row it works only if f looks it up in JAX's module, as in jnp.{name}(...)."
+    )
+
+
 def needs_an_int(error: Exception, *, is_about_shapes: bool) -> TypeError:
     """For a function that fails only because the length is a symbol."""
     callee, where = _callee(error), place(error)
@@ -130,13 +127,15 @@ def needs_an_int(error: Exception, *, is_about_shapes: bool) -> TypeError:
     if dimensions.is_uneven_reshape(error):
         return NeedsIntError(
             f"jragged.vmap: f reshapes a row {where} into groups that do not divide every length. For groups of k, "
-            "write row[: n // k * k].reshape(-1, k), or pad the row to (n + k - 1) // k * k items first."
+            "write row[: n // k * k].reshape(-1, k), or pad the row with -n % k items first."
         )
     if is_about_shapes and not isinstance(error, InconclusiveDimensionOperation):
         return NeedsIntError(
             f"jragged.vmap: f needs sizes to agree that cannot be shown to, for a row of n items: {summary(error)}. "
             f"Cut both arrays by the same expression in the length. {WAY_OUT}"
         )
+    if callee is not None and callee == registry.failed_in(error) and not registry.was_overridden(error):
+        return saved_reference(callee, error)
     if callee is not None and not _is_in_numpy(error):
         return NeedsIntError(
             f"jragged.vmap: {callee}, which f calls {where}, works only on arrays whose length is a Python int, "
@@ -179,6 +178,8 @@ def explained(error: Exception) -> Exception:
             f"jragged.vmap: f branches in Python on an array {place(error)}, but f is traced once for many rows. Use "
             "jnp.where or lax.cond."
         )
+    if (name := registry.failed_in(error)) and _callee(error) == name and not registry.was_overridden(error):
+        return saved_reference(name, error)
     if needs_values(error):
         advice = instead_of(_callee(error)) or "Use jnp functions rather than NumPy's, and sizes that are fixed."
         return TypeError(

@@ -11,7 +11,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -24,6 +24,9 @@ from jragged._vmap.expressions import symbol
 
 Dimension = Any
 """An int, or a plain symbolic dimension of JAX's in the scope of one region."""
+
+Lengths = tuple[int, ...]
+"""A row's length in each source of offsets."""
 
 Relation = Literal["==", ">="]
 
@@ -66,16 +69,18 @@ class Region:
     Attributes:
         lengths: The length that `f` is given for each source of offsets. It starts as the source's own symbol, and
             becomes a number, or an expression in the other symbols, where the facts fix it.
-        hollow: Whether a length of 0 is given as a symbol all the same. JAX refuses `max` and its kin on an array that
-            it knows to be empty, but on a symbolic axis they reach our rules, which have an answer.
+        symbolic_zero: Whether a length of 0 is given as a symbol all the same. JAX refuses `max` and its kin on an
+            array that it knows to be empty, but on a symbolic axis they reach our rules, which have an answer.
         depth: How many other row functions are being traced around this one. Each must have a scope of its own.
+        is_overridden: Whether the overrides are in place. That needs its own scope too, or `jit` would not trace again.
     """
 
     lengths: tuple[Expression, ...]
     least: tuple[int, ...]
     facts: tuple[Fact, ...] = ()
-    hollow: bool = False
+    symbolic_zero: bool = False
     depth: int = 0
+    is_overridden: bool = False
 
     @property
     def symbols(self) -> list[str]:
@@ -96,28 +101,41 @@ class Region:
         lengths = tuple(expressions.substituted(length, {name: value}) for length in self.lengths)
         return dataclasses.replace(self.knowing(Question(("Sub", name, value), "=="), True), lengths=lengths)
 
-    def examples(self) -> Iterator[list[int]]:
+    def contains(self, lengths: Sequence[int]) -> bool:
+        """Whether a row with these lengths in the sources is in it."""
+        values = {symbol(source): length for source, length in enumerate(lengths)}
+        return all(map(operator.ge, lengths, self.least)) and all(
+            question.answer(expressions.on_ints(question.expression, values)) == holds for question, holds in self.facts
+        )
+
+    def lengths_for(self, choices: Iterable[Sequence[int]]) -> Iterator[Lengths]:
+        """The lengths in the sources for each choice of values for the `symbols`, where those are in this region."""
+        for choice in choices:
+            values = dict(zip(self.symbols, choice, strict=True))
+            lengths = tuple(expressions.on_ints(length, values) for length in self.lengths)
+            if self.contains(lengths):
+                yield lengths
+
+    def examples(self) -> Iterator[Lengths]:
         """Some of the lengths in this region, with those that are least special first."""
         numbers = {abs(x) for fact in self.facts for x in expressions.leaves(fact.question.expression, int)}
         nearby = sorted({x + step for x in {*self.least, *numbers} for step in (0, 1, 2)} - {*range(13)})
         choices = itertools.product([*range(12, -1, -1), *nearby], repeat=len(self.symbols))
-        for choice in itertools.islice(choices, 10_000):
-            values = dict(zip(self.symbols, choice, strict=True))
-            lengths = [expressions.on_ints(length, values) for length in self.lengths]
-            values = {symbol(source): length for source, length in enumerate(lengths)}
-            if all(map(operator.ge, lengths, self.least)) and all(
-                question.answer(expressions.on_ints(question.expression, values)) == holds
-                for question, holds in self.facts
-            ):
-                yield lengths
+        return self.lengths_for(itertools.islice(choices, 10_000))
+
+    def only(self, lengths: Lengths) -> Region:
+        """The part of this region that has exactly these lengths."""
+        facts = [Fact(Question(("Sub", symbol(source), n), "=="), True) for source, n in enumerate(lengths)]
+        return dataclasses.replace(self, lengths=lengths, facts=tuple(facts), symbolic_zero=False)
 
 
 class Scope(jax.export.SymbolicScope):
     """JAX's scope for the dimensions of one region, which can also answer questions about them.
 
     Attributes:
-        symbols: The dimension of each symbol.
-        hollow: The symbol that stands for 0 in a hollow region.
+        region: The one that it is for.
+        symbols: The dimension of each source's symbol.
+        zero: The symbol that stands for 0, if the region has one.
         has_items: For each symbol that may be 0, a dimension that is 0 where it is, and 1 elsewhere.
     """
 
@@ -125,18 +143,29 @@ class Scope(jax.export.SymbolicScope):
         names = [symbol(source) for source in range(len(region.lengths))]
         facts = [*(Fact(at_least(*own), True) for own in zip(names, region.least, strict=True)), *region.facts]
         # A scope takes its constraints as text, and to print one takes a scope. So a first one is made without any.
+        self.region = region
         self._lengths = dict(zip(names, region.lengths, strict=True))
+        self._filters: dict[str, Dimension] = {}
         self.has_items: dict[str, Dimension] = {}
         self.symbols = dict(zip(names, jax.export.symbolic_shape(", ".join(names)), strict=True))
         super().__init__([text for fact in facts for text in self._constraints(fact)])
         self.symbols = dict(zip(names, jax.export.symbolic_shape(", ".join(names), scope=self), strict=True))
-        self.hollow = names[region.lengths.index(0)] if region.hollow else None
+        self.zero = names[region.lengths.index(0)] if region.symbolic_zero else None
         self._known: dict[tuple[str, Relation], bool] = {}
         self._may_be_zero = set(region.symbols)
         for question, holds in facts:
             self._learn(question, holds)
-        if not region.hollow:
+        if not region.symbolic_zero:
             self.has_items = {name: dimensions.at_most_one(self.symbols[name]) for name in self._may_be_zero}
+
+    def filter_length(self, name: str) -> Dimension:
+        """The dimension of a filter's symbol. A region holds no fact about one."""
+        if name not in self._filters:
+            [dimension] = jax.export.symbolic_shape(name, scope=self)
+            self.has_items[name] = dimensions.at_most_one(dimension)
+            self._may_be_zero.add(name)
+            self._filters[name] = dimension
+        return self._filters[name]
 
     def _constraints(self, fact: Fact) -> list[str]:
         value = self.of_sources(fact.question.expression)
@@ -164,15 +193,16 @@ class Scope(jax.export.SymbolicScope):
     def of_sources(self, expression: Expression) -> Dimension:
         """An expression in the sources' own lengths, with what is fixed in this region filled in."""
         values: dict[Any, Dimension] = {("min", name, 1): value for name, value in self.has_items.items()}
-        values.update(self.symbols)
+        values.update(self.symbols | self._filters)
         return expressions.on_dimensions(expressions.substituted(expression, self._lengths), values)
 
     def _with_zeros(self, value: Dimension, names: Sequence[str]) -> Dimension:
-        return expressions.on_dimensions(expression_of(value), {**self.symbols, **dict.fromkeys(names, 0)})
+        values = self.symbols | self._filters | dict.fromkeys(names, 0)
+        return expressions.on_dimensions(expression_of(value), values)
 
     def true_value(self, value: Dimension) -> Dimension:
-        """`value` with 0 for the hollow symbol."""
-        return value if self.hollow is None else self._with_zeros(value, [self.hollow])
+        """`value` with 0 for the symbol that stands for it."""
+        return value if self.zero is None else self._with_zeros(value, [self.zero])
 
     def may_be_zero(self, *values: Dimension) -> list[str]:
         """The symbols in `values` that are 0 in some rows of the region."""
@@ -192,6 +222,8 @@ class Scope(jax.export.SymbolicScope):
         """Whether `value` has the relation to 0 where no symbol is 0, or None if that varies or cannot be shown."""
         if (known := self._known.get((str(value), relation))) is not None:
             return known
+        if expressions.always_holds(expression_of(value), relation):
+            return True
         if relation == "==":
             sides = self.believes(value, ">="), self.believes(-value, ">=")
             if False in sides:
@@ -206,9 +238,17 @@ class Scope(jax.export.SymbolicScope):
         """Whether `value` has the relation to 0 in every row of the region, or None."""
         if (known := self._known.get((str(value), relation))) is not None:
             return known
+        if relation == ">=" and expressions.is_plain_sum(expression_of(value)):
+            return True
         values = [value, *(other for [other] in self.with_empty_rows(value))]
         answers = {self.believes(one, relation) for one in values}
         return answers.pop() if len(answers) == 1 else None
+
+    def is_never_negative_for_empty_rows(self, value: Dimension) -> bool:
+        """A plain sum is tested apart, since there are too many ways in which the lengths of many filters can be 0."""
+        if expressions.is_plain_sum(expression_of(value)):
+            return True
+        return all(self.believes(other, ">=") for [other] in self.with_empty_rows(value))
 
     def range_of(self, value: Dimension) -> tuple[float, float]:
         """The least and the greatest that `value` can be where no symbol is 0."""
@@ -271,4 +311,4 @@ def _parts(region: Region, question: Question) -> list[Region]:
 
 def split(region: Region, question: Question) -> list[Region]:
     """Parts of `region` that come closer to having one answer to `question`. The part with the long rows is first."""
-    return [part for part in _parts(dataclasses.replace(region, hollow=False), question) if is_possible(part)]
+    return [part for part in _parts(dataclasses.replace(region, symbolic_zero=False), question) if is_possible(part)]

@@ -1,9 +1,12 @@
 """Lets a row function call for work that can only be done outside its trace, on all rows at once.
 
-`row[mask]` is such a *site*, since its length depends on the data. The first time that `f` reaches it, the trace stops.
-The part of `f` before the site is then mapped by itself, and gives the masks of all rows. From those come the positions
-of the chosen items, as a `Ragged`. Last, `f` is traced again with that as a further argument, which the site returns.
-So the new length is like that of any argument. What comes before the site is in the program twice, for XLA to merge.
+A map over inner rows is such a *site*. The first time that `f` reaches it, the trace stops. The part of `f` before the
+site is then mapped by itself, and gives the site's operands for all rows. The site's work makes a `Ragged` of those.
+Last, `f` is traced again with that as a further argument, which the site returns. What comes before the site is in the
+program twice, for XLA to merge.
+
+A filter needs none of this, unless `f` asks a question about its length. Rows are dealt to the cases of `f` before any
+of those runs, so the length must be known by then. The filter is then made a site, and its length that of an argument.
 """
 
 from __future__ import annotations
@@ -17,12 +20,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import find_top_trace
+from jax.extend.core import find_top_trace, set_current_trace
 
-from jragged._core import placement
+from jragged._core import jax_internals, placement
 from jragged._core.jax_internals import tracing as jax_tracing
-from jragged._core.jax_internals.dimensions import Expression
-from jragged._vmap import source_info
+from jragged._dispatch.state import State
 
 _MOST_SITES = 32
 
@@ -33,28 +35,31 @@ class Site(NamedTuple):
     Attributes:
         key: A pytree that is equal for sites which do the same work.
         resolve: Takes a `Ragged` for each operand, with empty rows where the site is not reached, and gives some.
-        mask_of: If the operand is a mask, its length. Where that is an argument's and the work is fused, `resolve`
-            also gets the mask as a field of that argument.
+        line: The user's, for errors.
     """
 
     key: Any
     resolve: Callable[..., Any]
-    mask_of: Expression | None = None
-
-
-class _Reached(BaseException):
-    """Breaks `f` off at a site whose result is not known yet. It is no `Exception`, so that `f` does not catch it."""
-
-    def __init__(self, site: Site, operands: Callable[[], Sequence[Array]]) -> None:
-        self.site, self.operands, self.line = site, operands, source_info.current_line()
+    line: str | None = None
 
 
 class Pending(BaseException):
-    """Asks for a site to be resolved. `number` counts the sites before it, and `items` types its operands' items."""
+    """Breaks `f` off at a site whose result is not known yet. It holds even if `f` catches it.
 
-    def __init__(self, site: Site, number: int, items: Sequence[tuple[Any, Any]], line: str | None) -> None:
-        self.site, self.number, self.items, self.line = site, number, items, line
+    Attributes:
+        number: How many sites come before it.
+        items: The shape and dtype of the items of each operand.
+    """
+
+    def __init__(self, site: Site, number: int, operands: Sequence[Array]) -> None:
+        self.site = site
+        self.number = number
+        self.items = [(x.shape[1:], x.dtype) for x in operands]
         self.is_found_again = False
+
+    def is_at(self, site: Site, number: int) -> bool:
+        """Whether this is that site of another trace."""
+        return number == self.number and _is_same(site.key, self.site.key)
 
 
 def _is_same(a: Any, b: Any) -> bool:
@@ -73,13 +78,17 @@ class _Run:
 
     Attributes:
         rows: The result of each resolved site, for this row.
+        until: The site whose operands are wanted in place of the results of `f`.
+        reached: The site at which `f` was broken off, and its operands.
         seen: The results so far, with the operand that stands for the same site again, by its id.
     """
 
     stages: Stages
     rows: Sequence[Any]
-    tracer: Any
+    until: Pending | None
+    trace: Any
     number: int = 0
+    reached: tuple[Pending, Sequence[Array]] | None = None
     seen: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
 
 
@@ -90,65 +99,96 @@ class Stages:
     """The sites of one call of `jragged.vmap` that have been resolved, and their `results`."""
 
     def __init__(self) -> None:
-        self.caller, self.results = find_top_trace(()), list[Any]()
+        self.caller = find_top_trace(())
         self.sites: list[Pending] = []
+        self.results: list[Any] = []
 
     def add(self, pending: Pending, operands: Sequence[Any]) -> None:
         """Resolve a site."""
-        if not pending.is_found_again or len(self.sites) >= _MOST_SITES:
+        if not pending.is_found_again:
             raise NotImplementedError(
-                f"jragged.vmap: f makes over {_MOST_SITES} lengths that depend on the data, or at {pending.line} maps "
-                "over inner rows with a function that is made anew each time. Use jnp.where rather than a mask, or "
-                "define that function outside f, and pass it what it needs as mapped arguments."
+                f"jragged.vmap: at {pending.site.line}, f maps over inner rows with a function that is made anew each "
+                "time. Define that function outside f, and pass it what it needs as mapped arguments."
+            )
+        if len(self.sites) >= _MOST_SITES:
+            raise NotImplementedError(
+                f"jragged.vmap: f maps over inner rows, or asks about the length of a filter, over {_MOST_SITES} "
+                "times. Use jnp.where or where= rather than a mask."
             )
         self.sites.append(pending)
         self.results.append(pending.site.resolve(*operands))
 
-    def call(self, f: Callable[[], Any], rows: Sequence[Any], tracer: Any, until: Pending | None) -> Any:
-        """`f()`, or else the operands of the site `until`. `tracer` is one of the row's arrays."""
-        run = _Run(self, rows, tracer)
+    def call(self, f: Callable[[], tuple[Any, State]], rows: Sequence[Any], until: Pending | None) -> tuple[Any, State]:
+        """`f()`, or else the operands of the site `until`. The current trace is that of the row."""
+        run = _Run(self, rows, until, find_top_trace(()))
         token = _run.set(run)
         try:
             results = f()
-        except _Reached as reached:
-            if until is None:
-                items = [(x.shape[1:], x.dtype) for x in reached.operands()]
-                raise Pending(reached.site, run.number, items, reached.line) from None
-            if run.number == until.number and _is_same(reached.site.key, until.site.key):
-                until.is_found_again = True
-                return list(reached.operands())
+        except (Pending, Exception):
+            if run.reached is None:
+                raise
         finally:
             _run.reset(token)
-        return results if until is None else [jnp.zeros((0, *shape), dtype) for shape, dtype in until.items]
+        if until is None:
+            if run.reached is not None:
+                raise run.reached[0]
+            return results
+        if run.reached is not None and until.is_at(run.reached[0].site, run.reached[0].number):
+            until.is_found_again = True
+            return list(run.reached[1]), {}
+        return [jnp.zeros((0, *shape), dtype) for shape, dtype in until.items], {}
 
 
 def is_own(value: Any) -> bool:
     """Whether `value` is computed by the row function that is being traced, and not under a transformation in it."""
     run = _run.get()
-    return run is not None and jax_tracing.share_a_trace(value, run.tracer)
+    return run is not None and jax_tracing.belongs_to(value, run.trace)
 
 
 def is_outside(value: Any) -> bool:
     """Whether `value` comes from outside that function."""
     run = _run.get()
-    return run is not None and jax_tracing.is_valid_in(value, run.stages.caller)
+    return run is not None and jax_internals.is_valid_in(value, run.stages.caller)
 
 
-def staged(site: Site, operands: Callable[[], Sequence[Array]], *, same_for: Any = None) -> Any:
+def in_own_trace() -> Any:
+    """A context in which operations give arrays that are `is_own`, even inside a loop or a `jit` in the function."""
+    run = _run.get()
+    assert run is not None
+    return set_current_trace(run.trace)
+
+
+def staged(
+    site: Site,
+    operands: Callable[[], Sequence[Array]],
+    *,
+    same_for: Any = None,
+    in_place: Callable[..., Any] | None = None,
+) -> Any:
     """The result of a site for this row.
 
     Args:
         site: The work.
         operands: Gives its operands, with a length axis first and no other. It uses what `is_own` or `is_outside`.
         same_for: An array that decides the result, so that a second site with it need not count.
+        in_place: Takes the site's `Pending` and its operands, and gives the result if it can do so in this trace.
     """
     run = _run.get()
     assert run is not None
     if same_for is not None and id(same_for) in run.seen:
         return run.seen[id(same_for)][0]
-    for known, result in zip(run.stages.sites, run.rows, strict=True):
-        if known.number == run.number and _is_same(known.site.key, site.key):
-            run.number += 1
-            run.seen[id(same_for)] = result, same_for
-            return result
-    raise _Reached(site, operands)
+    number = run.number
+    run.number += 1
+    resolved = zip(run.stages.sites, run.rows, strict=True)
+    result = next((row for known, row in resolved if known.is_at(site, number)), None)
+    if result is None:
+        with in_own_trace():
+            arrays = operands()
+            pending = Pending(site, number, arrays)
+            if in_place is not None and not (run.until and run.until.is_at(site, number)):
+                result = in_place(pending, *arrays)
+        if result is None:
+            run.reached = run.reached or (pending, arrays)
+            raise pending
+    run.seen[id(same_for)] = result, same_for
+    return result
