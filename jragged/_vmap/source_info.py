@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import linecache
 import os
+import re
 import sysconfig
 import traceback
 from collections.abc import Iterable
@@ -18,6 +19,8 @@ from jragged._core.jax_internals import tracing as jax_tracing
 Origin = Literal["jax", "jragged", "library", "python", "user"]
 
 _JRAGGED = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# An error names the line that calls one of these. Any other installed package may well be the user's own.
+_LIBRARIES = ("flax", "equinox", "optax", "haiku", "chex", "einops", "jaxtyping", "numpy", "scipy", "jaxlib")
 _PYTHON = sysconfig.get_path("stdlib") + os.sep
 
 # The frames of our tracers lie between the user's line and each equation that it makes.
@@ -32,8 +35,8 @@ def origin(filename: str) -> Origin:
         return "jax"
     if filename.startswith(_JRAGGED):
         return "jragged"
-    if {"site-packages", "dist-packages"}.intersection(filename.split(os.sep)):
-        return "library"
+    if found := re.search(r"(?:site|dist)-packages[/\\](\w+)", filename):
+        return "library" if found[1] in _LIBRARIES else "user"
     return "python" if filename.startswith((_PYTHON, "<frozen")) else "user"
 
 

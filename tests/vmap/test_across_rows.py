@@ -90,6 +90,7 @@ def collectives(r):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, quick_jit], ids=["eager", "jit"])
+@pytest.mark.usefixtures("fusing")
 def test_collectives_cover_the_rows_of_every_case(wrap):
     found = wrap(jrg.vmap(collectives, axis_name="rows"))(X)
     assert [column[3] for column in found] == [7, 1.75, 8, -4, 3]
@@ -97,6 +98,7 @@ def test_collectives_cover_the_rows_of_every_case(wrap):
     assert [column[1, 3] for column in found] == [33, 8.25, 16, 3, 7]
 
 
+@pytest.mark.usefixtures("fusing")
 def test_the_gradient_of_a_mean_over_the_rows():
     def centred(r):
         return ((r - lax.pmean(r.mean(), "rows")) ** 3).sum()

@@ -7,6 +7,8 @@ import pytest
 from jax import lax
 from row_oracle import Case, check
 
+pytestmark = pytest.mark.usefixtures("fusing")
+
 
 def index(r):
     return jnp.arange(r.shape[0])[:, None]

@@ -141,6 +141,14 @@ def test_a_length_that_no_row_has_does_not_set_the_dtype():
         jrg.vmap(lambda r: r.sum() if r.size else 0.5)(jrg.asarray([[20000001], []]))
 
 
+def test_a_matrix_is_not_taken_for_a_batch():
+    def f(r):
+        return jnp.linalg.cholesky(jnp.outer(r, r) + jnp.eye(r.shape[0]))
+
+    for found, row in zip(jrg.vmap(f)(X).tolist(), ROWS, strict=True):
+        assert_close(found, np.linalg.cholesky(np.outer(row, row) + np.eye(len(row))))
+
+
 def test_scalars_from_a_trace_for_each_length():
     def f(r):
         return r.sum() / len(r), jnp.linalg.slogdet(jnp.outer(r, r) + jnp.eye(len(r)))[1], abs(jnp.fft.fft(r)).max()

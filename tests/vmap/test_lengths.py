@@ -9,7 +9,7 @@ from row_oracle import assert_close, quick_jit
 
 import jragged as jrg
 
-pytestmark = pytest.mark.both_jax
+pytestmark = [pytest.mark.both_jax, pytest.mark.usefixtures("fusing")]
 
 ROWS = [[1.0, 2.0, 6.0], [], [5.0, -4.0], [3.0]]
 TABLE = np.arange(1, 5, dtype=np.float32)

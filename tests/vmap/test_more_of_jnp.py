@@ -10,6 +10,8 @@ from test_row_functions import distances, heads
 
 import jragged as jrg
 
+pytestmark = pytest.mark.both_jax
+
 
 def ctc(p, r, labels):
     optax = pytest.importorskip("optax")
@@ -29,6 +31,15 @@ def neighbours(p, r):
 def matrices(r):
     square = r.reshape(r.shape[0], 2, 2)
     return square @ square.mT + jnp.eye(2)
+
+
+def kernel(p, r):
+    return jnp.exp(-p["s"] * distances(r, r)) + jnp.eye(r.shape[0])
+
+
+def gaussian_process(p, r, y):
+    factor = jnp.linalg.cholesky(kernel(p, r))
+    return y @ jax.scipy.linalg.cho_solve((factor, True), y) + jnp.log(jnp.diag(factor)).sum(), factor @ y
 
 
 def filtered(p, r, o):
@@ -107,6 +118,15 @@ CASES = {
         needs_bound=True,
     ),
     "ctc": Case(ctc, "mi", 1, needs_bound=True),
+    # Matrices whose size is the length.
+    "gaussian process": Case(gaussian_process, "mv", needs_bound=True),
+    "solve and invert": Case(
+        lambda p, r, v: (jnp.linalg.solve(kernel(p, r) + v[:, None], r), jnp.linalg.slogdet(kernel(p, r) - 3)[1]),
+        "mv",
+        1,
+        needs_bound=True,
+    ),
+    "qr": Case(lambda p, r: jnp.linalg.qr(r[:, :2] * p["s"]), least=2, needs_bound=True),
     # Traced for each length.
     "by length": Case(
         lambda p, r: (r * jnp.hanning(len(r)) * p["s"], jnp.linalg.det(jnp.outer(r, r) + jnp.eye(len(r)))), "v", 1
@@ -116,6 +136,7 @@ CASES = {
 EAGER = {"masks", "ctc", "by length"}
 
 
+@pytest.mark.usefixtures("fusing")
 @pytest.mark.parametrize("name", CASES)
 def test_matches_a_loop(name):
     check(CASES[name], eager=name in EAGER, **({"max_length": 5} if name in ("by length", "sorted pairs") else {}))
@@ -170,7 +191,7 @@ def test_each_row_prints_its_own_arrays_once(capsys):
 
 def test_a_primitive_along_the_row_is_not_taken_for_one_on_items():
     x = jrg.asarray([np.eye(2, dtype=np.float32), np.ones((3, 2), np.float32)])
-    for f in (lambda r: jnp.fft.fft(r, axis=0), jnp.linalg.qr):
+    for f in (lambda r: jnp.fft.fft(r, axis=0), lambda r: jax.scipy.linalg.schur(r @ r.T)):
         with pytest.raises((NotImplementedError, TypeError), match="max_length="):
             jrg.vmap(f)(x)
     assert both_ways(lambda r: jnp.fft.fft(r, axis=0).real, x, max_length=3)[0] == [[1, 1], [1, -1]]

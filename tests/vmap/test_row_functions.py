@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 from row_oracle import Case, check
 
-pytestmark = pytest.mark.newest_jax
+pytestmark = [pytest.mark.newest_jax, pytest.mark.usefixtures("fusing")]
 
 
 @jax.custom_vjp

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import find_top_trace
 
 from jragged import _kernels as K
 from jragged._checks import checks
@@ -82,7 +84,7 @@ def _static(default: Any) -> Any:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """What rules know about the rows. It caches nothing, so it can be used inside any inner trace.
+    """What rules know about the rows. It can be used inside any inner trace.
 
     Attributes:
         lengths: For each symbol, its value in each row.
@@ -199,6 +201,17 @@ class Batch:
             return Slots(self.nrows, None, self.active, contributing)
         if not self.offsets:
             raise NoRuleError("it needs a length axis where there is only one item")
+        key = expression_of(size), find_top_trace(())
+        if key not in self._made:
+            self._made[key] = self._slots_on(size)
+        return self._made[key]
+
+    @functools.cached_property
+    def _made(self) -> dict[tuple[Expression, Any], Slots]:
+        """The slots for each size, and the trace in which they are valid."""
+        return {}
+
+    def _slots_on(self, size: Size) -> Slots:
         capacity = sizes.total_bound(expression_of(size), dict(self.capacities), self.nrows)
         if capacity >= dtypes.MAX_SLOTS:
             raise OverflowError(f"jragged.vmap: an axis of size {size} needs {capacity} slots. Work in batches.")

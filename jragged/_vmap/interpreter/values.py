@@ -8,12 +8,15 @@ seals.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.extend.core import find_top_trace, set_current_trace
 
 from jragged._core import dtypes, lowering
 from jragged._core.jax_internals.dimensions import Expression
@@ -163,6 +166,25 @@ def fully_stored(batch: Batch, x: Value) -> Value:
     return stored(batch, x, *axes)
 
 
+class Elementwise(NamedTuple):
+    """A primitive that broadcasts scalars and axes of size 1. It seldom needs `jax.vmap`, which is slow to trace."""
+
+    function: Callable[..., Sequence[Array]]
+
+    def __call__(self, *arrays: Array) -> Sequence[Array]:
+        return self.function(*arrays)
+
+
+def _on_each_slot(function: Callable[..., Sequence[Array]], arrays: Sequence[Array], axes: Sequence[int | None]) -> Any:
+    if not isinstance(function, Elementwise):
+        return jax.vmap(function, axes)(*arrays)
+    mapped = [array for array, axis in zip(arrays, axes, strict=True) if axis == 0]
+    shared_are_scalars = all(axis == 0 or np.ndim(array) == 0 for array, axis in zip(arrays, axes, strict=True))
+    if shared_are_scalars and len({array.ndim for array in mapped}) == 1:
+        return function(*arrays)
+    return jax.vmap(function.function, axes)(*arrays)
+
+
 def map_slots(
     slots: Slots, function: Callable[..., Sequence[Array]], operands: Sequence[Value], *, linear: bool = False
 ) -> Sequence[Array]:
@@ -189,7 +211,7 @@ def map_slots(
     for i in exposed:
         arrays[i] = _repeat(slots, arrays[i])
         axes[i] = 0
-    return jax.vmap(function, axes)(*arrays)
+    return _on_each_slot(function, arrays, axes)
 
 
 def local(
@@ -227,6 +249,29 @@ def local(
     else:
         found = function(*(x.data for x in operands))
     return [Value(data, tuple(out.shape), mapped, axes) for data, out in zip(found, results, strict=True)]
+
+
+class _Later(Sequence[Value]):
+    """One operand, which is computed when it is first read, in the trace that was current at first."""
+
+    def __init__(self, make: Callable[[], Value]) -> None:
+        self._make = functools.cache(make)
+        self._trace = find_top_trace(())
+
+    def __len__(self) -> int:
+        return 1
+
+    def __getitem__(self, index: Any) -> Any:
+        if index != 0:
+            raise IndexError(index)
+        with set_current_trace(self._trace):
+            return self._make()
+
+
+def lazily(make: Callable[[], Value], like: Value) -> Value:
+    """`make()`, which has the type and the two length axes of `like`. It is not even traced unless it is read."""
+    data = Pairwise(lambda array: array, _Later(make), [range(len(like.shape))], False, like.dtype)
+    return Value(data, like.shape, True, like.axes)
 
 
 def compute(batch: Batch, function: Callable[..., Array], operands: Sequence[Value], shape: Shape, dtype: Any) -> Value:

@@ -6,6 +6,7 @@ from jragged._vmap.rules import (  # noqa: F401
     elementwise,
     filters,
     indexing,
+    linalg,
     matmul,
     others,
     random,

@@ -12,13 +12,16 @@ from jragged._core.jax_internals import dimensions
 from jragged._vmap.interpreter.batch import Batch
 from jragged._vmap.interpreter.equations import ELEMENTWISE, Equation
 from jragged._vmap.interpreter.evaluation import rule
-from jragged._vmap.interpreter.values import Counted, Value, compute, local, positions
+from jragged._vmap.interpreter.values import Counted, Elementwise, Value, compute, local, positions
+
+_BROADCASTING = ("add", "sub", "mul", "div", "max", "min", "and", "or", "eq", "ne", "lt", "le", "gt", "ge")
 
 
 # The last four add or remove a trailing axis, which leaves the others where they are.
 @rule(*ELEMENTWISE, "bitcast_convert_type", "random_seed", "random_wrap", "random_unwrap")
 def _elementwise(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
-    return local(batch, eqn.bind, operands, eqn.results)
+    broadcasts = eqn.name in _BROADCASTING or (len(operands) == 1 and eqn.name in ELEMENTWISE)
+    return local(batch, Elementwise(eqn.bind) if broadcasts else eqn.bind, operands, eqn.results)
 
 
 @rule("device_put", "sharding_constraint", "optimization_barrier", always=True)

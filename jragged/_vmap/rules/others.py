@@ -50,7 +50,8 @@ def _is_its_own_batch(eqn: Equation, depth: int) -> bool:
 
 
 @rule(OTHERS)
-def _other(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
+def on_items(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
+    """A primitive that takes the length axes for a batch."""
     if collectives.uses_axis(batch, eqn):
         raise NoRuleError("over the rows there are only psum, pmean, pmax, pmin and axis_index")
     shapes = [x.shape for x in (*operands, *eqn.results)]
@@ -81,7 +82,7 @@ def _over_all_rows(batch: Batch, eqn: Equation, x: Value) -> Value:
 def _call_back_to_raise(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
     """A callback that is given no row cannot know what length to return. It can only raise, as in `eqx.error_if`."""
     if any(x.hint is not _NEVER_MADE and (x.mapped or length_axes(x.shape)) for x in operands):
-        return _other(batch, eqn, *operands)
+        return on_items(batch, eqn, *operands)
 
     def call(*arrays: Any) -> Any:
         eqn.params["callback"](*arrays)

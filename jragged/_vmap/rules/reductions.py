@@ -17,7 +17,7 @@ from jragged._vmap.interpreter.batch import Batch
 from jragged._vmap.interpreter.equations import Equation
 from jragged._vmap.interpreter.evaluation import rule
 from jragged._vmap.interpreter.pairs import Reducer
-from jragged._vmap.interpreter.values import TIDY, Type, Value, compute, local, slots_of, stored
+from jragged._vmap.interpreter.values import TIDY, Type, Value, compute, lazily, local, slots_of, stored
 from jragged._vmap.rules.shapes import after_removing, reshaped
 from jragged._vmap.sizes import is_length, replaced, unit, without
 
@@ -112,12 +112,14 @@ def _softmax(batch: Batch, eqn: Equation, x: Value) -> Value:
     def over_axis(value: Value, op: str) -> Value:
         return reshaped(batch, _reducer(batch, value, axis).total(op, differentiable=False), replaced(x.shape, axis, 1))
 
-    shifted = each(lax.sub, x, over_axis(x, "max"))
-    weights = each(lax.exp, shifted)
-    total = over_axis(weights, "sum")
-    if log:
-        return each(lambda a, b: a - jnp.log(b), shifted, total)
-    result = each(lax.div, weights, total)
-    if isinstance(x.hint, Scores) and x.hint.softmax is None and x.hint.causal != x.hint.labels[axis]:
-        return result.hinted(x.hint._replace(softmax=x.hint.labels[axis]))
-    return result
+    def by_sweeps() -> Value:
+        shifted = each(lax.sub, x, over_axis(x, "max"))
+        weights = each(lax.exp, shifted)
+        total = over_axis(weights, "sum")
+        return each(lambda a, b: a - jnp.log(b), shifted, total) if log else each(lax.div, weights, total)
+
+    may_be_attention = isinstance(x.hint, Scores) and x.hint.softmax is None and x.hint.causal != x.hint.labels[axis]
+    if log or not may_be_attention:
+        return by_sweeps()
+    result = lazily(by_sweeps, x) if x.is_pairwise and axis in x.axes else by_sweeps()
+    return result.hinted(x.hint._replace(softmax=x.hint.labels[axis]))
