@@ -14,6 +14,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 from row_oracle import Case, assert_close, check, quick_jit, ragged
 
 import jragged as jrg
+from jragged._array import sharing
 
 ROWS = [[1.0, 2.0, 6.0], [], [4.0, 5.0], [3.0]]
 
@@ -44,7 +45,7 @@ def test_in_axes_records_and_keywords(x):
 
 
 def test_results_share_the_offsets_of_the_argument(x):
-    assert jrg.vmap(jnp.sin)(x).offsets is x.offsets
+    assert sharing.origin(jrg.vmap(jnp.sin)(x).offsets) is sharing.origin(x.offsets)
     assert "jragged_check" not in primitives(lambda x: jrg.vmap(jnp.sin)(x) + x, x)
 
 

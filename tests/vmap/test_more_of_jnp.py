@@ -61,7 +61,7 @@ CASES = {
     ),
     "gamma": Case(lambda p, r, key: jax.random.gamma(key, 1 + r**2), "vk"),
     # New lengths.
-    "masks": Case(filtered, "vo", is_eager=True),
+    "masks": Case(filtered, "vo", is_eager=True, needs_bound=True),
     "nonzero": Case(
         lambda p, r: (jnp.nonzero(r > 0), jnp.flatnonzero(r[:, 0] > 0, size=2, fill_value=-1)), is_eager=True
     ),
@@ -103,9 +103,6 @@ CASES = {
         lambda p, r: jax.nn.dot_product_attention(*[heads(r * p["b"])] * 3, local_window_size=(1, 0)), vanishes=True
     ),
     "groups": Case(lambda p, r: jnp.pad(r * p["b"], ((0, -r.shape[0] % 3), (0, 0))).reshape(-1, 3, 4).sum(1)),
-    "mapped solver": Case(
-        lambda p, r: jax.vmap(lambda b: jax.scipy.sparse.linalg.cg(lambda v: (2 + p["s"]) * v, b)[0], 1, 1)(r), least=1
-    ),
     "permutation": Case(
         lambda p, r, key: (jax.random.permutation(key, r), jax.random.permutation(key, r.shape[0])), "mk"
     ),
@@ -169,6 +166,17 @@ def test_a_new_length_can_be_asked_about_and_is_exempt_from_min_length():
         jrg.vmap(lambda r, other: r[other > 0])(jrg.asarray(X), jrg.asarray(X[::-1]))
     with pytest.raises(TypeError, match=r"mask.*that a jit.*has made"):
         jrg.vmap(jax.jit(lambda r: r[r > 0]))(jrg.asarray(X))
+
+
+def test_loops_under_jax_vmap_end_apart():
+    def halvings(item):
+        return lax.while_loop(lambda state: state[0] > 1, lambda state: (state[0] / 2, state[1] + 1), (item, 0))[1]
+
+    def solved(r):
+        return jax.vmap(lambda b: jax.scipy.sparse.linalg.cg(lambda v: 2 * v, b)[0])(jnp.stack([r, 4 * r])).sum(0)
+
+    assert both_ways(jax.vmap(halvings), jrg.asarray(X)) == [[2, 0, 2], [], [0], [3, 2]]
+    assert jrg.allclose(jrg.vmap(solved)(jrg.asarray(X)), 2.5 * jrg.asarray(X))
 
 
 def test_long_rows_are_shuffled_as_jax_shuffles_them():

@@ -173,7 +173,7 @@ CASES = {
     ),
     "while": Case(lambda p, r: lax.fori_loop(0, r.shape[0], lambda i, total: 2 * total + r[i], 0), "i", least=1),
     # Two length axes.
-    "pair distances": Case(lambda p, r: distances(r * p["b"], r)),
+    "pair distances": Case(lambda p, r: distances(r * p["b"], r), needs_bound=True),
     "pair energy": Case(lambda p, r: jnp.triu(p["s"] / (distances(r, r) + 1), 1).sum()),
     "nearest neighbour": Case(lambda p, r, o: (distances(r * p["b"], o).min(1), distances(r, o).argmin(0)), "mo", 1),
     "rank": Case(lambda p, r: ((r[:, None] > r).sum(1), (r[:, None] > r).any(0), (r[:, None] > r).argmax(1)), "v", 1),

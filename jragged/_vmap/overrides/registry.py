@@ -15,7 +15,6 @@ import contextvars
 import functools
 import inspect
 import pkgutil
-import sys
 import threading
 import traceback
 import types
@@ -138,7 +137,7 @@ def in_place_of(f: Any) -> Any:
 @functools.cache
 def _places() -> list[tuple[Any, str, Override]]:
     """The public names of the originals, and those by which JAX's own functions call them."""
-    homes = [sys.modules[inspect.unwrap(own).__globals__["__name__"]] for own in _OVERRIDES.values()]
+    homes = [pkgutil.resolve_name(inspect.unwrap(own).__globals__["__name__"]) for own in _OVERRIDES.values()]
     owners = dict.fromkeys([*homes, jnp, jnp.linalg, jax.lax, jax.random, jnp.ufunc])
     found = [(owner, name, id(value)) for owner in owners for name, value in vars(owner).items()]
     return [(owner, name, _OVERRIDES[key]) for owner, name, key in found if key in _OVERRIDES]
