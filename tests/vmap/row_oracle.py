@@ -127,7 +127,7 @@ def check(case, lengths=LENGTHS, *, eager=True, **options):
     args = [argument(kind, seed, lengths) for seed, kind in enumerate(case.kinds)]
     params = jax.device_put(PARAMS) if case.params is None else case.params
     floats = {i: buffer(x) for i, x in enumerate(args) if is_float(x)}
-    options |= {"randomness": "same"} if "k" not in case.kinds else {}
+    options |= {"randomness": "same"}  # A loop gives every row the same numbers from a shared key.
     if case.least:
         options |= {"min_length": case.least, "fill_value": FILL}
 

@@ -330,7 +330,7 @@ def test_dtypes_are_those_of_one_row(dtype):
 
     with jax.enable_x64(dtype == jnp.float64), jax.numpy_dtype_promotion("strict"):
         key, row = jax.random.key(0), jnp.ones(600, dtype)
-        got = quick_jit(jrg.vmap(f, (None, 0)))(key, jrg.from_lengths(row, np.array([600])))
+        got = quick_jit(jrg.vmap(f, (None, 0), randomness="same"))(key, jrg.from_lengths(row, np.array([600])))
         for result, want in zip(got, quick_jit(f)(key, row), strict=True):
             assert result.dtype == want.dtype
             assert result.tolist() == [want.tolist()]
