@@ -14,6 +14,7 @@ TITLES = {
     "_asarray.py": "Building",
     "_ops/building": "Building",
     "_ops/reducing": "Reductions",
+    "linalg.py": "Reductions",
     "_ops/along": "Along rows",
     "_ops/selecting": "Selecting",
     "_ops/reshaping": "Reshaping, joining and padding",

@@ -112,7 +112,7 @@ def test_precision_reaches_every_product(name):
 
 def test_an_algorithm_reaches_the_kernel():
     mapped = jrg.vmap(lambda r: jnp.matmul(r.T, r, precision="TF32_TF32_F32"))
-    assert "lhs_precision_type = tf32" in text_for("cuda", jax.jit(mapped).trace(ragged((3, 1), 2)))
+    assert "lhs_precision_type = tf32" in text_for("cuda", jax.jit(mapped).trace(ragged((30, 10), 2)))
 
 
 @pytest.mark.parametrize("reverse", [False, True])
