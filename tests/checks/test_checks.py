@@ -142,6 +142,7 @@ INTEGERS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", INTEGERS)
 def test_export_refuses_what_it_cannot_mark(name):
     x = jrg.asarray(EMPTY_ROW)
@@ -202,7 +203,9 @@ def test_offsets_damaged_inside_jit_raise_or_poison(damage, kernels):
         lambda x: (x.max(1), x.sum(1))[1],
     ],
 )
-@pytest.mark.parametrize("where", ["default", "xla", "gpu"])
+@pytest.mark.parametrize(
+    "where", ["default", *(pytest.param(name, marks=pytest.mark.thorough) for name in ("xla", "gpu"))]
+)
 def test_offsets_that_fall_fail_a_check(use, where):
     bad = falling(jrg.asarray(EMPTY_ROW))
     with as_on("gpu") if where == "gpu" else jrg.options(kernels="xla" if where == "xla" else None):

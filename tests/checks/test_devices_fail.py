@@ -57,6 +57,7 @@ def test_every_device_raises(name, kernels):
     assert on_devices(IN_THE_BODY[name], GOOD) == 24
 
 
+@pytest.mark.thorough
 def test_also_on_a_gpu_and_without_varying_axes():
     with as_on("gpu"):
         assert on_devices(seconds, GOOD) == 24
@@ -76,6 +77,7 @@ def test_also_for_damaged_offsets(kernels):
     jax.effects_barrier()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", DEEPER)
 def test_where_devices_may_part_the_failure_is_deferred(name, caplog):
     x = jrg.asarray(GOOD)

@@ -63,6 +63,7 @@ def test_sharded_batches(cpus):
     assert found == list(range(300))
 
 
+@pytest.mark.thorough
 def test_parquet_compiles_once_in_flat_memory(tmp_path):
     parquet = pytest.importorskip("pyarrow.parquet")
     lengths = np.random.default_rng(0).integers(0, 100, 40_000)

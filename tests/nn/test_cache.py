@@ -210,6 +210,7 @@ def test_bad_counts_are_refused():
         cache.evict(0)
 
 
+@pytest.mark.thorough
 def test_donating_a_derived_cache_leaves_the_first_and_a_step_can_be_exported():
     x = tokens(0, [3, 0, 4])
     cache = KVCache.empty(NROWS, CAPACITY, *ITEM).append(x, x)
