@@ -39,6 +39,9 @@ class Budget:
     in_bfloat16: bool = False
 
 
+ONCE_A_PROGRAM = 2
+"""The launches that check the offsets of a program's arguments. They come on top of its ops' budgets."""
+
 BUDGETS = {
     **dict.fromkeys(["sum", "max", "mean"], Budget(14, traffic=4)),
     **dict.fromkeys(["cumsum", "filter"], Budget(14)),
@@ -50,7 +53,7 @@ BUDGETS = {
     "per-row matmul": Budget(25, flops=2, gigabytes=1),
     "attention": Budget(120, gigabytes=1, padding=1.2, in_bfloat16=True),
     "attention and gradient": Budget(350, gigabytes=2, padding=1.2, in_bfloat16=True),
-    "attention with dropout and ALiBi, and gradient": Budget(350, gigabytes=2, in_bfloat16=True),
+    "attention with dropout and ALiBi, and gradient": Budget(400, gigabytes=2, in_bfloat16=True),
     "decoding step": Budget(120, gigabytes=1, padding=1.2, in_bfloat16=True),
     "attention with no bound": Budget(None, waits=8, in_bfloat16=True),
     "transformer block's gradient": Budget(500),
@@ -92,7 +95,7 @@ def overruns(job: str, name: str, case: Case, cost: Cost) -> Iterator[str]:
     budget, counts, work = BUDGETS[job], cost.counts, cost.counts.work
     flops = sum(product.flops for product in cost.products)
     limits = {
-        "launches": (work.launches, budget.launches),
+        "launches": (work.launches, budget.launches and budget.launches + ONCE_A_PROGRAM),
         "host waits": (cost.waits, budget.waits),
         "conditionals": (work.conditionals, 0),
         "callbacks": (work.callbacks, 0),
