@@ -63,7 +63,7 @@ def awkward_rows(rng, dtype, item, *, has_extremes):
     So many rows hold nothing but zeros, or one NaN among ordinary numbers. With extremes, the order of a sum would
     decide whether it overflows.
     """
-    lengths = rng.permutation([*rng.integers(0, 7, 900), *rng.integers(30, 140, 40), 4500, 4200])
+    lengths = rng.permutation([*rng.integers(0, 10, 700), *rng.integers(30, 140, 40), 4500, 4200])
     info = jnp.finfo(dtype)
     kinds = [[0.0, -0.0], [-0.0], [-0.0, 0.0, -1.0], [0.0, -0.0, 1.0], [np.inf, -np.inf], [np.nan], [-np.inf], [np.inf]]
     if has_extremes:

@@ -133,9 +133,9 @@ class Worker {
     for (int i = 0; i < count; ++i) order[starts[keys[i]]++] = rows[i];
   }
 
-  // Moves a group's items between the block and the lanes, a vector from each of L rows at a time. A row that has ended stays
-  // at its end, which is readable. In a result that is the room after the row, or else the first L words of later
-  // rows, which are therefore written last.
+  // Moves a group's items between the block and the lanes, a vector from each of L rows at a time. A row that has
+  // ended stays at its end, which is readable. In a result that is the room after the row, or else the first L words of
+  // later rows, which are therefore written last.
   template <bool kOut, class T>
   void Transposed(Port& port, const Abreast& group) {
     constexpr int N = kLanes<T>, kWords = L / N;

@@ -151,7 +151,9 @@ OUTLINE void Fold(const Block& block, int64_t width, const Stored* v, const T* c
           auto row = [=](int64_t i) LAMBDA {
             return Below(lengths[i], Map::Apply(Load(v + starts[i]), center_of(first + i)), kIdentity);
           };
-          Store(out + first, FoldEach<Op, L>(row, 0));
+          // Every other sum starts from 0.0, so one of a whole vector of -0.0 must too.
+          const Vec<T> folded = FoldEach<Op, L>(row, 0);
+          Store(out + first, std::is_same_v<Op, Sum> ? folded + 0 : folded);
         },
         [=](int64_t r, int64_t start, int64_t length) LAMBDA {
           auto mapped = [row = v + start, center = center_of(r)](int64_t i) LAMBDA {

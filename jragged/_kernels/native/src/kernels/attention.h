@@ -271,7 +271,9 @@ void AttentionForwardOf(const Call& call) {
     for (int64_t h = 0; h < a.heads; ++h)
       AttendRun(a, {row, h, first, count}, out[first] + h * a.v_dim, normalisers[first] + 2 * h);
   });
-  for (const Floats<T>* result : {&out, &normalisers}) Zero(call, result->array(), a.q_offsets[a.rows], call.out[0].rows);
+  for (const Floats<T>* result : {&out, &normalisers}) {
+    Zero(call, result->array(), a.q_offsets[a.rows], call.out[0].rows);
+  }
   out.WriteBack();
 }
 

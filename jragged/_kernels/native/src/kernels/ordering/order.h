@@ -40,7 +40,8 @@ class AsDoubles {
     if (!Encode(Elements<int64_t>(call_.in[0]) + first, count, keys)) return false;
     SortBlock<Plain<double>>(call_, block, keys, work_, sorted);
     int64_t* __restrict out = Elements<int64_t>(call_.out[0]) + first;
-    for (int64_t i = 0, bias = bias_, flip = flip_; i < count; ++i) out[i] = (BitCast<int64_t>(sorted[i]) - bias) ^ flip;
+    const int64_t bias = bias_, flip = flip_;
+    for (int64_t i = 0; i < count; ++i) out[i] = (BitCast<int64_t>(sorted[i]) - bias) ^ flip;
     return true;
   }
 
