@@ -45,7 +45,7 @@ def _one_round(width: int) -> tuple[float, float]:
     def padded(params: Any, rows: Array, masks: Array) -> Any:
         return jax.vmap(lambda row, mask: model.apply(params, row, mask[None, None]))(rows, masks)
 
-    x = jrg.from_lengths(jnp.zeros((CAPACITY, width)), [CAPACITY // ROWS] * ROWS)
+    x = jrg.from_lengths(jnp.zeros((CAPACITY, width)), jnp.full(ROWS, CAPACITY // ROWS))
     rows = jax.ShapeDtypeStruct((ROWS, LONGEST, width), jnp.float32)
     masks = jax.ShapeDtypeStruct((ROWS, LONGEST), bool)
     return _seconds_to_trace(ragged, params, x), _seconds_to_trace(padded, params, rows, masks)

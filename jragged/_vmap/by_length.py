@@ -114,7 +114,7 @@ def run(row: RowFunction, cases: Sequence[int], whole: Batch, operands: Operands
     per_row = [x.data for i in cases for x in operands.constants[i] if x.mapped]
 
     def load(rows: Array) -> tuple[list[Array], dict[int, Array]]:
-        index = {None: rows}
+        index: dict[int | None, Array] = {None: rows}
         for source, width in enumerate(np.max(table, axis=0).tolist()):
             index[source] = K.gather(whole.offsets[symbol(source)], rows)[..., None] + K.iota(width)[None, None]
         pairs = zip(operands.arrays, operands.sources, strict=True)
@@ -147,6 +147,8 @@ def run(row: RowFunction, cases: Sequence[int], whole: Batch, operands: Operands
                 size for i, (_, size) in enumerate(whole.capacities) if (own[:, 0] <= np.array(table)[:, i]).all()
             ]
             sizes = K.gather(jnp.asarray(own), branch)
-            data = _as_rows(data, sizes, min(fitting, default=data.size), axes=form.axes[-1] + 1)
-        pieces.append(Piece(branch >= 0, data))
+            rows = _as_rows(data, sizes, min(fitting, default=data.size), axes=form.axes[-1] + 1)
+            pieces.append(Piece(branch >= 0, rows))
+        else:
+            pieces.append(Piece(branch >= 0, data))
     return pieces

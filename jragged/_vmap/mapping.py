@@ -124,7 +124,7 @@ def _has_loops(case: cases.Case) -> bool:
     """Whether it has a scan along the row, or two length axes."""
     for equation in equations(case.jaxpr.jaxpr):
         has_pairs = any(len(sizes.length_axes(x.aval.shape)) > 1 for x in equation.outvars)
-        if has_pairs or sizes.is_length(equation.params.get("length")):
+        if has_pairs or sizes.is_length(equation.params.get("length", 0)):
             return True
     return False
 

@@ -53,5 +53,5 @@ def for_all_rows(state: State, layers: Layers, kept: Array | None, rows: tuple[i
     if 0 in rows:
         return {}
     before = {variable: layers.before(variable) for variable in state if kept is not None}
-    alike = {key: old for key, old in before.items() if jax.tree.structure(old) == jax.tree.structure(state[key])}
+    alike = {key: old for key, old in before.items() if len(jax.tree.leaves(old)) == len(jax.tree.leaves(state[key]))}
     return _for_all_rows(state, alike, kept, op="vmap", rows=rows)

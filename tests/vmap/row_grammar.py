@@ -169,6 +169,7 @@ if __name__ == "__main__":
         counts[kind] += 1
         if kind != "right":
             print(f"{seed}: {kind}. {error}\n{source(seed)}", flush=True)
-        if seed % 250 == 0:
+        if seed % 100 == 0:
+            print(seed, dict(counts), file=sys.stderr)
             jax.clear_caches()  # Every compiled program holds memory maps, and a process may have only so many.
     print(dict(counts))

@@ -166,7 +166,8 @@ def fully_stored(batch: Batch, x: Value) -> Value:
     return stored(batch, x, *axes)
 
 
-class Elementwise(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Elementwise:
     """A primitive that broadcasts scalars and axes of size 1. It seldom needs `jax.vmap`, which is slow to trace."""
 
     function: Callable[..., Sequence[Array]]

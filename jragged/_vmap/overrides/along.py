@@ -116,7 +116,7 @@ def _gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: None = None)
     if not any(map(has_length, spacings)) or len(spacings) not in (1, len(axes)):
         return NotImplemented
 
-    def along(axis: int, spacing: Any) -> Array:
+    def along(axis: int, spacing: Any) -> Any:
         if not has_length(spacing) or jnp.ndim(spacing) != 1:
             return _gradient_of_even_steps(f, spacing, axis=axis, edge_order=edge_order)
         y, t = _inexact(jnp.moveaxis(f, axis, -1), spacing)

@@ -21,7 +21,9 @@ _BROADCASTING = ("add", "sub", "mul", "div", "max", "min", "and", "or", "eq", "n
 @rule(*ELEMENTWISE, "bitcast_convert_type", "random_seed", "random_wrap", "random_unwrap")
 def _elementwise(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
     broadcasts = eqn.name in _BROADCASTING or (len(operands) == 1 and eqn.name in ELEMENTWISE)
-    return local(batch, Elementwise(eqn.bind) if broadcasts else eqn.bind, operands, eqn.results)
+    if broadcasts:
+        return local(batch, Elementwise(eqn.bind), operands, eqn.results)
+    return local(batch, eqn.bind, operands, eqn.results)
 
 
 @rule("device_put", "sharding_constraint", "optimization_barrier", always=True)

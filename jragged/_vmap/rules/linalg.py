@@ -52,7 +52,7 @@ def _padded(batch: Batch, x: Value, *, with_identity: bool = False) -> Array:
         jnp.moveaxis(array, range(1, len(grid)), [1 + axis for axis in axes])
         for array in (items, K.column(valid, items))
     )
-    return jnp.where(valid, items, jnp.eye(*shape[-2:], dtype=x.dtype)) if with_identity else items
+    return jnp.where(valid, items, jnp.eye(shape[-2], shape[-1], dtype=x.dtype)) if with_identity else items
 
 
 def _cut(batch: Batch, padded: Array, shape: Shape) -> Value:
@@ -96,6 +96,8 @@ def _qr(batch: Batch, eqn: Equation, a: Value) -> list[Value]:
         raise NoRuleError("along a length axis it needs a matrix that is known to be tall. Pass min_length=")
     padded = _padded(batch, a)
     if batch.active is not None:  # A matrix of zeros has no finite gradient.
-        padded = jnp.where(K.column(batch.active, padded), padded, jnp.eye(*padded.shape[-2:], dtype=a.dtype))
+        padded = jnp.where(
+            K.column(batch.active, padded), padded, jnp.eye(padded.shape[-2], padded.shape[-1], dtype=a.dtype)
+        )
     results = jax.vmap(eqn.bind)(padded)
     return [_cut(batch, own, out.shape) for own, out in zip(results, eqn.results, strict=True)]

@@ -31,7 +31,7 @@ _chosen.def_abstract_eval(lambda array, flags, index: array.update(shape=(*index
 class _Filtered(NamedTuple):
     """The positions that a filter keeps, and its flags if it is a primitive of this trace."""
 
-    positions: Array
+    positions: Any
     flags: Array | None = None
 
 
@@ -105,7 +105,7 @@ def _sliced(array: Array, parts: Sequence[Any], ends: Sequence[int]) -> tuple[Ar
     rest: list[Any] = []
     for part, end in zip(parts[::-1], ends[::-1], strict=True):
         axis = end - 1
-        size = None if part is None or part is ... else array.shape[axis]
+        size: Any = None if part is None or part is ... else array.shape[axis]
         if type(part) is int and type(size) is int and -size <= part < size:
             array = lax.index_in_dim(array, part, axis, keepdims=False)
             continue
@@ -169,7 +169,7 @@ def get_item(array: Array, key: Any, **options: Any) -> Array:
     return jax_tracing.get_item(array, tuple(rest))
 
 
-def may_hide_an_index(jaxpr: jaxprs.Jaxpr) -> bool:
+def may_hide_an_index(jaxpr: Any) -> bool:
     """Whether it has what JAX makes of `row[i]` where `get_item` does not see it, as inside a `jit` or a `grad`.
 
     That is also what it makes of `lax.dynamic_index_in_dim`, which must be clamped, while `row[i]` must raise.
