@@ -23,6 +23,7 @@ from jragged._checks import checks
 from jragged._core import dtypes
 from jragged._dispatch.broadcast import nest, share_rows
 from jragged._dispatch.stacks import rowwise
+from jragged._kernels.along.rolling import rolling_std
 from jragged._ops import exact
 from jragged._ops.along.runs import piece_offsets, run_offsets
 from jragged._ops.reducing.formulas import root
@@ -179,10 +180,20 @@ def _statistic(
     return jnp.where(is_full, result, jnp.full_like(result, jnp.nan if fill is None else fill)).astype(dtype)
 
 
+def _std_of_items(values: Array, offsets: Array, fill: Array, *, size: int, **options: int) -> Array:
+    windows = _OfItems(offsets, values.shape[0], size)
+    return _statistic(values, offsets[-1], windows, fill[0], op="rolling", statistic="std", **options)
+
+
 @rowwise
 def _by_items(x: Ragged, fill: Any, *, op: str, size: int, **options: Any) -> Ragged:
     values, offsets = structure.numbers(op, x), levels(x)[-1].offsets
-    windows = _OfItems(offsets, values.shape[0], max(min(size, values.shape[0]), 1))
+    size = max(min(size, values.shape[0]), 1)
+    if options["statistic"] == "std" and jnp.issubdtype(values.dtype, jnp.floating) and not np.ndim(fill):
+        filler = jnp.full(1, jnp.nan if fill is None else fill, values.dtype)
+        counts = {"size": size, "least": options["least"], "ddof": options["ddof"]}
+        return with_flat(x, rolling_std(values, offsets, filler, define=_std_of_items, **counts))
+    windows = _OfItems(offsets, values.shape[0], size)
     return with_flat(x, _statistic(values, offsets[-1], windows, fill, op=op, **options))
 
 

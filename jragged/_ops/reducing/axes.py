@@ -43,12 +43,15 @@ class Formula(NamedTuple):
         dense: `dense(array, axis, keepdims, where, ...)` reduces axes of an array.
         masks: Whether `dense` takes a `where` other than None. Sharded stacks are then reduced where they lie.
         takes_second: Whether `rows` takes both `Buffers`. Otherwise the second is a mask.
+        overlaid: `overlaid(values, offsets, groups, kept, ...)` reduces the axis next to the innermost ragged one, as
+            `overlay_sum` does. Without it, or if it gives None, the items are regrouped into rows.
     """
 
     rows: Callable[..., Array]
     dense: Callable[..., Array] | None = None
     masks: bool = True
     takes_second: bool = False
+    overlaid: Callable[..., Array | None] | None = None
 
 
 def _gives_positions(op: str) -> bool:
@@ -167,6 +170,14 @@ def _overlay(op: str, chain: list[Ragged], outer: list[int], max_length: Any) ->
 def _reduce_outer_axis(op: str, x: Ragged, axes: list[int], keepdims: bool, max_length: Any, reduction: _Bound) -> Any:
     chain = levels(x)
     outer, items = [axis for axis in axes if axis <= len(chain)], [a - len(chain) for a in axes if a > len(chain)]
+    overlaid = reduction.formula.overlaid
+    if overlaid and 0 < axes[0] == axes[-1] == len(chain) - 1 and not keepdims and not isinstance(x.flat_values, dict):
+        *above, groups, offsets = (level.offsets for level in chain)
+        kept = K.prefix(jnp.maximum(K.reduce(jnp.diff(offsets), groups, "max"), 0))
+        if (
+            found := overlaid(x.flat_values, offsets, groups, kept, *reduction.operands, **reduction.options)
+        ) is not None:
+            return nest([*above, kept], found)
     overlay = _overlay(op, chain, outer, max_length)
     if keepdims and overlay.offsets:
         raise ValueError(

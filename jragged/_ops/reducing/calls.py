@@ -57,7 +57,8 @@ def spread(op: str, x: Ragged, axis: Axis, ddof: float, empty: Any, keepdims: bo
 
 
 def median(op: str, x: Ragged, axis: Axis, empty: Any, keepdims: bool, most: Any, where: Mask) -> Any:
-    return reduce(op, formulas.QUANTILE, x, axis, keepdims, most, 0.5, fill(op, empty), second=where, method="midpoint")
+    options = {"method": "midpoint", "is_only": True}
+    return reduce(op, formulas.QUANTILE, x, axis, keepdims, most, 0.5, fill(op, empty), second=where, **options)
 
 
 def _checked_fraction(op: str, q: Any) -> Any:
@@ -70,8 +71,10 @@ def _checked_fraction(op: str, q: Any) -> Any:
 
 @compiled
 def _quantiles(x: Ragged, q: Any, empty: Any, where: Any, *, op: str, method: str, common: tuple[Any, ...]) -> Any:
+    is_only = jnp.ndim(q) == 0
+
     def one(q: Any) -> Any:
-        return reduce(op, formulas.QUANTILE, x, *common, q, empty, second=where, method=method)
+        return reduce(op, formulas.QUANTILE, x, *common, q, empty, second=where, method=method, is_only=is_only)
 
     q = _checked_fraction(op, q)
     return jax.vmap(one)(q) if q.ndim else one(q)

@@ -15,6 +15,8 @@ from jragged._core import dtypes
 from jragged._core.dtypes import namesake_dtype
 from jragged._kernels.along.extremes import extreme
 from jragged._kernels.along.mean import mean as row_mean
+from jragged._kernels.along.overlay import overlay_sum
+from jragged._kernels.along.sort import sort_at
 from jragged._ops import exact
 from jragged._ops.reducing.axes import Formula
 
@@ -57,7 +59,13 @@ def _monoid(op: str, combine: Any) -> Formula:
     return Formula(rows, dense)
 
 
-SUM = _monoid("sum", jnp.add)
+def _sum_overlaid(values: Array, offsets: Array, groups: Array, kept: Array, initial: Any, **options: Any) -> Any:
+    if initial is not None or namesake_dtype(jnp.sum, values, **options) != values.dtype:
+        return None
+    return overlay_sum(values, offsets, groups, kept)
+
+
+SUM = _monoid("sum", jnp.add)._replace(overlaid=_sum_overlaid)
 PROD = _monoid("prod", jnp.multiply)
 
 
@@ -179,12 +187,14 @@ LOGSUMEXP = Formula(
 )
 
 
-def _quantile(values: Array, offsets: Array, q: Any, fill: Any, *, method: str) -> Array:
+def _quantile(values: Array, offsets: Array, q: Any, fill: Any, *, method: str, is_only: bool) -> Array:
+    """If `q` `is_only`, a long row need not be sorted. Several, under `jax.vmap`, share one sort."""
     dtype = namesake_dtype(jnp.median, values)
     wide = dtypes.accumulator(dtype)
-    ordered, lengths = K.sort(values, offsets), jnp.diff(offsets)
+    lengths = jnp.diff(offsets)
     last = jnp.maximum(lengths - 1, 0)
     rank = jnp.asarray(q).astype(wide) * last.astype(wide)
+    ordered = sort_at(values, offsets, jnp.floor(rank).astype(jnp.int32)) if is_only else K.sort(values, offsets)
 
     def read(position: Array) -> Array:
         slot = offsets[:-1] + jnp.clip(position.astype(jnp.int32), 0, last)
