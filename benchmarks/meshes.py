@@ -84,7 +84,7 @@ def count(config: model.Config, devices: int) -> Counts:
     mesh = model.make_mesh(config, jax.devices()[:devices])
     arguments = _arguments(config, mesh)
     with jax.set_mesh(mesh):
-        program = model.step.lower(*arguments).compile()
+        program: Any = model.step.lower(*arguments).compile()
     text = program.as_text()
     in_kernels = sum(_kernel_flops(name, _shapes(types), config.max_length) for types, name in _KERNEL.findall(text))
     assert in_kernels or jrg.kernels() == "xla", "The HLO of a native kernel has changed its form."

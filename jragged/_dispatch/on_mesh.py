@@ -81,7 +81,7 @@ def _run(function: Callable[..., R], mesh: AbstractMesh, traced_on: AbstractMesh
 
     def body() -> list[Array]:
         with jax.sharding.use_abstract_mesh(traced_on):
-            returned.append(function(*structure.unflatten(_moved(leaves, traced_on))))
+            returned.append(function(*jax.tree.unflatten(structure, _moved(leaves, traced_on))))
         return [*{id(x): x for x in jax.tree.leaves(returned) if isinstance(x, jax.core.Tracer)}.values()]
 
     traced = jax.make_jaxpr(body)()

@@ -135,7 +135,7 @@ def by_columns(function: Callable[P, Array]) -> Callable[P, Array]:
             return function(*operands, **static)
 
         def flat(*leaves: Array) -> list[Array]:
-            return [function(*structure.unflatten(leaves), **static)]
+            return [function(*jax.tree.unflatten(structure, leaves), **static)]
 
         arrays = [Spec(jnp.shape(leaf), jax.typeof(leaf).dtype) for leaf in leaves]
         item = jnp.broadcast_shapes(*(array.shape[1:] for array in arrays))

@@ -11,12 +11,12 @@ from jax import Array
 from jax.extend.core import subjaxprs
 
 from jragged._core import jaxprs, lowering
-from jragged._dispatch.closures import Trace
+from jragged._dispatch.closures import HashableJaxpr
 
 ScoreMod = Callable[[Array, Array, Array, Array, Array], Any]
 
 
-class TracedScoreMod(Trace):
+class TracedScoreMod(HashableJaxpr):
     """A `score_mod` whose first arguments are the arrays that it closed over."""
 
     def __call__(self, *arguments: Array) -> Array:
