@@ -126,4 +126,5 @@ def test_quantiles_beside_an_infinity():
     assert_same(jrg.quantile(x, q, 1), expected)
     assert_same(jrg.quantile(jrg.asarray(jrg.to_padded(x)[None]), q, 2), [[row] for row in expected])
     assert_same(x.median(1), expected[2])
+    assert_same(jax.jit(lambda x: x.median(1))(x), expected[2])
     assert jrg.nanargmax(jrg.asarray([[np.nan, -INF], [np.nan]]), 1).tolist() == [1, -1]

@@ -206,7 +206,9 @@ def _quantile(values: Array, offsets: Array, q: Any, fill: Any, *, method: str, 
     if method == "linear":
         result = exact.between(low.astype(wide), high.astype(wide), weight)
     elif method == "midpoint":
-        result = low.astype(wide) * 0.5 + high.astype(wide) * 0.5
+        # The plain mean rounds best, but its sum can overflow.
+        middle = (low.astype(wide) + high.astype(wide)) * 0.5
+        result = jnp.where(jnp.isinf(middle), exact.between(low.astype(wide), high.astype(wide), weight), middle)
     else:
         chosen = {"lower": low, "higher": high, "nearest": jnp.where(weight <= 0.5, low, high)}[method]
         fix = "Subtract an origin first, or use jragged.pick on jragged.sort(x)."
