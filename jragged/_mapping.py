@@ -102,7 +102,7 @@ def vmap(
         interpreter = _interpreter()
         flags = functools.partial(interpreter.mapped_flags, in_axes, args, kwargs, flax.is_leaf)
         modules = flax.Modules("vmap", f, (args, kwargs), flags)
-        call = interpreter.Call.of(f, in_axes, *modules.arguments, layers=modules, least=least)
+        call = interpreter.MappedCall.of(f, in_axes, *modules.arguments, layers=modules, least=least)
         options = interpreter.Options(most=most, fill_value=fill_value, randomness=randomness, axis_name=axis_name)
         # `f` is traced in any case, and under `disable_jit` a scan would be a Python loop, which needs an int.
         with jax.disable_jit(False):

@@ -18,9 +18,9 @@
 from jragged._vmap import rules as rules
 from jragged._vmap.arguments import mapped_flags
 from jragged._vmap.assumptions import self_test
-from jragged._vmap.calling import Call, vmap
+from jragged._vmap.calling import MappedCall, vmap
 from jragged._vmap.flat import map_flat
 from jragged._vmap.mapping import Options
 from jragged._vmap.overrides import along as along, new_lengths as new_lengths, others as others
 
-__all__ = ["Call", "Options", "map_flat", "mapped_flags", "self_test", "vmap"]
+__all__ = ["MappedCall", "Options", "map_flat", "mapped_flags", "self_test", "vmap"]

@@ -50,7 +50,7 @@ def _example_size(size: Any, most: int | None) -> int:
     return expressions.on_ints(expression_of(size), values)
 
 
-class Call(NamedTuple):
+class MappedCall(NamedTuple):
     """A function and its arguments.
 
     Attributes:
@@ -75,7 +75,7 @@ class Call(NamedTuple):
         kwargs: dict[str, Any],
         layers: Layers,
         least: int | tuple[int, ...],
-    ) -> Call:
+    ) -> MappedCall:
         leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=is_ragged)
         flags = mapped_flags(in_axes, args, kwargs)
         bounds = [own for own, flag in zip(least_lengths(least, args, kwargs), flags, strict=True) if flag]
@@ -85,7 +85,7 @@ class Call(NamedTuple):
     def mapped(self) -> list[Any]:
         return [x for x, flag in zip(self.leaves, self.flags, strict=True) if flag]
 
-    def with_mapped(self, mapped: Sequence[Any]) -> Call:
+    def with_mapped(self, mapped: Sequence[Any]) -> MappedCall:
         supply = iter(mapped)
         leaves = [next(supply) if flag else x for x, flag in zip(self.leaves, self.flags, strict=True)]
         return self._replace(leaves=leaves)
@@ -136,7 +136,9 @@ def _with_nested(results: Any, arguments: Arguments, options: Options) -> Any:
     return jax.tree.map(whole, results, is_leaf=lambda x: is_ragged(x) or isinstance(x, _Returned))
 
 
-def _in_stages(call: Call, options: Options, stages: sites.Stages, until: sites.Pending | None) -> tuple[Any, State]:
+def _in_stages(
+    call: MappedCall, options: Options, stages: sites.Stages, until: sites.Pending | None
+) -> tuple[Any, State]:
     """The results of `f`, or the operands of the site `until`. Any site that is met on the way is resolved first."""
     while True:
         arguments = Arguments(call.mapped, call.least, list(stages.results))
@@ -153,7 +155,7 @@ def _in_stages(call: Call, options: Options, stages: sites.Stages, until: sites.
         stages.add(pending, [x if is_ragged(x) else _as_rows(x, depth=len(arguments.rows) - 1) for x in operands])
 
 
-def vmap(call: Call, options: Options) -> tuple[Any, State]:
+def vmap(call: MappedCall, options: Options) -> tuple[Any, State]:
     """The results for all rows, and the new state of the layers."""
     if any(isinstance(x, Nested) for x in call.mapped):
         return _run_inside(call, options), {}
@@ -176,7 +178,7 @@ def _identity_of(f: Any) -> Any:
     return f.__code__ if is_plain else id(f)
 
 
-def _run_inside(call: Call, options: Options) -> Any:
+def _run_inside(call: MappedCall, options: Options) -> Any:
     """For a row of rows, inside the trace of a row function. The work is a site of that, for all its inner rows."""
     if options.axis_name is not None:
         raise NotImplementedError(
@@ -190,7 +192,7 @@ def _run_inside(call: Call, options: Options) -> Any:
         if is_ragged(x) or jnp.shape(x)[:1] != (count,):
             raise ValueError(f"jragged.vmap: a row has {count} inner rows, but a mapped argument has shape {x.shape}.")
 
-    def inner(arrays: Sequence[Any]) -> Call:
+    def inner(arrays: Sequence[Any]) -> MappedCall:
         supply = iter(arrays)
         return call.with_mapped([x.whole.values if isinstance(x, Nested) else next(supply) for x in call.mapped])
 
@@ -245,7 +247,7 @@ def _run_inside(call: Call, options: Options) -> Any:
 
 
 def _inside(function: Callable[..., Any], *operands: Any) -> Any:
-    return _run_inside(Call.of(function, 0, operands, {}, Layers(), 0), Options())
+    return _run_inside(MappedCall.of(function, 0, operands, {}, Layers(), 0), Options())
 
 
 class InnerRows(Nested):

@@ -8,6 +8,8 @@ from platforms import as_on, text_for
 
 import jragged as jrg
 
+pytestmark = pytest.mark.both_jax
+
 KEY = jax.random.key(0)
 LENGTHS = [3, 0, 1, 5]
 ITEMS = np.random.default_rng(0).normal(2, 3, (9, 2)).astype(np.float32)

@@ -13,6 +13,8 @@ from row_oracle import assert_close, quick_jit
 
 import jragged as jrg
 
+pytestmark = pytest.mark.both_jax
+
 ROWS = [np.array(row, np.float32) for row in ([1, 2, 6], [4, 5])]
 
 

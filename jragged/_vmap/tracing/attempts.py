@@ -22,7 +22,7 @@ from jragged._vmap.interpreter.equations import lengths_in, uses_length
 from jragged._vmap.overrides import registry
 from jragged._vmap.tracing import indexing, refusals
 from jragged._vmap.tracing.lengths import Notes, Undecided, as_dimension, as_length, taking_notes
-from jragged._vmap.tracing.regions import Lengths, Question, Region, Scope, at_least, scope_of
+from jragged._vmap.tracing.regions import Lengths, Question, Region, RegionScope, at_least, scope_of
 
 AxisEnv = tuple[tuple[Hashable, Any], ...]
 """The name and the size of the axis of rows, if it has a name."""
@@ -55,7 +55,7 @@ class Success(NamedTuple):
     is_unrolled: bool = False
 
 
-class Failure(NamedTuple):
+class Raised(NamedTuple):
     """What `f` raises in a region.
 
     Attributes:
@@ -71,7 +71,7 @@ class Failure(NamedTuple):
     unless: tuple[Lengths, ...] = ()
 
 
-Outcome = Success | Failure
+Outcome = Success | Raised
 
 
 def trace_later(function: Callable[..., Any], types: Sequence[Any], axis_env: AxisEnv) -> ClosedJaxpr:
@@ -106,7 +106,7 @@ def _rehearse(equation: jaxprs.Equation, axis_env: AxisEnv, *, is_overridden: bo
         trace_later(later, [x.aval for x in equation.invars], axis_env)
 
 
-def _require_plain_sizes(jaxpr: jaxprs.Jaxpr, scope: Scope) -> None:
+def _require_plain_sizes(jaxpr: jaxprs.Jaxpr, scope: RegionScope) -> None:
     """Set the empty rows apart if they alone keep a size from being right, or from being an int.
 
     A shape rule accepts a size such as `n - 1`, as it takes `n` to be at least 1.
@@ -121,7 +121,7 @@ def _require_plain_sizes(jaxpr: jaxprs.Jaxpr, scope: Scope) -> None:
                 raise Undecided(scope, at_least(names[0], 1), is_asked=False)
 
 
-def _require_own_lengths(jaxpr: jaxprs.Jaxpr, scope: Scope) -> None:
+def _require_own_lengths(jaxpr: jaxprs.Jaxpr, scope: RegionScope) -> None:
     """The interpreter knows a symbol by its name alone, and would take another scope's `n` for this one's."""
     for equation in equations(jaxpr):
         shapes = [getattr(x.aval, "shape", ()) for x in (*equation.invars, *equation.outvars)]
@@ -187,7 +187,7 @@ class Tracing(NamedTuple):
         except (refusals.ForeignSizeError, LayerError):
             raise
         except Exception as error:
-            return Failure(region.only(lengths), error)
+            return Raised(region.only(lengths), error)
 
     def _with_symbols(self, region: Region, notes: Notes) -> Success:
         scope = scope_of(region)
@@ -220,7 +220,7 @@ class Tracing(NamedTuple):
         except (refusals.ForeignSizeError, LayerError):
             raise
         except Exception as error:  # Libraries report shapes that they dislike with exceptions of any class.
-            outcome = Failure(region, error, _unproven(error, notes))
+            outcome = Raised(region, error, _unproven(error, notes))
             if notes.mended and not (outcome.unproven and outcome.unproven.equated):
                 outcome = Undecided(scope_of(region), at_least(notes.mended, 1), is_asked=False)
         if isinstance(outcome, Undecided):
@@ -228,7 +228,7 @@ class Tracing(NamedTuple):
         elif notes.hashed:
             # `jit` may have kept a trace that took the wrong turn. With new scopes it is never found again.
             scope_of.cache_clear()
-            return Failure(region, refusals.hashed(next(iter(notes.hashed.values()))))
-        elif isinstance(outcome, Failure) and outcome.unproven:
+            return Raised(region, refusals.hashed(next(iter(notes.hashed.values()))))
+        elif isinstance(outcome, Raised) and outcome.unproven:
             _require_known_first(notes, [outcome.unproven.expression])
         return outcome

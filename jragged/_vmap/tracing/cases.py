@@ -21,7 +21,7 @@ from jragged._vmap.expressions import symbol
 from jragged._vmap.overrides.registry import NeedsOverrides
 from jragged._vmap.sizes import Shape, is_length, length_axes
 from jragged._vmap.tracing import refusals
-from jragged._vmap.tracing.attempts import Failure, Outcome, Success, Tracing
+from jragged._vmap.tracing.attempts import Outcome, Raised, Success, Tracing
 from jragged._vmap.tracing.lengths import as_dimension, depth
 from jragged._vmap.tracing.regions import Lengths, Region, scope_of
 from jragged._vmap.tracing.search import Search
@@ -64,7 +64,7 @@ class Case(NamedTuple):
 
 
 class Refused(NamedTuple):
-    """Rows that must raise when the program runs, because `f` would. The last two are those of the `Failure`."""
+    """Rows that must raise when the program runs, because `f` would. The last two are those of the `Raised`."""
 
     region: Region
     reason: str
@@ -188,7 +188,7 @@ def _form(regions: Sequence[Region], types: Sequence[Any]) -> Form:
     return Form(tuple(sorted(axes)), shape, dtype, tuple(givers), _common_size(regions, [x.shape for x in types]))
 
 
-def _refusal(tracing: Tracing, failure: Failure, *, is_alone: bool) -> Exception | None:
+def _refusal(tracing: Tracing, failure: Raised, *, is_alone: bool) -> Exception | None:
     """The error to raise now for `failure`, or None to leave that to the rows of its region, if there are any."""
     error = failure.error
     if failure.unequal or failure.unless:
@@ -222,7 +222,7 @@ def _outcomes(request: Request, *, is_overridden: bool) -> list[Outcome]:
         if not outcomes:
             raise reason
     is_alone = not any(any(outcome.region.lengths) for outcome in outcomes if isinstance(outcome, Success))
-    for failure in (outcome for outcome in outcomes if isinstance(outcome, Failure)):
+    for failure in (outcome for outcome in outcomes if isinstance(outcome, Raised)):
         refusal = _refusal(request.tracing, failure, is_alone=is_alone)
         if refusal is failure.error:
             raise refusal
@@ -269,7 +269,7 @@ def trace(request: Request) -> tuple[RowFunction, list[list[Any]]]:
     refused = []
     successes: list[Success] = []
     for outcome in outcomes:
-        if isinstance(outcome, Failure):
+        if isinstance(outcome, Raised):
             reason = f"it raises {refusals.summary(outcome.error)}"
             refused.append(Refused(outcome.region, reason, outcome.unequal, outcome.unless))
         elif successes and (mismatch := _mismatch(outcome, successes[0])):

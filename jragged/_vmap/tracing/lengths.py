@@ -28,7 +28,7 @@ from jax.extend.core import InconclusiveDimensionOperation
 from jragged._core.jax_internals import dimensions, tracing as jax_tracing
 from jragged._core.jax_internals.dimensions import expression_of
 from jragged._vmap import expressions, source_info
-from jragged._vmap.tracing.regions import Dimension, Question, Relation, Scope, at_least, scope_of
+from jragged._vmap.tracing.regions import Dimension, Question, RegionScope, Relation, at_least, scope_of
 
 Operator = Callable[[Any, Any], Any]
 
@@ -48,7 +48,7 @@ class Undecided(BaseException):
         is_asked: Whether the code wants the answer, rather than a size that needs it to be exact.
     """
 
-    def __init__(self, scope: Scope, question: Question, *, is_asked: bool) -> None:
+    def __init__(self, scope: RegionScope, question: Question, *, is_asked: bool) -> None:
         super().__init__(question)
         self.scope = scope
         self.question = question
@@ -70,7 +70,7 @@ class Notes:
         filters: For the symbol of each filter's length, the exception that asks for it to be found beforehand.
     """
 
-    scope: Scope | None
+    scope: RegionScope | None
     is_probe: bool = False
     undecided: Undecided | None = None
     unproven: Question | None = None
@@ -82,7 +82,7 @@ class Notes:
 _notes: contextvars.ContextVar[tuple[Notes, ...]] = contextvars.ContextVar("notes", default=())
 
 
-def _notes_of(scope: Scope) -> Notes | None:
+def _notes_of(scope: RegionScope) -> Notes | None:
     return next((notes for notes in reversed(_notes.get()) if notes.scope is scope), None)
 
 
@@ -126,7 +126,7 @@ def as_plain_dimensions() -> contextlib.AbstractContextManager[None]:
     return _noting(tuple(Notes(None) for _ in _notes.get()))
 
 
-def _stop(scope: Scope, question: Question, *, is_asked: bool) -> NoReturn:
+def _stop(scope: RegionScope, question: Question, *, is_asked: bool) -> NoReturn:
     undecided = Undecided(scope, question, is_asked=is_asked)
     if (notes := _notes_of(scope)) is not None and notes.undecided is None:
         notes.undecided = undecided
@@ -167,11 +167,11 @@ def _asker() -> FrameType:
     return frame
 
 
-def _wants_the_truth(scope: Scope) -> bool:
+def _wants_the_truth(scope: RegionScope) -> bool:
     return _notes_of(scope) is not None and not jax_tracing.takes_general_path(_asker())
 
 
-def _truth(scope: Scope, value: Dimension, relation: Relation) -> bool:
+def _truth(scope: RegionScope, value: Dimension, relation: Relation) -> bool:
     value = scope.true_value(value)
     answer = scope.knows(value, relation)
     if answer is None:
@@ -179,14 +179,14 @@ def _truth(scope: Scope, value: Dimension, relation: Relation) -> bool:
     return answer
 
 
-def _note_unproven(scope: Scope, value: Dimension, relation: Relation) -> None:
+def _note_unproven(scope: RegionScope, value: Dimension, relation: Relation) -> None:
     if (notes := _notes_of(scope)) is not None:
         value = scope.true_value(value)
         if scope.knows(value, relation) is not False:
             notes.unproven = Question(expression_of(value), relation)
 
 
-def _is_zero(scope: Scope, value: Dimension, *, is_routine: bool) -> bool:
+def _is_zero(scope: RegionScope, value: Dimension, *, is_routine: bool) -> bool:
     """Whether `value == 0`. JAX compares every size with 0 and 1 as a matter of routine, and needs no proof of that."""
     if isinstance(value, int):
         return value == 0
@@ -199,7 +199,7 @@ def _is_zero(scope: Scope, value: Dimension, *, is_routine: bool) -> bool:
     return False
 
 
-def _is_not_negative(scope: Scope, value: Dimension) -> bool:
+def _is_not_negative(scope: RegionScope, value: Dimension) -> bool:
     if isinstance(value, int):
         return value >= 0
     if _wants_the_truth(scope):
@@ -211,7 +211,7 @@ def _is_not_negative(scope: Scope, value: Dimension) -> bool:
     raise InconclusiveDimensionOperation(f"It is not known whether {value} >= 0.")
 
 
-def _is_at_least(scope: Scope, a: Dimension, b: Dimension) -> bool:
+def _is_at_least(scope: RegionScope, a: Dimension, b: Dimension) -> bool:
     """`a >= b`. Even a shape rule needs the true sign of a number, since a negative position counts from the end."""
     if isinstance(b, int) and b == 0:
         a = scope.true_value(a)
@@ -220,7 +220,7 @@ def _is_at_least(scope: Scope, a: Dimension, b: Dimension) -> bool:
     return _is_not_negative(scope, a - b)
 
 
-def _extreme(scope: Scope, choose: Operator, a: Dimension, b: Dimension) -> Dimension:
+def _extreme(scope: RegionScope, choose: Operator, a: Dimension, b: Dimension) -> Dimension:
     """`min` or `max`. JAX makes `max(n - 1, 0)`, the size of `row[:-1]`, into `n - 1`, which is wrong for an empty row.
 
     The error is taken out with a multiple of `min(n, 1)`. That gives `row[1:]` and `row[:-1]` one and the same size.
@@ -243,15 +243,15 @@ def _extreme(scope: Scope, choose: Operator, a: Dimension, b: Dimension) -> Dime
     return found
 
 
-def _difference(scope: Scope, a: Dimension, b: Dimension) -> Dimension:
+def _difference(scope: RegionScope, a: Dimension, b: Dimension) -> Dimension:
     """`a - b`. Where a symbol stands for 0, `row[1:]` has `n - n` items, and must stay symbolic too."""
     if scope.zero is not None and a == b and scope.true_value(a) != a:
         return scope.symbols[scope.zero]
     return a - b
 
 
-def _dividing(divide: Operator) -> Callable[[Scope, Dimension, Dimension], Dimension]:
-    def checked(scope: Scope, a: Dimension, b: Dimension) -> Dimension:
+def _dividing(divide: Operator) -> Callable[[RegionScope, Dimension, Dimension], Dimension]:
+    def checked(scope: RegionScope, a: Dimension, b: Dimension) -> Dimension:
         if _is_zero(scope, b, is_routine=True):
             raise ZeroDivisionError("integer division or modulo by zero")
         return divide(a, b)
@@ -273,13 +273,13 @@ def _remainder(a: Dimension, b: Dimension) -> Dimension:
     return 0 if _is_multiple(a, b) else a % b
 
 
-def _power(scope: Scope, base: Dimension, exponent: Dimension) -> Any:
+def _power(scope: RegionScope, base: Dimension, exponent: Dimension) -> Any:
     if not _is_not_negative(scope, exponent):
         return jnp.asarray(as_length(base), float) ** jnp.asarray(as_length(exponent), float)
     return dimensions.power(base, exponent)
 
 
-def _equal(scope: Scope, a: Dimension, b: Dimension) -> bool:
+def _equal(scope: RegionScope, a: Dimension, b: Dimension) -> bool:
     return _is_zero(scope, a - b, is_routine=isinstance(b, int) and b in (0, 1))
 
 
@@ -316,11 +316,11 @@ def _comparisons(on_arrays: Operator, on_lengths: Callable[..., bool]) -> tuple[
     return exact(forward, 1), exact(reflected, -1)
 
 
-def _bitwise(operation: Operator) -> Callable[[Scope, Dimension, Dimension], Any]:
+def _bitwise(operation: Operator) -> Callable[[RegionScope, Dimension, Dimension], Any]:
     return lambda scope, a, b: operation(jnp.asarray(as_length(a)), jnp.asarray(as_length(b)))
 
 
-def _and(scope: Scope, a: Dimension, b: Dimension) -> Any:
+def _and(scope: RegionScope, a: Dimension, b: Dimension) -> Any:
     """`n & 1` is `n % 2`, on which Python can branch."""
     for value, mask in ((a, b), (b, a)):
         if isinstance(mask, int) and mask >= 0 and mask & (mask + 1) == 0:
@@ -328,8 +328,8 @@ def _and(scope: Scope, a: Dimension, b: Dimension) -> Any:
     return _bitwise(operator.and_)(scope, a, b)
 
 
-def _shift(operation: Operator) -> Callable[[Scope, Dimension, Dimension], Dimension]:
-    def shifted(scope: Scope, a: Dimension, b: Dimension) -> Dimension:
+def _shift(operation: Operator) -> Callable[[RegionScope, Dimension, Dimension], Dimension]:
+    def shifted(scope: RegionScope, a: Dimension, b: Dimension) -> Dimension:
         if not _is_not_negative(scope, b):
             raise ValueError("negative shift count")
         return operation(a, dimensions.power(2, b))
@@ -341,7 +341,7 @@ class Length(dimensions.Dimension):
     """The length of a row, or an integer that is computed from lengths."""
 
     __slots__ = ()
-    scope: Scope
+    scope: RegionScope
 
     __add__, __radd__ = _methods(operator.add)
     __sub__, __rsub__ = _methods(operator.sub, _difference)

@@ -129,7 +129,7 @@ class Region:
         return dataclasses.replace(self, lengths=lengths, facts=tuple(facts), symbolic_zero=False)
 
 
-class Scope(jax.export.SymbolicScope):
+class RegionScope(jax.export.SymbolicScope):
     """JAX's scope for the dimensions of one region, which can also answer questions about them.
 
     Attributes:
@@ -262,12 +262,12 @@ class Scope(jax.export.SymbolicScope):
 
 
 @functools.lru_cache(maxsize=256)
-def scope_of(region: Region) -> Scope:
+def scope_of(region: Region) -> RegionScope:
     """The same scope every time, so that `jit` finds its traces of the functions that `f` calls again.
 
     That is sound, because a question with more than one answer in the scope ends a trace before `jit` can keep it.
     """
-    return Scope(region)
+    return RegionScope(region)
 
 
 def is_possible(region: Region) -> bool:

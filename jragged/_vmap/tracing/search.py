@@ -19,7 +19,7 @@ from jragged._dispatch.dataflow import equations
 from jragged._vmap import expressions
 from jragged._vmap.errors import MOST_LENGTHS
 from jragged._vmap.tracing import refusals, regions
-from jragged._vmap.tracing.attempts import Failure, Outcome, Success, Tracing
+from jragged._vmap.tracing.attempts import Outcome, Raised, Success, Tracing
 from jragged._vmap.tracing.lengths import Undecided
 from jragged._vmap.tracing.regions import Lengths, Question, Region, at_least, scope_of
 
@@ -34,7 +34,7 @@ _FEW_LENGTHS = 9
 class _MustAgree(Exception):
     """Carries a failure back to where the search can start again with two of the lengths equal."""
 
-    def __init__(self, failure: Failure, question: Question) -> None:
+    def __init__(self, failure: Raised, question: Question) -> None:
         self.failure = failure
         self.question = question
 
@@ -114,13 +114,13 @@ class Search:
             return None
         if current().explain:
             logging.getLogger("jragged").warning("f is traced for each of %d lengths. %s", len(choices), reason)
-        errors = [outcome.error for outcome in outcomes if isinstance(outcome, Failure)]
+        errors = [outcome.error for outcome in outcomes if isinstance(outcome, Raised)]
         if not is_complete:
             errors.append(ValueError("it needs its lengths as ints, and so its arguments must have equal lengths"))
         traced: Any = tuple(outcome.region.lengths for outcome in found)
-        return [*found, Failure(region, errors[-1], unless=traced)] if errors else found
+        return [*found, Raised(region, errors[-1], unless=traced)] if errors else found
 
-    def _finer(self, failure: Failure) -> list[Region] | None:
+    def _finer(self, failure: Raised) -> list[Region] | None:
         """Regions to try in place of one in which `f` failed, if more knowledge of the lengths may help."""
         region, unproven = failure.region, failure.unproven
         scope = scope_of(region)
@@ -141,7 +141,7 @@ class Search:
                 return regions.split(region, Question(expression_of(value), question.relation))
         return None
 
-    def _retry(self, failure: Failure) -> list[Outcome]:
+    def _retry(self, failure: Raised) -> list[Outcome]:
         region = failure.region
         parts = self._finer(failure) if self._traces < _MAX_TRACES else None
         if parts is not None:
@@ -171,7 +171,7 @@ class Search:
     def _explore(self, region: Region) -> list[Outcome]:
         self._traces += 1
         outcome = self._tracing.attempt(region)
-        if isinstance(outcome, Failure):
+        if isinstance(outcome, Raised):
             return self._retry(outcome)
         if isinstance(outcome, Success):
             question = self._hidden_question(outcome, self._tracing.given)
@@ -200,5 +200,5 @@ class Search:
         *unequal, equal = regions.split(region, question)
         found = self.outcomes(equal)
         if not any(isinstance(outcome, Success) for outcome in found):
-            return [Failure(region, found[0].error if found else failure.error)]  # type: ignore[union-attr]
-        return [*found, *(Failure(part, failure.error, unequal=question.equated) for part in unequal)]
+            return [Raised(region, found[0].error if found else failure.error)]  # type: ignore[union-attr]
+        return [*found, *(Raised(part, failure.error, unequal=question.equated) for part in unequal)]
