@@ -57,6 +57,8 @@ def test_a_large_dense_extreme_keeps_nan_and_the_sign_of_zero(op, dtype):
     functions = [
         lambda x: extreme(x.values, op, [1]),
         lambda x: getattr(x, op)(axis=2).values,
+        lambda x: jrg.vmap(lambda row: getattr(row, op)(1))(x).values,
+        lambda x: jrg.map_elements(getattr(jnp, op), x).values,
     ]
     for function in functions:
         found = np.asarray(jax.jit(function)(x), np.float32)
