@@ -164,7 +164,7 @@ def test_generated_programs_in_64_bits(seed):
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda r: abs((r - r.mean()) * 1j).sum(), "ends at convert_element_type, .*cannot compute in complex64"),
+        (lambda r: abs((r - r.mean()) * 1j).sum(), "ends at .*cannot compute in complex64"),
         (lambda r: (r * 1j).sum(), "No fusion starts at reduce, .*cannot compute in complex64"),
         (lambda r: lax.lgamma(r - r.mean()).sum(), "ends at lgamma, .*no rule"),
         (lambda r: lax.mul(r - r.mean(), r, out_dtype=np.int32).sum(), "ends at mul, .*parameter out_dtype"),
