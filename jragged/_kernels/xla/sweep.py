@@ -40,7 +40,7 @@ _FEW_TILES = 256  # So many terms may be summed one after another.
 _LONG, _LARGE_TILE = 64, 128  # A row with more partners than the first gets tiles of the second.
 
 
-_FEW_PARTNERS = 32  # Up to here, gathering tiles for a matrix product moves more bytes than the product does.
+FEW_PARTNERS = 32  # Up to here, gathering tiles for a matrix product moves more bytes than the product does.
 
 
 def suits_single_items(capacity: int, offsets: Array, reach: int) -> bool:
@@ -49,7 +49,7 @@ def suits_single_items(capacity: int, offsets: Array, reach: int) -> bool:
     XLA then reads the partners where they lie, and writes no padded copy. That pays if they are few, or if so few
     items share a row, as in decoding, that a larger tile would be mostly empty.
     """
-    return reach <= _FEW_PARTNERS or capacity <= 2 * (len(offsets) - 1)
+    return reach <= FEW_PARTNERS or capacity <= 2 * (len(offsets) - 1)
 
 
 def _level_partner(tiling: Tiling, other: Side, band: Band) -> Array:

@@ -86,19 +86,31 @@ def jvp(dq: Array, dk: Array, dv: Array, *others: Array, moving: tuple[int, ...]
 
 
 def backward(
-    d_result: Array, d_normalisers: Array, *known: Array, moving: tuple[int, ...], moves_total: bool, **params: Any
+    d_result: Array,
+    d_normalisers: Array,
+    *known: Array,
+    moving: tuple[int, ...],
+    moves_total: bool,
+    kept: int = 0,
+    **params: Any,
 ) -> Any:
+    """With `kept`, which bounds the rows, the sweep from the keys reads the logits that the one from the queries found.
+
+    Tiles of one item need that. Their two sweeps would round a product in two ways, and miss a large peak.
+    """
     rule = Scoring(**params)
     q, k, v, result, normalisers, q_offsets, k_offsets, *rest = known
     noise, constants = rule.split(rest)
     # What all the weights of one query have in common in their cotangents.
     common = d_normalisers[..., 1] - (d_result.astype(normalisers.dtype) * result.astype(normalisers.dtype)).sum(-1)
 
-    def tile_vjp(queries: Tile, keys: Tile, constants: Sequence[Array]) -> tuple[Array, Array, list[Array]]:
+    def tile_vjp(
+        queries: Tile, keys: Tile, logits: Array, constants: Sequence[Array]
+    ) -> tuple[Array, Array, list[Array]]:
         """The weights, the cotangents of the products of q and k, and those of the moving constants."""
         (_, _, d_result, common, *_), (_, v) = queries.arrays, keys.arrays
         visible = rule.visible(queries, keys)
-        scores, vjp = jax.vjp(functools.partial(rule.modified, queries, keys), rule.logits(queries, keys), *constants)
+        scores, vjp = jax.vjp(functools.partial(rule.modified, queries, keys), logits, *constants)
         weights = rule.weights(queries, keys, scores)
         d_scores = weights * (rule.dropped(dots(d_result, v), queries, keys) + across_keys(common))
         found = vjp(jnp.where(visible, d_scores, 0))
@@ -106,16 +118,27 @@ def backward(
         return weights, jnp.where(visible, found[0] * rule.scale, 0), totals
 
     def to_queries(queries: Tile, keys: Tile, *constants: Array) -> list[Array]:
-        _, d_dots, totals = tile_vjp(queries, keys, constants)
+        _, d_dots, totals = tile_vjp(queries, keys, rule.logits(queries, keys), constants)
         return [over_keys(d_dots, keys, keys.arrays[0]), *totals]
 
+    def by_position(queries: Tile, keys: Tile) -> list[Array]:
+        is_there = (keys.positions[:, None] == slots.iota(kept)[None]) & keys.live[:, None]
+        logits = jnp.moveaxis(rule.logits(queries, keys), 2, 0)
+        return [jnp.where(is_there[None, None, None], logits[..., None], 0).sum(3)]
+
     def to_keys(keys: Tile, queries: Tile, *constants: Array) -> list[Array]:
-        weights, d_dots, _ = tile_vjp(queries, keys, constants)
+        if kept:
+            logits = jnp.moveaxis(queries.arrays[4].at[..., keys.positions].get(mode="clip"), 0, 2)
+        else:
+            logits = rule.logits(queries, keys)
+        weights, d_dots, _ = tile_vjp(queries, keys, logits, constants)
         dk = over_queries(d_dots, queries, queries.arrays[0])
         return [dk, over_queries(rule.dropped(weights, queries, keys), queries, queries.arrays[2])]
 
     left = [grouped(array, k.shape[1]) for array in (q, normalisers, d_result, common, *noise)]
     dq, *totals = rule.for_each_query(to_queries, left, q_offsets, [k, v], k_offsets, constants, totals=len(moving))
+    if kept:
+        left.insert(4, *rule.for_each_query(by_position, left[:1], q_offsets, [k], k_offsets))
     dk, dv = rule.for_each_key(to_keys, [k, v], k_offsets, left, q_offsets, constants)
     found, primals = [dq.reshape(q.shape), dk, dv, *totals], [q, k, v, *(constants[i] for i in moving)]
     return [cotangent.astype(x.dtype) for cotangent, x in zip(found, primals, strict=True)]

@@ -29,7 +29,7 @@ from jragged._kernels.xla.attention.scoring import (
     per_query,
 )
 from jragged._kernels.xla.buckets import Shares, Visit, over_whole_rows
-from jragged._kernels.xla.sweep import suits_single_items
+from jragged._kernels.xla.sweep import FEW_PARTNERS, suits_single_items
 from jragged._kernels.xla.tiling import Side
 
 _MOST_SCORES = 3 * 2**25  # How many are held at once. Each takes 6 to 16 bytes.
@@ -133,7 +133,10 @@ def backward(
     rule = Scoring(**params)
     q, k, v, _, _, q_offsets, k_offsets, *rest = known
     if not _suits(rule, q, k, q_offsets):
-        return in_tiles.backward(d_result, d_normalisers, *known, moving=moving, moves_total=moves_total, **params)
+        longest = min(rule.max_length or 0, len(k))
+        kept = longest if longest <= FEW_PARTNERS else 0
+        options = {"moving": moving, "moves_total": moves_total, "kept": kept, **params}
+        return in_tiles.backward(d_result, d_normalisers, *known, **options)
     noise, constants = rule.split(rest)
 
     def visit(queries: Tile, keys: Tile) -> Shares:
