@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -13,7 +12,8 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Literal, subjaxprs
 
 from jragged import _kernels as K
-from jragged._core import dtypes, jax_internals, jaxprs, lowering, meshes, placement
+from jragged._core import dtypes, jax_internals, jaxprs, lowering, placement
+from jragged._core.jax_internals import retyping
 from jragged._dispatch.compiling import aliases, compiled
 from jragged._dispatch.poisoning import guarded
 from jragged._kernels.along.extremes import bind_with_exact_extremes
@@ -50,7 +50,7 @@ class HashableJaxpr:
 
     def __init__(self, jaxpr: Any) -> None:
         jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
-        self.jaxpr = jaxpr = meshes.with_auto_types(jaxpr)
+        self.jaxpr = jaxpr = retyping.with_auto_types(jaxpr)
         self._key = (str(jaxpr), tuple(_hidden_parts(jaxpr)))
 
     def __hash__(self) -> int:
@@ -58,9 +58,6 @@ class HashableJaxpr:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, HashableJaxpr) and self._key == other._key
-
-
-Trace = HashableJaxpr
 
 
 def _hidden_parts(jaxpr: Any) -> Iterator[Any]:
@@ -88,7 +85,7 @@ def fill_spares(values: Array, count: Array) -> Array:
     """
     first = lax.stop_gradient(values[:1])
     if lowering.varying_axes(count) and dtypes.is_inexact(values.dtype):
-        # `eval_guarded` cannot see into a loop, where an empty shard may meet a replicated parameter. 1 suits most.
+        # `eval_guarded` cannot see into a custom derivative. There an empty shard gets 1, which suits most functions.
         first = K.keep_live(first, count, 1)
     return jnp.where(K.column(K.iota(values.shape[0]) < count, values), values, first)
 
@@ -103,16 +100,41 @@ def unless_empty(shared: Any, count: Array) -> Any:
     return jnp.where(count > 0, shared, lax.stop_gradient(shared))
 
 
+def _rebuilt(equation: jaxprs.Equation, count: Array, operands: Sequence[Any]) -> Sequence[Any]:
+    """The results of a checkpoint, a scan or a branch, whose bodies are run by `eval_guarded`."""
+    params = equation.params
+
+    def guarded_body(jaxpr: jaxprs.AnyJaxpr) -> Callable[..., list[Any]]:
+        return lambda *xs: eval_guarded(jaxpr, count, xs)
+
+    if equation.primitive.name in jaxprs.REMAT_CALLS:
+        return jax.checkpoint(guarded_body(jaxprs.body_of(equation)), policy=params["policy"])(*operands)
+    if equation.primitive.name == "cond":
+        branches = [*map(guarded_body, params["branches"])]
+        if platforms := jax_internals.platforms_of_branches(params):
+            by_name = {name: branch for branch, names in zip(branches, platforms, strict=True) for name in names}
+            return lax.platform_dependent(*operands[1:], **by_name)
+        return lax.switch(operands[0], branches, *operands[1:])
+    first, carries = jax_internals.scan_counts(params)
+
+    def step(carry: list[Any], items: list[Any]) -> tuple[list[Any], list[Any]]:
+        found = guarded_body(params["jaxpr"])(*operands[:first], *carry, *items)
+        return found[:carries], found[carries:]
+
+    options = {name: params[name] for name in ("length", "reverse", "unroll")}
+    carry, ys = lax.scan(step, list(operands[first : first + carries]), list(operands[first + carries :]), **options)
+    return [*carry, *ys]
+
+
 def eval_guarded(traced: jaxprs.AnyJaxpr, count: Array, operands: Sequence[Any]) -> list[Any]:
     """The results of `traced`, with `unless_empty` applied to all that it closes over.
 
     Inside `shard_map`, a replicated value is guarded where it begins to vary, before the devices add its gradients.
     """
 
-    def apply(equation: jaxprs.Equation, operands: list[Any]) -> list[Any]:
-        if equation.primitive.name in jaxprs.REMAT_CALLS and lowering.varying_axes(count):
-            body = functools.partial(eval_guarded, jaxprs.body_of(equation))
-            return jax.checkpoint(body, policy=equation.params["policy"])(count, operands)
+    def apply(equation: jaxprs.Equation, operands: list[Any]) -> Sequence[Any]:
+        if lowering.varying_axes(count) and equation.primitive.name in (*jaxprs.REMAT_CALLS, "scan", "cond"):
+            return _rebuilt(equation, count, operands)
         results = bind_with_exact_extremes(equation, operands)
         return [unless_empty(x, count) for x in results] if equation.primitive.name == "pvary" else results
 

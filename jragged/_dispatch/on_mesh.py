@@ -18,6 +18,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jragged._array.ragged import is_ragged, stack_ndim
 from jragged._checks import checks
 from jragged._core import meshes
+from jragged._core.jax_internals import retyping
 from jragged._dispatch import result_specs
 from jragged._dispatch.result_specs import FREE, Entries, Entry
 
@@ -88,7 +89,7 @@ def _run(function: Callable[..., R], mesh: AbstractMesh, traced_on: AbstractMesh
     [result] = returned
     outputs = {id(x): x for x in jax.tree.leaves(result) if isinstance(x, jax.core.Tracer)}
     jaxpr = traced.jaxpr.replace(constvars=[], invars=[*traced.jaxpr.constvars, *traced.jaxpr.invars])
-    jaxpr = meshes.with_auto_types(jaxpr)
+    jaxpr = retyping.with_auto_types(jaxpr)
 
     followed = result_specs.follow(jaxpr, [_entries(constant) for constant in traced.consts])
     found = {

@@ -29,7 +29,7 @@ from mesh_cases import (
 from op_table import assert_same
 
 import jragged as jrg
-from jragged._core import meshes
+from jragged._core.jax_internals import retyping
 
 P = jax.P
 
@@ -142,8 +142,8 @@ def test_a_jaxpr_with_auto_types_keeps_its_loops_and_derivatives(cpus):
     with jax.set_mesh(make_mesh("explicit", cpus)):
         sharded = jax.device_put(x, P("model"))
         wanted = jax.jit(jax.grad(f))(sharded)
-        retyped = meshes.with_auto_types(jax.make_jaxpr(f)(sharded))
-    assert meshes.with_auto_types(retyped) is retyped
+        retyped = retyping.with_auto_types(jax.make_jaxpr(f)(sharded))
+    assert retyping.with_auto_types(retyped) is retyped
     with jax.set_mesh(make_mesh("auto", cpus)):
         found = jax.jit(jax.grad(lambda x: jax.core.eval_jaxpr(retyped.jaxpr, retyped.consts, x)[0]))(x)
     np.testing.assert_allclose(found, np.asarray(wanted), 1e-6)

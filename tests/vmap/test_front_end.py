@@ -197,10 +197,18 @@ def test_a_row_whose_results_are_empty_gives_no_gradient(filters):
     assert by_scales[1] == 0
 
 
-@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
-def test_an_empty_shard_gives_no_gradient(cpus, wrap):
+ON_ELEMENTS = {
+    "jit": lambda f, x: jrg.map_elements(jax.jit(f), x),
+    "remat": lambda f, x: jrg.map_elements(jax.checkpoint(f), x),
+    "scan": lambda f, x: jrg.map_elements(lambda a: lax.scan(lambda a, _: (f(a), None), a, length=1)[0], x),
+    "associative_scan": lambda f, x: jrg.associative_scan(lambda a, b: f(b), x, axis=1),
+}
+
+
+@pytest.mark.parametrize("name", ON_ELEMENTS)
+def test_an_empty_shard_gives_no_gradient(cpus, name):
     def loss(w, x):
-        return jrg.map_elements(wrap(lambda a: w * jnp.log(a - 1.5)), x).sum()
+        return ON_ELEMENTS[name](lambda a: w * jnp.log(a - 1.5), x).sum()
 
     def on_each_device(w, stack):
         return lax.psum(jax.vmap(loss, (None, 0))(w, stack).sum(), "d")

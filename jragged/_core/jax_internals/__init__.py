@@ -1,7 +1,7 @@
 """Everything that jragged assumes about JAX beyond its public API, each with its reason.
 
 No module outside this folder may import `jax._src`. This file serves the ops, and importing it cannot fail on a JAX
-that has moved a private name. The two files beside it serve `jragged.vmap`, and are imported at its first use.
+that has moved a private name. `dimensions` and `tracing` serve `jragged.vmap`, and are imported at its first use.
 `tests/core/test_jax_internals.py` has a test for each assumption.
 """
 
