@@ -35,7 +35,7 @@ _SCALED = ("ops", "widths", "gradients", "fusion", "verbs")
 
 def _run(group: str, arguments: argparse.Namespace) -> dict[str, Any] | None:
     try:
-        module = importlib.import_module(f"benchmarks.{group}")
+        module = importlib.import_module(f"benchmarks.groups.{group}")
     except ModuleNotFoundError as error:
         print(f'Leaving out {group}: it needs {error.name}. Run: pip install ".[bench]"', file=sys.stderr)
         return None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import report, summary
-from benchmarks.ops import SEGMENT_OPS, SELECTION_OPS
+from benchmarks.groups.ops import SEGMENT_OPS, SELECTION_OPS
 from benchmarks.results import Result, Results, measured_on, speedup
 from benchmarks.workloads import NAMES
 

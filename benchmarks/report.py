@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from benchmarks.ops import SEGMENT_OPS, SELECTION_OPS
+from benchmarks.groups.ops import SEGMENT_OPS, SELECTION_OPS
 from benchmarks.results import Result, Results, measured_on, milliseconds, number, peers, seconds, speedup, table
 
 TITLES = {

@@ -16,8 +16,8 @@ import numpy as np
 from jax import Array
 
 import jragged as jrg
-from benchmarks.gradients import with_gradient
-from benchmarks.ops import ours
+from benchmarks.groups.gradients import with_gradient
+from benchmarks.groups.ops import ours
 from benchmarks.peers.in_jax import Segments, extras
 from benchmarks.workloads import Workload, over, workload
 

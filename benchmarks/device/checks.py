@@ -16,7 +16,7 @@ from jax import Array
 
 import jragged as jrg
 from benchmarks.device.fallbacks import on_tuned_kernels
-from benchmarks.gradients import with_gradient
+from benchmarks.groups.gradients import with_gradient
 from jragged._kernels.tuned import cudnn, trial
 from jragged._kernels.tuned.ptx import table
 

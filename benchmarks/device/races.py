@@ -18,9 +18,10 @@ import numpy as np
 from jax import Array
 
 import jragged as jrg
-from benchmarks import harness, ops
+from benchmarks import harness
 from benchmarks.accelerator import cases
 from benchmarks.device.fallbacks import on_tuned_kernels
+from benchmarks.groups import ops
 from benchmarks.harness import FAILED, Cell, Contender, Timing, Unable, flat
 from benchmarks.results import number
 from benchmarks.workloads import NAMES, Workload, workload

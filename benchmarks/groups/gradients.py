@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 import jragged as jrg
+from benchmarks.groups.ops import ours
 from benchmarks.harness import Cell, Contender, close_to, flat, in_jragged
-from benchmarks.ops import ours
 from benchmarks.peers import in_jax
 from benchmarks.peers.in_numpy import Flat
 from benchmarks.workloads import NAMES, Workload, workload

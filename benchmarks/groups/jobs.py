@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 import jragged as jrg
-from benchmarks import ops
+from benchmarks.groups import ops
 from benchmarks.harness import Cell, Contender, close_to, jitted
 from benchmarks.workloads import DATA, NAMES, over, workload
 

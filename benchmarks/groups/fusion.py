@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 import jragged as jrg
-from benchmarks.gradients import with_gradient
+from benchmarks.groups.gradients import with_gradient
 from benchmarks.harness import Cell, Contender, jitted
 from benchmarks.peers import in_numba
 from benchmarks.workloads import FLOAT

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from benchmarks import ops
+from benchmarks.groups import ops
 from benchmarks.harness import Cell
 from benchmarks.workloads import over, workload
 

@@ -22,8 +22,8 @@ from flax import nnx
 from jax import Array
 
 import jragged as jrg
+from benchmarks.groups.sequences import append_dense, attend_dense
 from benchmarks.harness import Cell, Contender, close_to
-from benchmarks.sequences import append_dense, attend_dense
 from benchmarks.workloads import DATA, federalist_lengths
 from examples import language_model as lm
 

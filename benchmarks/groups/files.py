@@ -124,8 +124,8 @@ def notes() -> Iterator[str]:
         _write(small, 10**5)
         for label, size in _SIZES.items():
             _write(path, size)
-            command = [sys.executable, "-m", "benchmarks.files", path, small]
-            found = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1]))
+            command = [sys.executable, "-m", "benchmarks.groups.files", path, small]
+            found = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
             private, mapped = (f"{found[name] / 1e6:.1f} MB" for name in ("private", "mapped"))
             yield f"| {label} | {found['seconds'] * 1e3:.2f} ms | {private} | {mapped} |"
     yield ""

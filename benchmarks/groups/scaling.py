@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import ops
+from benchmarks.groups import ops
 from benchmarks.harness import Cell, Contender, jitted, measure
 from benchmarks.peers.in_jax import extras
 from benchmarks.workloads import NAMES, Workload, over, workload

@@ -1,0 +1,1 @@
+"""The groups of `python -m benchmarks`. Each gives its `cells`."""
