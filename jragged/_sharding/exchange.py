@@ -15,10 +15,10 @@ from jragged._array.capacity import require_room
 from jragged._array.structure import map_fields, require_ragged
 from jragged._checks import checks
 from jragged._core import lowering
+from jragged._core.keys import moved
 from jragged._dispatch.poisoning import one_op
 from jragged._dispatch.stacks import map_stack
 from jragged._sharding import sizes
-from jragged._vmap.interpreter.batch import moved
 
 _OP = "all_to_all"
 

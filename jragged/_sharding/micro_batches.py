@@ -17,10 +17,10 @@ from jragged._array.structure import map_fields
 from jragged._array.validity import require_valid
 from jragged._checks import checks
 from jragged._core import placement
+from jragged._core.keys import moved
 from jragged._dispatch.compiling import compiled
 from jragged._ops import host
 from jragged._sharding.sizes import Limit
-from jragged._vmap.interpreter.batch import moved
 
 
 class _Rows(NamedTuple):

@@ -17,9 +17,10 @@ from jax import Array, lax
 
 from jragged import _kernels as K
 from jragged._array import Ragged
+from jragged._core.keys import moved
 from jragged._dispatch.broadcast import nest
 from jragged._vmap.expressions import symbol
-from jragged._vmap.interpreter.batch import Batch, moved
+from jragged._vmap.interpreter.batch import Batch
 from jragged._vmap.interpreter.evaluation import interpret
 from jragged._vmap.interpreter.values import Value, stored, varying
 from jragged._vmap.results import Piece, converted

@@ -16,12 +16,12 @@ from jragged import _kernels as K
 from jragged._array import Ragged, is_ragged, stack_ndim, wrap
 from jragged._array.structure import equal_offsets, map_fields
 from jragged._core.jax_internals.dimensions import expression_of
+from jragged._core.keys import moved
 from jragged._dispatch.compiling import compiled
 from jragged._dispatch.stacks import lengths, map_stack
 from jragged._dispatch.state import LayerError, Layers, Mapper, State
 from jragged._vmap import expressions, mapping, source_info
 from jragged._vmap.arguments import Arguments, Nested, least_lengths, mapped_flags
-from jragged._vmap.interpreter.batch import moved
 from jragged._vmap.mapping import OnOneRow, Options
 from jragged._vmap.overrides import registry
 from jragged._vmap.state import for_all_rows

@@ -22,6 +22,7 @@ from jragged._array import Ragged, is_ragged, levels
 from jragged._array.structure import require_alike
 from jragged._core import jax_internals, jaxprs
 from jragged._core.jax_internals import tracing as jax_tracing
+from jragged._core.keys import moved
 from jragged._dispatch.broadcast import nest, share_rows
 from jragged._dispatch.closures import HashableJaxpr
 from jragged._dispatch.compiling import compiled
@@ -31,7 +32,7 @@ from jragged._dispatch.state import LayerError, Layers, Mapper, State, require_s
 from jragged._vmap import sizes, source_info
 from jragged._vmap.errors import NoRuleError, instead_of
 from jragged._vmap.expressions import symbol
-from jragged._vmap.interpreter.batch import Batch, Slots, moved
+from jragged._vmap.interpreter.batch import Batch, Slots
 from jragged._vmap.interpreter.equations import uses_length
 from jragged._vmap.interpreter.evaluation import interpret
 from jragged._vmap.interpreter.values import Value, stored

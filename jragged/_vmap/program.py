@@ -21,12 +21,13 @@ from jragged._checks import checks
 from jragged._checks.discharging import collect
 from jragged._core import dtypes
 from jragged._core.jax_internals.dimensions import Expression, expression_of
+from jragged._core.keys import moved
 from jragged._dispatch import dataflow
 from jragged._dispatch.compiling import compiled
 from jragged._dispatch.stacks import map_stack
 from jragged._vmap import by_length, results
 from jragged._vmap.expressions import symbol
-from jragged._vmap.interpreter.batch import SHORT_ROWS, Axis, Batch, moved
+from jragged._vmap.interpreter.batch import SHORT_ROWS, Axis, Batch
 from jragged._vmap.interpreter.evaluation import Evaluation, evaluation, together
 from jragged._vmap.interpreter.gradient_mask import gated
 from jragged._vmap.interpreter.values import Value

@@ -14,12 +14,13 @@ from jragged._array import Ragged, wrap
 from jragged._array.capacity import resize
 from jragged._checks import checks
 from jragged._core import dtypes
+from jragged._core.keys import moved
 from jragged._dispatch.broadcast import nest
 from jragged._ops.reshaping.concatenate import concatenate
 from jragged._vmap import sizes
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter import lookup
-from jragged._vmap.interpreter.batch import Batch, moved
+from jragged._vmap.interpreter.batch import Batch
 from jragged._vmap.interpreter.values import TIDY, Value, stored
 from jragged._vmap.rules.shapes import reshaped
 from jragged._vmap.tracing.cases import Form, RowFunction

@@ -23,6 +23,10 @@ def test_a_pickle_of_the_first_release_loads():
     assert [name for name, function in found["functions"].items() if function is not getattr(jrg, name)] == []
 
 
+def test_a_method_that_the_first_release_pickled_loads():
+    assert pickle.loads(b"\x80\x04cjragged._ragged.array\nRagged.mean\n.") is jrg.Ragged.mean
+
+
 def test_new_pickles_name_no_file_that_could_move():
     data = pickle.dumps((jrg.softmax, jrg.asarray([[1]])), protocol=0)
     assert b"jragged\nsoftmax" in data and b"jragged._ragged\nwrap" in data

@@ -267,11 +267,10 @@ def test_an_interrupt_restores_the_originals():
     assert all(value is before[name] for name, value in vars(jnp).items())
 
 
-@pytest.mark.thorough
 def test_a_jax_that_has_moved_a_private_name_breaks_only_vmap():
     code = """
-import jax, jax._src.numpy.indexing
-del jax._src.numpy.indexing._parse_indices
+import jax, jax._src.nn.functions
+del jax._src.nn.functions._get_window_mask
 import jragged as jrg
 x = jrg.asarray([[1.0, 2.0], []])
 assert (x.sum(), jrg.map_elements(abs, x).tolist()) == (3, x.tolist())

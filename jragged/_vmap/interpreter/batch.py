@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,19 +17,13 @@ from jragged import _kernels as K
 from jragged._checks import checks
 from jragged._core import dtypes
 from jragged._core.jax_internals.dimensions import Expression, expression_of
+from jragged._core.keys import moved
 from jragged._vmap import expressions, sizes
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter.gradient_mask import gated
 from jragged._vmap.sizes import Size
 
 SHORT_ROWS = "If such rows are expected, pass min_length= and fill_value= to skip them."
-
-
-def moved(function: Callable[[Array], Array], array: Array) -> Array:
-    """`function(array)` for a function that only moves items along the first axis. They may be PRNG keys."""
-    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(function(jax.random.key_data(array)), impl=jax.random.key_impl(array))
-    return function(array)
 
 
 class Slots(NamedTuple):

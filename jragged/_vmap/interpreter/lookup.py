@@ -14,9 +14,10 @@ from jax import Array, lax
 from jragged import _kernels as K
 from jragged._checks import checks
 from jragged._core import dtypes
+from jragged._core.keys import moved
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter import pairs
-from jragged._vmap.interpreter.batch import SHORT_ROWS, Batch, moved
+from jragged._vmap.interpreter.batch import SHORT_ROWS, Batch
 from jragged._vmap.interpreter.values import Clamped, Deferred, Value, compute, fully_stored, slots_of, stored
 from jragged._vmap.sizes import Shape, Size, is_length, length_axes, unit, without
 

@@ -12,7 +12,8 @@ from jax import Array, lax
 
 from jragged import _kernels as K
 from jragged._core import dtypes
-from jragged._vmap.interpreter.batch import Batch, Slots, moved
+from jragged._core.keys import moved
+from jragged._vmap.interpreter.batch import Batch, Slots
 from jragged._vmap.interpreter.values import Constant, Value, map_slots, varying
 from jragged._vmap.sizes import Size, replaced, unit, without
 

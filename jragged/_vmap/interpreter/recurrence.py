@@ -23,8 +23,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jragged import _fuse, _kernels as K
+from jragged._core.keys import moved
 from jragged._vmap import sizes
-from jragged._vmap.interpreter.batch import Batch, Slots, moved
+from jragged._vmap.interpreter.batch import Batch, Slots
 from jragged._vmap.interpreter.equations import Equation, uses_length
 from jragged._vmap.interpreter.evaluation import interpret
 from jragged._vmap.interpreter.values import Value, stored, varying

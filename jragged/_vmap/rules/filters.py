@@ -7,7 +7,8 @@ from jax import Array
 
 from jragged import _kernels as K
 from jragged._array.structure import equal_offsets
-from jragged._vmap.interpreter.batch import Batch, moved
+from jragged._core.keys import moved
+from jragged._vmap.interpreter.batch import Batch
 from jragged._vmap.interpreter.equations import Equation
 from jragged._vmap.interpreter.evaluation import Lengthened, rule
 from jragged._vmap.interpreter.values import Value, fully_stored, slots_of, stored

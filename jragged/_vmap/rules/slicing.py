@@ -12,8 +12,9 @@ from jax import Array, lax
 
 from jragged import _kernels as K
 from jragged._core.jax_internals.dimensions import Expression, expression_of
+from jragged._core.keys import moved
 from jragged._vmap import expressions
-from jragged._vmap.interpreter.batch import Batch, moved
+from jragged._vmap.interpreter.batch import Batch
 from jragged._vmap.interpreter.bounded import bound_of, narrowed
 from jragged._vmap.interpreter.equations import Equation
 from jragged._vmap.interpreter.evaluation import rule
