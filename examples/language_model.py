@@ -73,11 +73,14 @@ class GPT2(nnx.Module):
     def __call__(self, ids: jrg.Ragged, positions: jrg.Ragged, attend: Attend, rngs: nnx.Rngs | None = None) -> Any:
         """The last hidden state of each token. With `rngs`, dropout is on."""
         dropout = nnx.Dropout(DROPOUT, deterministic=rngs is None, rngs=rngs)
-        x = jrg.map_flat(lambda ids, positions: dropout(self.wte(ids) + self.wpe(positions)), ids, positions)
+        x = jrg.map_flat(self.embed, dropout, ids, positions)
         for i, block in enumerate(self.h):
             heads = attend(i, *jrg.map_flat(block.before, x))
-            x = jrg.map_flat(functools.partial(block.after, dropout), x, heads)
+            x = jrg.map_flat(block.after, dropout, x, heads)
         return jrg.map_flat(self.ln_f, x)
+
+    def embed(self, dropout: Callable[[Array], Array], ids: Array, positions: Array) -> Array:
+        return dropout(self.wte(ids) + self.wpe(positions))
 
     def logits(self, hidden: Array) -> Array:
         return jnp.einsum("td,wd->tw", hidden, self.wte.embedding[...])

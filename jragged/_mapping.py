@@ -12,9 +12,8 @@ from types import ModuleType
 from typing import Any
 
 import jax
-from jax.typing import ArrayLike
 
-from jragged._array import Ragged, sharing
+from jragged._array import sharing
 from jragged._core import dtypes
 from jragged._dispatch.dataflow import Randomness, require_randomness
 from jragged._interop import flax
@@ -113,7 +112,7 @@ def vmap(
     return mapped
 
 
-def map_elements(f: Callable[..., Any], /, *xs: Ragged | ArrayLike, randomness: Randomness = "error") -> Any:
+def map_elements(f: Callable[..., Any], /, *xs: Any, randomness: Randomness = "error") -> Any:
     """Apply `f` to each element: `[[f(a, b) for a, b in zip(r, s)] for r, s in zip(x, y)]`.
 
     An element is what the innermost ragged axis holds: a scalar, an array of the item axes, or a record's dict.
@@ -138,7 +137,7 @@ def map_elements(f: Callable[..., Any], /, *xs: Ragged | ArrayLike, randomness: 
     return results
 
 
-def map_flat(f: Callable[..., Any], /, *xs: Ragged) -> Any:
+def map_flat(f: Callable[..., Any], /, *xs: Any) -> Any:
     """Call `f` once, on the real items of all rows laid end to end, and put its results back in the rows.
 
     Spare slots take no part, so batch statistics are right and every item gets its own dropout mask. The items of all

@@ -272,7 +272,8 @@ class Modules(Layers):
         try:
             return self._with_nnx(f, args, kwargs, mapper)
         except Exception as error:
-            if optional.is_instance(error, "flax.errors", "TraceContextError"):
+            is_advised = any(note.startswith("jragged.") for note in getattr(error, "__notes__", ()))
+            if optional.is_instance(error, "flax.errors", "TraceContextError") and not is_advised:
                 error.add_note(
                     f"jragged.{self._op}: f may only read a module that it closes over. To change one, as dropout and "
                     "batch statistics do, pass it: as f itself, as the owner of the method f, or as an argument."
