@@ -289,3 +289,10 @@ def test_the_first_use_notices_a_jax_that_differs(monkeypatch):
     monkeypatch.setattr(jax_tracing, "takes_general_path", lambda frame: True)
     with pytest.raises(RuntimeError, match="no longer true"):
         self_test()
+
+
+def test_one_length_that_needs_an_int_runs_beside_an_argument_of_any_length():
+    x, other = jrg.asarray([[1.0, 2.0, 4.0, 8.0], [], [3.0]]), jrg.asarray([[1.0], [2.0, 3.0], []])
+    assert jrg.vmap(lambda row, _: jnp.diff(row)[::2])(x, other).tolist() == [[1.0, 4.0], [], []]
+    weighed = jrg.vmap(lambda row, _: jnp.pad(row, (1, 0)) * jnp.arange(2.0)[: row.size + 1])
+    assert weighed(x[1:], other[1:]).tolist() == [[0.0], [0.0, 3.0]]

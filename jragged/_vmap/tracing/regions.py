@@ -281,6 +281,15 @@ def is_possible(region: Region) -> bool:
     return True
 
 
+def with_settled_lengths(region: Region) -> Region:
+    """`region` with an int for each symbol that has only one value in it, while the others may still have any."""
+    scope = scope_of(region)
+    for name in region.symbols:
+        if isinstance(value := scope.settled(scope.symbols[name]), int):
+            region = region.fixing(name, value)
+    return region
+
+
 def solution(value: Dimension, symbols: Mapping[str, Dimension]) -> tuple[str, Expression] | None:
     """A symbol, and what it equals in terms of other symbols where `value` is 0, if it can be isolated."""
     for name, own in reversed(list(symbols.items())):

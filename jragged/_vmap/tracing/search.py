@@ -39,6 +39,10 @@ class _MustAgree(Exception):
         self.question = question
 
 
+def _has_success(outcomes: list[Outcome]) -> bool:
+    return any(isinstance(outcome, Success) for outcome in outcomes)
+
+
 def _outline(found: Success) -> Iterator[Any]:
     """What a trace computes, without its sizes."""
     numbers: dict[Any, int] = {}
@@ -148,9 +152,11 @@ class Search:
             found = [outcome for part in parts for outcome in self._explore(part)]
         else:
             found = self.unrolled(region, failure.error) or []
+        if not _has_success(found) and (settled := regions.with_settled_lengths(region)) != region:
+            found = self._explore(settled)
         if parts is None and not found and 0 in region.lengths and not region.symbolic_zero:
             found = self._explore(dataclasses.replace(region, symbolic_zero=True))
-        return found if any(isinstance(outcome, Success) for outcome in found) else [failure]
+        return found if _has_success(found) else [failure]
 
     def _hidden_question(self, found: Success, given: int) -> Question | None:
         """Whether two arguments have equal lengths, if `f` does something else where they have.
@@ -199,6 +205,6 @@ class Search:
             question = need.question
         *unequal, equal = regions.split(region, question)
         found = self.outcomes(equal)
-        if not any(isinstance(outcome, Success) for outcome in found):
+        if not _has_success(found):
             return [Raised(region, found[0].error if found else failure.error)]  # type: ignore[union-attr]
         return [*found, *(Raised(part, failure.error, unequal=question.equated) for part in unequal)]
