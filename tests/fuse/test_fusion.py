@@ -123,10 +123,10 @@ def test_a_filter_that_is_only_reduced_moves_no_item_and_its_gradient_sees_no_ot
 
 
 def test_a_filter_whose_items_are_needed_side_by_side_stays():
-    # The two filters of the first are one, and its sum reads their items. That leaves nothing for a loop to save.
+    # XLA merges the two filters of the first, and its sum reads their items. That leaves nothing for a loop to save.
     jobs = (lambda r: (r[r > 0] * 2, r[r > 0].sum()), lambda r: jnp.diff(r[r > 0]).max(initial=0))
     for job, count in zip(jobs, (0, 1), strict=True):
-        assert jax.jit(jrg.vmap(job)).lower(X).as_text().count('kernel = "compress"') == 1
+        assert jax.jit(jrg.vmap(job)).lower(X).compile().as_text().count('kernel = "compress"') == 1
         assert_as_unfused(jrg.vmap(job), X, count=count)
 
 
