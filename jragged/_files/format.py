@@ -81,40 +81,45 @@ def _merged(op: str, stack: Any) -> Any:
     return host.join([host.trimmed(host.member(stack, index)) for index in np.ndindex(lead)])
 
 
+def _tensor_node(op: str, tensors: dict[str, np.ndarray], array: np.ndarray, path: tuple[str, ...]) -> Node:
+    dtype, shape = array.dtype.name, list(array.shape)
+    stored, stored_shape = _stored(dtype, shape)
+    if stored not in _CODES:
+        raise TypeError(f"jragged.{op}: JAX has no dtype {dtype}. Convert the array with astype.")
+    name = ".".join(path) or "array"
+    while name in tensors or name == "__metadata__":
+        name += "_"
+    data = as_bytes(np.ascontiguousarray(array))
+    tensors[name] = data.view(jnp.dtype(stored)).reshape(stored_shape)
+    return {"type": "array", "name": name, "dtype": dtype, "shape": shape}
+
+
+def _node(
+    op: str, tensors: dict[str, np.ndarray], part: Any, path: tuple[str, ...], longest: Iterator[int] | None = None
+) -> Node:
+    """It adds to `tensors`. A closure that called itself would keep them alive until the garbage collector runs."""
+    if isinstance(part, dict):
+        items = {key: _node(op, tensors, part[key], (*path, key), longest) for key in sorted(part)}
+        return {"type": "dict", "items": items}
+    if not is_ragged(part):
+        return _tensor_node(op, tensors, part.astype(part.dtype.newbyteorder("="), copy=False), path)
+    if stack_ndim(part):
+        return {"type": "stack", "shape": part.offsets.shape[:-1], "rows": _node(op, tensors, _merged(op, part), path)}
+    if longest is None:
+        part = host.trimmed(part)
+        longest = host.longest(part)
+    return {
+        "type": "ragged",
+        "longest": next(longest),
+        "offsets": _tensor_node(op, tensors, part.offsets.astype(np.int64), (*path, "offsets")),
+        "values": _node(op, tensors, part.values, (*path, "values"), longest),
+    }
+
+
 def describe(op: str, tree: Any) -> tuple[dict[str, np.ndarray], Node]:
     """The tensors of the file that holds a host tree, and the manifest's tree, which still lacks their checksums."""
     tensors: dict[str, np.ndarray] = {}
-
-    def tensor(array: np.ndarray, path: tuple[str, ...]) -> Node:
-        dtype, shape = array.dtype.name, list(array.shape)
-        stored, stored_shape = _stored(dtype, shape)
-        if stored not in _CODES:
-            raise TypeError(f"jragged.{op}: JAX has no dtype {dtype}. Convert the array with astype.")
-        name = ".".join(path) or "array"
-        while name in tensors or name == "__metadata__":
-            name += "_"
-        data = as_bytes(np.ascontiguousarray(array))
-        tensors[name] = data.view(jnp.dtype(stored)).reshape(stored_shape)
-        return {"type": "array", "name": name, "dtype": dtype, "shape": shape}
-
-    def node(part: Any, path: tuple[str, ...], longest: Iterator[int] | None = None) -> Node:
-        if isinstance(part, dict):
-            return {"type": "dict", "items": {key: node(part[key], (*path, key), longest) for key in sorted(part)}}
-        if not is_ragged(part):
-            return tensor(part.astype(part.dtype.newbyteorder("="), copy=False), path)
-        if stack_ndim(part):
-            return {"type": "stack", "shape": part.offsets.shape[:-1], "rows": node(_merged(op, part), path)}
-        if longest is None:
-            part = host.trimmed(part)
-            longest = host.longest(part)
-        return {
-            "type": "ragged",
-            "longest": next(longest),
-            "offsets": tensor(part.offsets.astype(np.int64), (*path, "offsets")),
-            "values": node(part.values, (*path, "values"), longest),
-        }
-
-    return tensors, node(tree, ())
+    return tensors, _node(op, tensors, tree, ())
 
 
 def nodes(node: Node, kind: str) -> Iterator[Node]:

@@ -1,6 +1,7 @@
 """open_writer: the file that `save` would write, made from pieces, and never half of one."""
 
 import errno
+import gc
 import os
 import signal
 import subprocess
@@ -124,8 +125,10 @@ with jrg.open_writer({str(path)!r}) as file:
     assert jrg.load(path).tolist() == [[1, 2]]
 
 
-def test_memory_does_not_grow_with_the_file(path):
+def test_memory_does_not_grow_with_the_file(path, request):
     piece = jrg.from_lengths(np.arange(2**16), np.full(2**14, 4))
+    gc.disable()  # No piece may wait for the collector, which some versions of Python run rarely.
+    request.addfinalizer(gc.enable)
     tracemalloc.start()
     with jrg.open_writer(path) as file:
         for _ in range(200):
