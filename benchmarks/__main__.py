@@ -25,7 +25,7 @@ from benchmarks.device import command
 from benchmarks.harness import ROUNDS, measure
 
 GROUPS = (
-    *("ops", "widths", "gradients", "fusion", "verbs", "jobs", "layers", "row_functions", "sequences"),
+    *("ops", "widths", "gradients", "fusion", "verbs", "jobs", "layers", "row_functions", "models", "sequences"),
     *("minilm", "language_model", "files", "exploration", "latency", "scaling"),
 )
 

@@ -97,6 +97,12 @@ def close_to(expected: Any, rtol: float = 1e-4, atol: float = 1e-4) -> Callable[
     return check
 
 
+def close_in_norm(expected: np.ndarray, got: np.ndarray) -> None:
+    """Single entries of a gradient may differ: rounding can move a maximum to another item, or a relu across 0."""
+    error = np.linalg.norm(got - expected) / np.linalg.norm(expected)
+    assert error < 1e-3, f"relative error {error}"
+
+
 def jitted(function: Callable[..., Any], *operands: Any, **options: Any) -> Callable[[], Any]:
     """A call of `function` under `jit` on device arrays, traced with `jragged.options(**options)`."""
 

@@ -19,6 +19,7 @@ TITLES = {
     "jobs": "Whole jobs",
     "layers": "Layers and building",
     "row_functions": "`jrg.vmap`",
+    "models": "Models, with their gradients",
     "sequences": "Sequence models",
     "minilm": "MiniLM",
     "language_model": "distilgpt2",

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 
 import jragged as jrg
-from benchmarks.harness import Cell, Contender, flat, jitted
+from benchmarks.harness import Cell, Contender, close_in_norm, flat, jitted
 from benchmarks.workloads import Workload, federalist_lengths, over
 
 SENTENCES, FEATURES, HEADS = 256, 128, 4
@@ -78,12 +78,6 @@ def _multihead_attention(key: Array) -> _Job:
     return _Job("MultiheadAttention", eqx.nn.MultiheadAttention(HEADS, FEATURES, key=key), plain, masked, by_ops, 2)
 
 
-def _check_against(expected: np.ndarray, got: np.ndarray) -> None:
-    # Rounding can move a maximum to another item, or a relu across zero, so single entries may differ.
-    error = np.linalg.norm(got - expected) / np.linalg.norm(expected)
-    assert error < 1e-3, f"relative error {error}"
-
-
 def _cells(job: _Job, w: Workload) -> Iterator[Cell]:
     params, rest = eqx.partition(job.model, eqx.is_array)
 
@@ -104,7 +98,7 @@ def _cells(job: _Job, w: Workload) -> Iterator[Cell]:
     ours = Contender("jragged", lambda: ragged(jrg.vmap(job.plain, (None, 0))), "ours", read)
     padded = Contender("padded JAX", lambda: step(jax.vmap(job.masked, (None, 0, 0)), w.padded, w.mask), read=read)
     own = Contender("jragged ops", lambda: ragged(job.by_ops), read=read)
-    check = functools.partial(_check_against, read(padded.prepare()()))
+    check = functools.partial(close_in_norm, read(padded.prepare()()))
     yield Cell(f"{job.name}, against padding", w.name, [ours, padded], check, job.target)
     yield Cell(f"{job.name}, against ops", w.name, [ours, own], check, OWN_OPS_TARGET)
 

@@ -164,3 +164,152 @@ def jet_cleaning(offsets: Any, pt: Any, eta: Any, phi: Any, others: Any, their_e
             total += pt[i] if nearest > FLOAT(0.16) else FLOAT(0)
         out[row] = total
     return out
+
+
+@loop
+def expected_errors(offsets: Any, quality: Any) -> Any:
+    out = np.empty(len(offsets) - 1, FLOAT)
+    for row in prange(len(offsets) - 1):
+        a = quality[offsets[row] : offsets[row + 1]]
+        total = FLOAT(0)
+        for i in range(len(a)):
+            total += np.exp(FLOAT(-np.log(10) / 10) * a[i])
+        out[row] = total
+    return out
+
+
+@loop
+def drug_exposure(offsets: Any, hours: Any, level: Any) -> Any:
+    out = np.empty(len(offsets) - 1, FLOAT)
+    for row in prange(len(offsets) - 1):
+        a = hours[offsets[row] : offsets[row + 1]]
+        b = level[offsets[row] : offsets[row + 1]]
+        area, peak = FLOAT(0), b[0]
+        for i in range(len(a) - 1):
+            area += (a[i + 1] - a[i]) * (b[i + 1] + b[i])
+            peak = max(peak, b[i + 1])
+        out[row] = FLOAT(0.5) * area / peak
+    return out
+
+
+@loop
+def polygon_area(offsets: Any, x: Any, y: Any) -> Any:
+    out = np.empty(len(offsets) - 1, FLOAT)
+    for row in prange(len(offsets) - 1):
+        a = x[offsets[row] : offsets[row + 1]]
+        b = y[offsets[row] : offsets[row + 1]]
+        total = a[-1] * b[0] - b[-1] * a[0]
+        for i in range(len(a) - 1):
+            total += a[i] * b[i + 1] - b[i] * a[i + 1]
+        out[row] = FLOAT(0.5) * abs(total)
+    return out
+
+
+@loop
+def ray_colour(offsets: Any, density: Any, colour: Any) -> Any:
+    out = np.empty(len(offsets) - 1, FLOAT)
+    for row in prange(len(offsets) - 1):
+        a = density[offsets[row] : offsets[row + 1]]
+        b = colour[offsets[row] : offsets[row + 1]]
+        light, total = FLOAT(1), FLOAT(0)
+        for i in range(len(a)):
+            passed = np.exp(FLOAT(-0.02) * a[i])
+            total += light * (FLOAT(1) - passed) * b[i]
+            light *= passed
+        out[row] = total
+    return out
+
+
+@loop
+def cox_likelihood(offsets: Any, risk: Any, event: Any) -> Any:
+    out = np.empty(len(offsets) - 1, FLOAT)
+    for row in prange(len(offsets) - 1):
+        a = risk[offsets[row] : offsets[row + 1]]
+        b = event[offsets[row] : offsets[row + 1]]
+        at_risk = total = FLOAT(0)
+        for i in range(len(a)):
+            at_risk += np.exp(a[i])
+            if b[i] > 0:
+                total += a[i] - np.log(at_risk)
+        out[row] = total
+    return out
+
+
+@loop
+def ranking_loss(offsets: Any, score: Any, relevance: Any) -> Any:
+    out = np.empty(len(offsets) - 1, FLOAT)
+    for row in prange(len(offsets) - 1):
+        a = score[offsets[row] : offsets[row + 1]]
+        b = relevance[offsets[row] : offsets[row + 1]]
+        top_a, top_b = a[0], b[0]
+        for i in range(len(a)):
+            top_a, top_b = max(top_a, a[i]), max(top_b, b[i])
+        sum_a = sum_b = mixed = FLOAT(0)
+        for i in range(len(a)):
+            weight = np.exp(b[i] - top_b)
+            sum_a += np.exp(a[i] - top_a)
+            sum_b += weight
+            mixed += weight * (a[i] - top_a)
+        out[row] = np.log(sum_a) - mixed / sum_b
+    return out
+
+
+@loop
+def heart_rate_variability(offsets: Any, intervals: Any) -> Any:
+    out = np.empty(len(offsets) - 1, FLOAT)
+    for row in prange(len(offsets) - 1):
+        a = intervals[offsets[row] : offsets[row + 1]]
+        total = FLOAT(0)
+        for i in range(len(a) - 1):
+            step = a[i + 1] - a[i]
+            total += step * step if abs(step) < FLOAT(4) else FLOAT(0)
+        out[row] = np.sqrt(total / FLOAT(len(a)) + FLOAT(1e-2))
+    return out
+
+
+@loop
+def aftershock_likelihood(offsets: Any, gaps: Any) -> Any:
+    out = np.empty(len(offsets) - 1, FLOAT)
+    for row in prange(len(offsets) - 1):
+        a = gaps[offsets[row] : offsets[row + 1]]
+        excited = total = FLOAT(0)
+        for i in range(len(a)):
+            excited *= np.exp(-a[i])
+            total += np.log(FLOAT(0.2) + FLOAT(0.5) * excited) - FLOAT(0.2) * a[i]
+            excited += FLOAT(1)
+        out[row] = total
+    return out
+
+
+@loop
+def runoff(offsets: Any, rain: Any, heat: Any) -> Any:
+    out = np.empty_like(rain)
+    for row in prange(len(offsets) - 1):
+        a = rain[offsets[row] : offsets[row + 1]]
+        b = heat[offsets[row] : offsets[row + 1]]
+        found, water = out[offsets[row] : offsets[row + 1]], FLOAT(0)
+        for i in range(len(a)):
+            water = max(water + a[i] - b[i], FLOAT(0))
+            found[i] = max(water - FLOAT(5), FLOAT(0))
+            water = FLOAT(0.9) * min(water, FLOAT(5))
+    return out
+
+
+@loop
+def light_curve_power(offsets: Any, phase: Any, flux: Any, error: Any) -> Any:
+    out = np.empty(len(offsets) - 1, FLOAT)
+    for row in prange(len(offsets) - 1):
+        a = phase[offsets[row] : offsets[row + 1]]
+        b = flux[offsets[row] : offsets[row + 1]]
+        c = error[offsets[row] : offsets[row + 1]]
+        total = mean = even = odd = FLOAT(0)
+        for i in range(len(a)):
+            total += FLOAT(1) / (c[i] * c[i])
+            mean += b[i] / (c[i] * c[i])
+        mean /= total
+        for i in range(len(a)):
+            share = (b[i] - mean) / (c[i] * c[i])
+            even += share * np.cos(a[i])
+            odd += share * np.sin(a[i])
+        out[row] = (even * even + odd * odd) / (total * total)
+    return out

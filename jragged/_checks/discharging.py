@@ -35,6 +35,11 @@ def _is_ours(equation: JaxprEqn, *, only_checks: bool) -> bool:
     return any(_is_ours(own, only_checks=only_checks) for own in inner)
 
 
+def _has_loop(equation: JaxprEqn) -> bool:
+    inner = (own for jaxpr in jaxprs_in_params(equation.params) for own in jaxpr.eqns)
+    return equation.primitive.name == "while" or any(map(_has_loop, inner))
+
+
 def _earlier(record: Array | None, later: Array | None) -> Array | None:
     if record is None or later is None:
         return later if record is None else record
@@ -147,9 +152,14 @@ class _Collector:
 
         @function.defjvp
         def jvp(primals: Any, tangents: Any) -> tuple[Outcome, Any]:
-            results, record = function(*primals)
-            zero = jax.tree.map(jax.custom_derivatives.zero_from_primal, record)
-            return (results, record), (jaxprs.custom_tangents(equation, primals, tangents), zero)
+            if self.keeps and _has_loop(equation):
+                # The rule computes the results too. XLA would merge other work that is done twice, but not a loop.
+                rule = jax.make_jaxpr(functools.partial(jaxprs.custom_jvp, equation))(primals, tangents)
+                found, record = self.run(rule, *primals, *tangents)
+                results, tangents_out = found[: len(equation.outvars)], found[len(equation.outvars) :]
+            else:
+                (results, record), tangents_out = function(*primals), jaxprs.custom_jvp(equation, primals, tangents)[1]
+            return (results, record), (tangents_out, jax.tree.map(jax.custom_derivatives.zero_from_primal, record))
 
         return function(*operands)
 

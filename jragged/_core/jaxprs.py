@@ -158,11 +158,11 @@ def eval_jaxpr(
     return read(known, live.outvars, lift)
 
 
-def custom_tangents(equation: core.JaxprEqn, primals: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
-    """The tangents of the results of a `custom_jvp` or `custom_vjp`, by the rule that its author gave it."""
+def custom_jvp(equation: core.JaxprEqn, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    """The results and their tangents for a `custom_jvp` or `custom_vjp`, by the rule that its author gave it."""
     count = equation.params["num_consts"]
 
     def function(*moving: Any) -> list[Any]:
         return bind(equation, [*primals[:count], *moving])
 
-    return jax.jvp(function, primals[count:], tangents[count:])[1]
+    return jax.jvp(function, primals[count:], tangents[count:])

@@ -65,3 +65,9 @@ def lower_untyped(ctx: Any, function: Callable[..., Any], *operands: Any) -> Any
     inner = ctx.replace(avals_in=[*map(plain, ctx.avals_in)], avals_out=[*map(plain, ctx.avals_out)])
     with jax.sharding.use_abstract_mesh(mesh):
         return mlir.lower_fun(function, multiple_results=True)(inner, *operands)
+
+
+def varying(tree: Any, like: Any = ()) -> Any:
+    """`tree`, varying over every `shard_map` axis that something in it or in `like` varies over."""
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, vary_together(*leaves, *jax.tree.leaves(like))[: len(leaves)])

@@ -5,6 +5,7 @@
 | `program.py` | Traces a function, and runs it with its fusions replaced |
 | `flatten.py` | Inlines calls, and merges equations that are equal |
 | `filters.py` | Turns reductions of filtered rows into masked reductions |
+| `associative.py` | Gives `associative_scan` a form that a loop can do |
 | `offsets.py` | Finds which arrays of offsets are the same rows |
 | `partition.py` | Decides which equations make a fusion |
 | `causes.py` | Says why an equation is in none, for `explain=True` |
@@ -17,6 +18,7 @@
 | `assembly.py`, `instructions.py`, `machine.py` | Write it as LLVM's assembly, and compile that |
 """
 
+from jragged._fuse.associative import scan_in_a_loop as scan_in_a_loop
 from jragged._fuse.dense import NARROW as NARROW
-from jragged._fuse.program import is_available as is_available, run as run
+from jragged._fuse.program import is_available as is_available, is_tracing as is_tracing, run as run
 from jragged._fuse.segments import is_small_function as is_small_function

@@ -126,7 +126,10 @@ class Writer:
 
     def _elsewhere(self, x: Node, scope: LoopScope, args: Sequence[str]) -> str:
         if args and not self._function.strided:
-            return scope.gather(x.kind, *self._place(x.data.source), args[0], self._steps(x.data.axis))
+            source = x.kind, *self._place(x.data.source)
+            if len(args) > 1 and x.data.stride > 0:
+                return scope.load_or_gather(*source, args[0], args[1], self._steps(x.data.axis))
+            return scope.gather(*source, args[0], self._steps(x.data.axis))
         # Lanes that are columns have one row, and so all read at one position.
         at = scope.lane(args[0], 0) if args else scope(f"add i64 {scope.position}, {x.data.by}")
         at = scope.bounded(scope.bounded(at, "sgt", "0"), "slt", scope(f"sub i64 {self._steps(x.data.axis)}, 1"))

@@ -53,6 +53,8 @@ def causes(jaxpr: Jaxpr, partition: Partition) -> Iterator[str]:
         is_kernel = "batch" in equation.params and name in (*segments.SIGNATURES, *_WITH_A_FUNCTION)
         if is_kernel and segments.signature(equation) is None:
             reason = _of_kernel(equation)
+        elif id(equation) in partition.of_other_width:
+            reason = f"items of more than {dense.NARROW} elements get a loop of their own"
         elif id(equation) in breaks:
             reason = _of_break(equation)
         else:

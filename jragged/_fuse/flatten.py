@@ -27,7 +27,7 @@ def traced(function: Callable[[], Sequence[Any]]) -> tuple[Jaxpr, list[Any]]:
 def _with_derivative_of(equation: Equation, index: int) -> Callable[..., Any]:
     """A function of `(result, *operands)` that gives `result`, with the derivative of that result of `equation`."""
     function = jax.custom_jvp(lambda result, *operands: result)
-    function.defjvp(lambda xs, tangents: (function(*xs), jaxprs.custom_tangents(equation, xs[1:], tangents[1:])[index]))
+    function.defjvp(lambda xs, tangents: (function(*xs), jaxprs.custom_jvp(equation, xs[1:], tangents[1:])[1][index]))
     return function
 
 
@@ -53,7 +53,7 @@ class _Flattener:
         params = equation.params
         if name == "fused" and not params["batch"]:
             fusion = params["fusion"]
-            known = dict(zip(fusion.operands, operands, strict=True))
+            known = fusion.inputs(operands)
             jaxprs.eval_equations(fusion.equations, known, self._equation)
             return jaxprs.read(known, fusion.results)
         if name == "custom_jvp_call":

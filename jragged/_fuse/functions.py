@@ -11,7 +11,21 @@ import numpy as np
 
 from jragged._fuse import elementary
 from jragged._fuse.conversions import as_dtype, converted
-from jragged._fuse.graph import BOOL, DTYPES, KINDS, Node, bits_of, cast, constant, from_bits, intrinsic, node, where
+from jragged._fuse.graph import (
+    BOOL,
+    DOUBLE,
+    DTYPES,
+    INT,
+    KINDS,
+    Node,
+    bits_of,
+    cast,
+    constant,
+    from_bits,
+    intrinsic,
+    node,
+    where,
+)
 
 
 def _abs(x: Node) -> Node:
@@ -73,7 +87,11 @@ def _dividing(op: str, a: Node, b: Node) -> Node:
         return a / b if op == "div" else elementary.remainder(a, b)
     overflows = b.equals(-1) & a.equals(np.iinfo(DTYPES[a.kind]).min)
     safe = where(b.equals(0) | overflows, 1, b)
-    return where(b.equals(0), -1 if op == "div" else a, node(op, a.kind, a, safe))
+    found = node(op, a.kind, a, safe)
+    if a.kind == INT and b.op != "constant":  # No vector instruction divides integers, and doubles do it exactly.
+        quotient = cast("fptosi", cast("sitofp", a, DOUBLE) / cast("sitofp", safe, DOUBLE), INT)
+        found = quotient if op == "div" else a - quotient * safe
+    return where(b.equals(0), -1 if op == "div" else a, found)
 
 
 def _integer_power(x: Node, y: int) -> Node:

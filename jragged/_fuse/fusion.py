@@ -32,6 +32,7 @@ LONGEST = 2**14
 _LONGEST_SEQUENTIAL = 2**24  # For work whose definition is slower than one lane. Scratch memory is 16 such rows.
 _LONGEST_ALONG = 2**18  # For a loop that gives a long row all lanes.
 _SEQUENTIAL = ("recurrence", "pairs")
+_SORTING, _STEP = 400, 20  # The cost of sorting a row, and of moving one position of it, in nodes.
 _MOST_AXES, _MOST_ARRAYS, _MOST_NODES = 10, 128, 5000
 
 
@@ -94,29 +95,27 @@ class Fusion:
         group: Its equations.
         origins: Which offsets are the same.
         fuse: `fuse(function)` gives `function()` with a loop for each of its fusions.
-
-    Attributes:
-        zeros: For those of its `operands` that are offsets, the results of checks that must be added to them.
     """
 
     def __init__(self, group: Group, origins: Origins, fuse: Callable[[Callable[[], Any]], Any]) -> None:
         self._fuse, self._contexts, self.results = fuse, list(group.results.values()), list(group.results)
         self.types = [Spec(x.aval.shape, x.aval.dtype) for x in self.results]
         self._axes = list(dict.fromkeys(axis for member in group.members for axis in member.axes))
-        self.zeros: dict[Any, dict[Any, None]] = {axis: {} for axis in self._axes}
+        self._zeros: dict[Any, dict[Any, None]] = {axis: {} for axis in self._axes}
         renamed: dict[int, Equation] = {}
         for member in (member for member in group.members if member.axes):
             atoms = list(member.equation.invars)
             for i in (i for i, context in enumerate(member.operands) if context is None):
                 atoms[i], zeros = origins[atoms[i]]
-                self.zeros[atoms[i]].update(dict.fromkeys(zeros))
+                self._zeros[atoms[i]].update(dict.fromkeys(zeros))
             renamed[id(member.equation)] = member.equation.replace(invars=atoms)
         self._members = [own._replace(equation=renamed.get(id(own.equation), own.equation)) for own in group.members]
         self.equations = list({id(member.equation): member.equation for member in self._members}.values())
         self._kernels = {id(member.equation) for member in self._members if member.is_kernel}
         inside = {x for own in self.equations for x in own.outvars}
         used = dict.fromkeys(x for own in self.equations for x in variables(own.invars))
-        self.operands = [x for x in used if x not in inside]
+        self._checks = list(dict.fromkeys(zero for zeros in self._zeros.values() for zero in zeros))
+        self.operands = [x for x in dict.fromkeys([*used, *self._checks]) if x not in inside]
         spare = _Translation(self._members, self.operands, self._axes, None)
         self._filled = [
             i
@@ -163,9 +162,13 @@ class Fusion:
         columns = max(widths) if max(widths, default=0) > dense.NARROW else 0
         if columns and len(widths) > 1:
             raise UnfusibleError(f"it has items of more than {dense.NARROW} elements beside items of another size")
-        reads = assembly.reads_of(results)
+        # The loop waits for the checks by taking their zeros, which is cheaper than adding them to its offsets.
+        waits = [Buffer(self.operands.index(x), SHARED, x.aval.size) for x in self._checks]
+        reads = list(dict.fromkeys([*assembly.reads_of(results), *waits]))
         writers = [assembly.Writer(len(self._axes), reads, results, has_strides=bool(columns))]
         limit = _LONGEST_SEQUENTIAL if self._has(*_SEQUENTIAL) else LONGEST
+        if any(getattr(own.params.get("scan"), "in_parallel", None) for own in self.equations):
+            limit = LONGEST  # In order, a longer row would also lose more digits than it does unfused.
         if not columns:
             with contextlib.suppress(UnfusibleError):
                 writers.append(along.Writer(len(self._axes), reads, self._graph(second), second.sources))
@@ -186,7 +189,16 @@ class Fusion:
             columns,
             limit if capacity < 2**25 else min(limit, 2**16),  # A block's words must fit an int32.
             capacity,
+            max(_SORTING // (_STEP + sum(x.depth > 0 for x in assembly.reachable(results))), 1),
         )
+
+    def inputs(self, operands: Sequence[Array]) -> dict[Any, Array]:
+        """What the equations take: the operands, with the zeros of their checks added to the offsets."""
+        known = dict(zip(self.operands, operands, strict=True))
+        for x, zeros in self._zeros.items():
+            if zeros:
+                known[x] += functools.reduce(jax.lax.add, [known[zero][(0,) * zero.aval.ndim] for zero in zeros])
+        return known
 
     def _evaluate(self, operands: Sequence[Array], *, is_spare: bool) -> list[Array]:
         def apply(own: Equation, operands: list[Any]) -> list[Any]:
@@ -198,7 +210,7 @@ class Fusion:
                 params = {**params, "settings": params["settings"]._replace(checks=False)}
             return jax_internals.bind_again(own, operands, params)
 
-        known = dict(zip(self.operands, operands, strict=True))
+        known = self.inputs(operands)
         jaxprs.eval_equations(self.equations, known, apply)
         return [jnp.asarray(x, x.dtype) for x in jaxprs.read(known, self.results)]
 

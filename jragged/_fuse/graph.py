@@ -225,7 +225,10 @@ class Elsewhere(NamedTuple):
 
 
 def elsewhere(read: Elsewhere, *at: Node) -> Node:
-    """The value that `read` finds, or that is `at` a position of each row's own. It is unspecified outside the row."""
+    """The value that `read` finds, or that is `at` a position of each row's own. It is unspecified outside the row.
+
+    The row's length may follow that position, if the rows that read inside themselves are likely to agree on it.
+    """
     source = read.source
     if not source.depth:
         return source

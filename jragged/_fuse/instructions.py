@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -174,6 +175,31 @@ class LoopScope:
         others = ("i32", "4"), (FLAGS, literal(True, BOOL)), (own, "poison")
         found = self.call(own, f"llvm.masked.gather.{suffix(stored(kind))}.v{LANES}p0", pointers, *others)
         return self.from_memory(found, kind)
+
+    def _only_position(self, positions: str, lengths: str) -> tuple[str, str]:
+        """Whether all the positions that lie within their `lengths` are the same, and the greatest of them."""
+        if (key := (positions, lengths)) not in self._agreed:
+            is_inside = self(f"icmp ult {INTS} {positions}, {lengths}")
+            inside = self(f"select {FLAGS} {is_inside}, {INTS} {positions}, {INTS} zeroinitializer")
+            last = self.call(INT, f"llvm.vector.reduce.smax.v{LANES}i32", (INTS, inside))
+            differs = self(f"and {FLAGS} {is_inside}, {self(f'icmp ne {INTS} {positions}, {self.splat(INT, last)}')}")
+            self._agreed[key] = self(f"icmp eq i{LANES} {self(f'bitcast {FLAGS} {differs} to i{LANES}')}, 0"), last
+        return self._agreed[key]
+
+    @functools.cached_property
+    def _agreed(self) -> dict[tuple[str, str], tuple[str, str]]:
+        return {}
+
+    def load_or_gather(self, kind: str, port: int, index: int, positions: str, lengths: str, count: str) -> str:
+        """`gather`, or one load if all the positions that lie within their `lengths` are the same."""
+        is_one, last = self._only_position(positions, lengths)
+        one, several, done = self.function.names(3)
+        self.lines += [f"br i1 {is_one}, label {one}, label {several}", label(one)]
+        loaded = self.load(kind, port, index, self(f"zext i32 {last} to i64"))
+        self.lines += [f"br label {done}", label(several)]
+        gathered = self.gather(kind, port, index, positions, count)
+        self.lines += [f"br label {done}", label(done)]
+        return self(f"phi {vector(kind)} [{loaded}, {one}], [{gathered}, {several}]")
 
     def _lane_by_lane(self, name: str, kind: str, flags: str, *operands: str) -> str:
         """A loop that calls a function of C's, and is skipped if no lane is flagged."""

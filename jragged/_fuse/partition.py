@@ -1,8 +1,9 @@
 """Decides which equations of a flat jaxpr run together.
 
-The program runs in *stages*. Each has its plain equations, and then one fusion for each number of rows. A kernel that
-a loop can do starts a fusion or joins one, and so does whatever treats its results entry by entry. Anything else that
-needs such a result waits for the next stage. Last, each fusion takes in the elementwise work that leads up to it.
+The program runs in *stages*. Each has its plain equations, and then one fusion for each number of rows and kind of
+lanes. A kernel that a loop can do starts a fusion or joins one, and so does whatever treats its results entry by entry.
+Anything else that needs such a result waits for the next stage. Last, each fusion takes in the elementwise work that
+leads up to it.
 """
 
 from __future__ import annotations
@@ -46,6 +47,12 @@ class Member(NamedTuple):
         pairs = zip([*self.equation.invars, *self.equation.outvars], [*self.operands, *self.results], strict=True)
         return [(x, context) for x, context in pairs if context is not None]
 
+    @property
+    def columns(self) -> int:
+        """The width of its items if they are wide, and else 0. Among wide ones, a scalar would fill all the lanes."""
+        widest = max((dense.width(x.aval.shape, context != SHARED) for x, context in self.arrays), default=0)
+        return widest if widest > dense.NARROW else 0
+
 
 @dataclasses.dataclass(eq=False)
 class Group:
@@ -59,6 +66,7 @@ class Group:
 
     stage: int
     nrows: int
+    columns: int
     own: list[Equation] = dataclasses.field(default_factory=list)
     members: list[Member] = dataclasses.field(default_factory=list)
     results: dict[Any, Any] = dataclasses.field(default_factory=dict)
@@ -100,14 +108,16 @@ class Partition:
 
     Attributes:
         breaks: The equations that needed a result of a fusion, and could not join it.
+        of_other_width: The ids of those among them that only the width of their items kept out.
     """
 
     def __init__(self, jaxpr: Jaxpr) -> None:
         self._kernels = {id(own): found for own in jaxpr.eqns if (found := segments.signature(own))}
         self._equations = _in_order(jaxpr.eqns, self._kernels)
         self.origins = Origins(jaxpr.invars, self._equations)
-        self.groups: dict[tuple[int, int], Group] = {}
+        self.groups: dict[tuple[int, int, int], Group] = {}
         self.breaks: list[Equation] = []
+        self.of_other_width: set[int] = set()
         self._stages: dict[Any, int] = collections.defaultdict(int)
         self._places: dict[Any, tuple[Group, Any]] = {}
         self._members: dict[int, tuple[Group, Member]] = {}
@@ -153,7 +163,11 @@ class Partition:
             is_unread = kernel is None and i >= len(dense.operands_of(equation))
             return member is not None and group.nrows == nrows and (is_unread or member.operands[i] == context)
 
-        if not all(fits(*place) for place in fresh):
+        all_fit = all(fits(*place) for place in fresh)
+        if all_fit and member and any(group.columns != member.columns for _, group, _ in fresh):
+            all_fit = False
+            self.of_other_width.add(id(equation))
+        if not all_fit:
             stage, member = stage + 1, kernel
             self.breaks.append(equation)
         if equation.primitive is checks.check_p:  # The first check to fail must still be the first.
@@ -162,7 +176,7 @@ class Partition:
         if member is None:
             self._plain[stage].append(equation)
             return
-        group = self.groups.setdefault((stage, nrows), Group(stage, nrows))
+        group = self.groups.setdefault((stage, nrows, member.columns), Group(stage, nrows, member.columns))
         group.own.append(equation)
         self._axes.update(member.axes)
         self._members[id(equation)] = group, member

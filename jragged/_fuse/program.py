@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import contextvars
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -20,6 +20,13 @@ from jragged._fuse.graph import UnfusibleError
 from jragged._fuse.partition import Group, Partition
 
 R = TypeVar("R")
+
+_tracing = contextvars.ContextVar("tracing", default=False)
+
+
+def is_tracing() -> bool:
+    """Whether `run` is tracing its function. An op may then take a form that is faster only when it is fused."""
+    return _tracing.get()
 
 
 def is_available() -> bool:
@@ -47,11 +54,7 @@ def _fusion(group: Group, partition: Partition) -> Fusion | None:
 
 
 def _call(fusion: Fusion, known: dict[Any, Any]) -> list[Any]:
-    def operand(x: Any) -> Any:
-        zeros = [known[zero][(0,) * zero.aval.ndim] for zero in fusion.zeros.get(x, ())]
-        return known[x] + functools.reduce(jax.lax.add, zeros) if zeros else known[x]
-
-    results = zip(fusion.results, K.fused(fusion, *map(operand, fusion.operands)), strict=True)
+    results = zip(fusion.results, K.fused(fusion, *(known[x] for x in fusion.operands)), strict=True)
     return [jax_internals.weakly_typed(array) if x.aval.weak_type else array for x, array in results]
 
 
@@ -91,7 +94,11 @@ def run(function: Callable[[], R]) -> R:
         structures.append(structure)
         return [x for x in found if isinstance(x, jax.core.Tracer)]
 
-    jaxpr, operands = flatten.traced(arrays)
+    token = _tracing.set(True)
+    try:
+        jaxpr, operands = flatten.traced(arrays)
+    finally:
+        _tracing.reset(token)
     supply = iter(_fused(jaxpr, operands) or jaxprs.eval_jaxpr(jaxpr, operands))
     results = [jnp.asarray(next(supply)) if isinstance(x, jax.core.Tracer) else x for x in leaves]
     return jax.tree.unflatten(structures[0], results)

@@ -247,7 +247,7 @@ class Rules:
         at, length = graph.position(new), graph.of_axis("length", old)
         if by.op != "constant" or step < 0:
             at = by + at if step > 0 else by - at
-            return where((at >= 0) & (at < length), graph.elsewhere(Elsewhere(x, old, new, stride=step), at), 0)
+            return where((at >= 0) & (at < length), graph.elsewhere(Elsewhere(x, old, new, stride=step), at, length), 0)
         if old == new and by.number == 0:
             return x
         is_inside = (at < length - by) & (at >= -by if by.number < 0 else True)

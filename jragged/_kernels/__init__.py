@@ -28,6 +28,7 @@ from jragged._kernels.layers.attention import NOISE_BITS as NOISE_BITS, attentio
 from jragged._kernels.layers.bag import bag_max as bag_max, bag_sum as bag_sum
 from jragged._kernels.layers.matmul import row_matmul as row_matmul, row_outer as row_outer
 from jragged._kernels.layers.pairs import Tile as Tile, reduce_pairs as reduce_pairs
+from jragged._kernels.linear import linear as linear
 from jragged._kernels.moving.copy import (
     compress as compress,
     copy_ranges as copy_ranges,
@@ -63,4 +64,8 @@ from jragged._kernels.random.draws import (
 )
 from jragged._kernels.random.threefry import threefry as threefry
 from jragged._kernels.slots import column as column, iota as iota, keep as keep, keep_live as keep_live, put as put
-from jragged._kernels.xla.scans import head_flags as head_flags, scan_from_heads as scan_from_heads
+from jragged._kernels.xla.scans import (
+    head_flags as head_flags,
+    scan_from_heads as scan_from_heads,
+    scan_rows as scan_rows,
+)

@@ -36,6 +36,7 @@ class Loop(NamedTuple):
         columns: The width of the items if each lane is a column, or 0 if it is a row.
         limit: The longest row that it takes.
         capacity: The greatest capacity of its axes.
+        idle: Sorting the rows by length pays if the longest exceeds the mean by more than this.
     """
 
     name: str
@@ -47,6 +48,7 @@ class Loop(NamedTuple):
     columns: int
     limit: int
     capacity: int
+    idle: int
 
 
 class Differentiable(Protocol):

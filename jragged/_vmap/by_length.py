@@ -7,10 +7,9 @@ takes a bundle at a time, and branches to the trace for its length, so each row 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -18,11 +17,13 @@ from jax import Array, lax
 from jragged import _kernels as K
 from jragged._array import Ragged
 from jragged._core.keys import moved
+from jragged._core.lowering import varying
 from jragged._dispatch.broadcast import nest
 from jragged._vmap.expressions import symbol
 from jragged._vmap.interpreter.batch import Batch
+from jragged._vmap.interpreter.bundles import in_bundles
 from jragged._vmap.interpreter.evaluation import interpret
-from jragged._vmap.interpreter.values import Value, stored, varying
+from jragged._vmap.interpreter.values import Value, stored
 from jragged._vmap.results import Piece, converted
 from jragged._vmap.tracing.cases import Form, RowFunction
 from jragged._vmap.tracing.regions import Lengths
@@ -71,33 +72,6 @@ def _as_rows(padded: Array, sizes: Array, capacity: int, *, axes: int) -> Ragged
     return nest(levels, K.gather(lax.collapse(padded, 0, 1 + axes), K.keep(is_live, places, -1), unique=True))
 
 
-def _in_bundles(branches: Sequence[Callable[..., Any]], branch: Array, load: Callable[[Array], Any]) -> list[Array]:
-    """For each row, the results of its `branch`, or zeros if that is -1.
-
-    A branch takes flags for the real rows of a bundle, and what `load(rows)` gives for those rows.
-    """
-    nrows = len(branch)
-    size = max(min(nrows // (2 * len(branches)), _BUNDLE), 1)
-    order, bounds = K.group(branch, len(branches))
-    bundles = K.prefix(-(-jnp.diff(bounds) // size))
-    total = min(nrows // size + len(branches), nrows)
-    which = K.row_ids(bundles, total)
-    first = K.gather(bounds, which) + (K.iota(total) - K.gather(bundles, which)) * size
-    places = first[:, None] + K.iota(size)[None]
-    is_real = places < K.gather(bounds, which + 1)[:, None]
-    rows = K.gather(order, jnp.where(is_real, places, first[:, None]))  # A bundle is filled up with its first row.
-    operands = is_real, load(rows)
-    types = jax.eval_shape(branches[0], *jax.tree.map(lambda x: jnp.zeros_like(x, shape=x.shape[1:]), operands))
-
-    def nothing(is_real: Array, _: Any) -> list[Array]:
-        return varying([jnp.zeros(x.shape, x.dtype) for x in types], is_real)
-
-    # Without remat, a gradient would save the values of every branch at every step.
-    found = lax.map(jax.checkpoint(lambda step: lax.switch(step[0], [*branches, nothing], *step[1])), (which, operands))
-    sources = K.scatter_add(K.iota(rows.size) + 1, jnp.where(is_real, rows, -1).ravel(), nrows, unique=True) - 1
-    return [moved(lambda a: K.gather(lax.collapse(a, 0, 2), sources, unique=True), x) for x in found]
-
-
 def _shapes(row: RowFunction, cases: Sequence[int], result: int) -> np.ndarray:
     """The shape of a result in each of these cases. It is empty in one that gives it nothing."""
     form = row.forms[result]
@@ -141,7 +115,7 @@ def run(row: RowFunction, cases: Sequence[int], whole: Batch, operands: Operands
         return varying(results, is_real)
 
     pieces = []
-    results = _in_bundles([functools.partial(of_case, number) for number in cases], branch, load)
+    results = in_bundles([functools.partial(of_case, number) for number in cases], branch, load, _BUNDLE)
     for data, form, own in zip(results, row.forms, shapes, strict=True):
         if form.axes:
             fitting = [

@@ -130,11 +130,10 @@ def _has_loops(case: cases.Case) -> bool:
 
 
 def _is_worth_fusing(row: cases.RowFunction, ragged: Sequence[Ragged]) -> bool:
-    """A user's own derivative may change between calls, and each eager gradient would then compile new loops."""
     if all(case.is_unrolled for case in row.cases):
         return False
     is_large = any(isinstance(x.capacity, int) and x.capacity >= FUSED_FROM for x in ragged)
-    return (is_large or any(map(_has_loops, row.cases))) and not row.has_own_derivatives and _fuse.is_available()
+    return (is_large or any(map(_has_loops, row.cases))) and _fuse.is_available()
 
 
 def _run_traced(plan: Plan, ragged: Sequence[Ragged], *others: Any) -> list[Any]:
@@ -173,7 +172,7 @@ def run(traced: Traced, arguments: Arguments, options: Options) -> tuple[Any, St
         skips=options.fill_value is not None,
         is_masked=options.only is not None,
         mapped=traced.mapped,
-        fuses=_is_worth_fusing(row, ragged),
+        fuses_loops=_is_worth_fusing(row, ragged),
         pair_counts=_pair_counts(row, ragged, options.most),
         axis_env=_axis_env(arguments, options),
     )

@@ -48,7 +48,7 @@ class Plan(NamedTuple):
         skips: Whether shorter rows are skipped rather than refused.
         is_masked: Whether there are flags for the only rows that count.
         mapped: For each case, which of its constants have an entry for each row, if any may.
-        fuses: Whether to look for work to fuse.
+        fuses_loops: Whether to look for work to fuse, at least in the bodies of loops.
         pair_counts: For each case and each of its results with two length axes, the number of items, if the offsets
             are concrete.
     """
@@ -60,9 +60,14 @@ class Plan(NamedTuple):
     skips: bool
     is_masked: bool
     mapped: tuple[tuple[bool, ...], ...] | None
-    fuses: bool
+    fuses_loops: bool
     pair_counts: tuple[tuple[int | None, ...], ...]
     axis_env: AxisEnv
+
+    @property
+    def fuses(self) -> bool:
+        """A user's own derivative may change between calls, and each eager gradient would then compile new loops."""
+        return self.fuses_loops and not self.row.has_own_derivatives
 
     def leaves_out_items(self, case: Case, source: int) -> bool:
         """Whether a row that `case` skips can have items in this source, so that the others must be moved together."""
@@ -133,6 +138,7 @@ def _whole_batch(
         capacities=tuple((symbol(source), x.capacity) for source, x in enumerate(ragged)),
         max_length=plan.max_length,
         fuses=plan.fuses,
+        fuses_loops=plan.fuses_loops,
     )
     zeros = [_require_none(batch, rows, only) for rows in plan.row.refused]
     for own, least in bounds:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import math
 from typing import Any, TypeAlias
 
 from jax._src import core, dtypes
@@ -53,6 +54,11 @@ def bounds(dimension: Any) -> tuple[float, float]:
     return shape_poly._bounds_decision(dimension, shape_poly.BoundsPrecision.BEST)
 
 
+def common_factor(dimension: Any, number: int) -> int:
+    """The greatest divisor of `number` and of all the coefficients of `dimension`. JAX does not cancel it."""
+    return math.gcd(number, *(coefficient for _, coefficient in dimension._sorted_terms))
+
+
 def power(base: Any, exponent: Any) -> Any:
     """`base ** exponent`. For a symbolic exponent JAX would give an int32 array, in which `2 ** n` wraps.
 
@@ -71,6 +77,15 @@ def at_most_one(symbol: Any) -> Any:
 def is_uneven_reshape(error: Exception) -> bool:
     """Whether `error` says that the size for a -1 in a shape cannot be shown to be whole. Only its text tells."""
     return "Cannot divide evenly" in str(error)
+
+
+def unequal_scanned_sizes(error: Exception) -> list[Expression]:
+    """The sizes that `lax.scan` has refused in `error`. It puts them in a set, and so never compares them."""
+    _, found, sizes = str(error).partition("scan got values with different leading axis sizes: ")
+    if not found or not sizes.splitlines()[0].endswith("."):
+        return []
+    # They are parted by commas, like the operands of a call.
+    return list(dict.fromkeys(_parse(f"sizes({sizes.splitlines()[0][:-1]})")[1:]))  # type: ignore[index]
 
 
 def mixes_scopes(error: Exception) -> bool:

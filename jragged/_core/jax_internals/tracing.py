@@ -31,7 +31,7 @@ _LIBRARIES = ("numpy", "scipy", "nn", "random", "image", "ops", "third_party")
 
 # Functions in those libraries that compare a size only to take a shortcut to the same result, or to refuse an empty
 # array where `jragged.vmap` has an answer. One that is missing here costs a further trace, and never a wrong result.
-_SHORTCUTS = frozenset({"_reduction", "_argmax", "_argmin", "_take", "_roll_static"})
+_SHORTCUTS = frozenset({"_reduction", "_argmax", "_argmin", "_take", "_roll_static", "trapezoid"})
 
 
 def is_array_function(code: CodeType) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,8 +12,11 @@ from jax import Array
 
 from jragged._core import dtypes
 from jragged._core.kernel_sets import Spec
+from jragged._core.lowering import varying
+from jragged._kernels.along import lanes
 from jragged._kernels.fused import tangents_of, transposed, vjp_of
 from jragged._kernels.kernel import Kernel, jvp_of
+from jragged._kernels.slots import column
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,8 +25,8 @@ class Recurrence:
 
     Attributes:
         body: A closed jaxpr, from one row's constants, carries and items to its next carries and its outputs.
-        run: `run(recurrence, *operands)` is the definition. It gives the last carries, and the outputs with zeros in
-            their spare slots.
+        longest: A bound on the rows, if one is known.
+        in_parallel: Gives the results from the operands without going through each row in order, if that can be done.
     """
 
     body: Any
@@ -33,7 +35,23 @@ class Recurrence:
     reverse: bool
     nrows: int
     capacity: int
-    run: Callable[..., list[Array]]
+    longest: int | None = None
+    in_parallel: Callable[..., list[Array]] | None = None
+
+    def define(self, offsets: Array, *arrays: Array) -> list[Array]:
+        """The last carries, and the outputs with zeros in their spare slots."""
+        if self.in_parallel:
+            return self.in_parallel(offsets, *arrays)
+        a, b = self.constants, self.constants + self.carries
+
+        def step(operands: lanes.Operands, live: Array, restart: Callable[..., list[Array]]) -> list[Array]:
+            return varying(jax.vmap(self._step)(*operands.rows[:a], *restart(operands.rows[a:]), *operands.items), live)
+
+        scan = lanes.Scan(step, self.body.out_avals[: self.carries], self.capacity, self.reverse)
+        found = lanes.scan_in_lanes(scan, offsets, lanes.Operands((), arrays[:b], arrays[b:]), self.longest)
+        is_empty = offsets[1:] == offsets[:-1]
+        last = [jnp.where(column(is_empty, x), start, x) for start, x in zip(arrays[a:b], found, strict=False)]
+        return last + found[self.carries :]
 
     @property
     def types(self) -> list[Spec]:
@@ -48,7 +66,7 @@ class Recurrence:
     def jvp(self, operands: Sequence[Array], tangents: Mapping[int, Array]) -> list[Array]:
         """Their tangents."""
         given = [tangents.get(i) for i in range(len(operands))]
-        found = jvp_of(functools.partial(self.run, self), operands, given)[1]
+        found = jvp_of(self.define, operands, given)[1]
         return [found[i] for i in self.reached(())]
 
     def vjp(self, operands: Sequence[Array], cotangents: Mapping[int, Array], wanted: tuple[int, ...]) -> list[Array]:
@@ -87,7 +105,9 @@ class Recurrence:
         one = jax.tree.map(lambda x: Spec(x.shape[1:], x.dtype), (constants, start, xs))
         body, shapes = jax.make_jaxpr(step, return_shape=True)(*one)
         carries = len(jax.tree.leaves(start))
-        other = dataclasses.replace(self, body=body, constants=len(constants), carries=carries, reverse=reverse)
+        other = dataclasses.replace(
+            self, body=body, constants=len(constants), carries=carries, reverse=reverse, in_parallel=None
+        )
         found = recurrence(other, offsets, *jax.tree.leaves((constants, start, xs)))
         return jax.tree.unflatten(jax.tree.structure(shapes), found)
 

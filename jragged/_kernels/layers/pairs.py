@@ -58,6 +58,7 @@ class Job:
     op: str
     band: Band
     max_length: int | None
+    width: int
 
 
 _pairs = Kernel("pairs", lambda *_, job: [spec for _, spec in job.results])
@@ -75,6 +76,7 @@ def reduce_pairs(
     band: Band = _EVERYWHERE,
     max_length: int | None = None,
     totals: int = 0,
+    width: int = 1,
 ) -> list[Array]:
     """For each left item, combine a function of it and each right item of the same row.
 
@@ -92,6 +94,7 @@ def reduce_pairs(
         band: Where a left item looks. Tiles beyond that are skipped.
         max_length: A bound on the rows of both sides, which the caller has checked.
         totals: How many of the function's last results belong to no slot, and are summed over all the tiles.
+        width: About how many elements the function holds for each pair. It only sets the sizes of tiles.
     """
     operands = [*left, *right, *shared]
     a, b = len(left), len(left) + len(right)
@@ -112,7 +115,8 @@ def reduce_pairs(
     )
     if op != "sum":
         operands = jax.lax.stop_gradient(operands)
-    return _pairs.bind(left_offsets, right_offsets, *operands, job=Job(flat, kinds, results, op, band, max_length))
+    job = Job(flat, kinds, results, op, band, max_length, width)
+    return _pairs.bind(left_offsets, right_offsets, *operands, job=job)
 
 
 @_pairs.defjvp

@@ -35,7 +35,7 @@ def _lower(ctx: Any, call: Call, operands: Sequence[Any]) -> Any:
     def looped(*operands: Array) -> list[Array]:
         arrays = [operands[i][..., None] if operands[i].ndim == depth else operands[i] for i in loop.reads]
         types = [Spec((*call.batch, *result.shape), result.dtype) for result in call.results]
-        numbers = {name: np.int64(getattr(loop, name)) for name in ("forms", "spills", "limit", "columns")}
+        numbers = {name: np.int64(getattr(loop, name)) for name in ("forms", "spills", "limit", "columns", "idle")}
         run = jax.ffi.ffi_call(library.LOOP_TARGET, types)
         results = run(*arrays, **ffi.common_attributes(call), loop=loop.name, roles=loop.roles, **numbers)
         return mapped(fusion.with_spares)(operands, results)

@@ -96,6 +96,16 @@ def head_flags(offsets: Array, capacity: int) -> Array:
     return at_heads(jnp.ones(offsets.shape[0] - 1, bool), offsets, capacity)
 
 
+def scan_rows(combine: Combine, values: Any, offsets: Array, reverse: bool) -> Any:
+    """`scan_from_heads` in each row, from either end."""
+    capacity = jax.tree.leaves(values)[0].shape[0]
+    flip = (lambda array: array[::-1]) if reverse else (lambda array: array)
+    # Each spare slot starts afresh, so that nothing builds up there to overflow.
+    is_spare = flip(slots.iota(capacity) >= offsets[-1])
+    heads = head_flags(capacity - offsets[::-1] if reverse else offsets, capacity) | is_spare
+    return jax.tree.map(flip, scan_from_heads(combine, jax.tree.map(flip, values), heads))
+
+
 def scan_by(op: str, values: Array, heads: Array, *, on_cpu: bool = False) -> Array:
     """`scan_from_heads` for a `"sum"`, `"prod"`, `"max"` or `"min"`, whose identity saves a selection in each step."""
     if len(heads) == 0:

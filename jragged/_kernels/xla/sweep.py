@@ -35,6 +35,8 @@ Sweep = Callable[[Visit, Side, Side, Band, str], tuple[list[Array], list[Array]]
 # How many pairs of items are computed side by side: what fits a CPU's cache, and what keeps an accelerator busy.
 _PAIRS_ON_CPU, _PAIRS_ON_ACCELERATOR = 2**15, 2**25
 
+_WIDE, _ELEMENTS_ON_CPU = 16, 2**17  # From that many elements in a pair, it is the elements that must fit.
+
 _FEW_TILES = 256  # So many terms may be summed one after another.
 
 _LONG, _LARGE_TILE = 64, 128  # A row with more partners than the first gets tiles of the second.
@@ -137,10 +139,10 @@ class _Jobs(NamedTuple):
         return parts, [slots.keep(job < self.offsets[-1], whole).sum(0) for whole in wholes]
 
 
-def _sweep_in_order(visit: Visit, own: Side, other: Side, band: Band, op: str) -> Any:
+def _sweep_in_order(visit: Visit, own: Side, other: Side, band: Band, op: str, *, pairs: int) -> Any:
     """For a CPU, whose scatters run in order. It leaves what it can to kernels, so that there is little to compile."""
     jobs = _Jobs.of(cut(own, by_kernels=True), other, band)
-    lanes, count = jobs.lanes(_PAIRS_ON_CPU), len(jobs.first)
+    lanes, count = jobs.lanes(pairs), len(jobs.first)
     scatter = getattr(lax, "scatter_add" if op == "sum" else f"scatter_{op}")
 
     def step(i: Array, state: Any) -> Any:
@@ -267,4 +269,8 @@ def pairs(left_offsets: Array, right_offsets: Array, *operands: Array, job: Job)
 
 def pairs_on_cpu(left_offsets: Array, right_offsets: Array, *operands: Array, job: Job) -> list[Array]:
     """A CPU loses nothing by a loop that follows the data, and so does only the work that the rows need."""
-    return _run(job, (left_offsets, right_offsets), operands, (4, 32), _sweep_in_order)
+    # A wide pair fills the vectors by itself, so small tiles lose nothing, and they waste less at the ends of rows.
+    tile, at_once = (32, _PAIRS_ON_CPU) if job.width < _WIDE else (8, _ELEMENTS_ON_CPU // job.width)
+    return _run(
+        job, (left_offsets, right_offsets), operands, (4, tile), functools.partial(_sweep_in_order, pairs=at_once)
+    )

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jragged import _kernels as K
-from jragged._array import Ragged, is_ragged, levels, slot_count
+from jragged import _fuse, _kernels as K
+from jragged._array import Ragged, is_ragged, levels
 from jragged._array.structure import (
     along,
     has_ragged,
@@ -115,18 +115,17 @@ def associative_scan(fn: Callable[[Any, Any], Any], x: Any, /, axis: int, *, rev
     def scan(items: Any, rows: Array) -> Any:
         if axis > rank:
             return lax.associative_scan(fn, items, reverse, axis - rank)
-        capacity = slot_count(jax.tree.leaves(items)[0])
-        flip = (lambda array: array[::-1]) if reverse else (lambda array: array)
-        # Each spare slot starts afresh, so that nothing builds up there to overflow.
-        heads = K.head_flags(capacity - rows[::-1] if reverse else rows, capacity) | flip(K.iota(capacity) >= rows[-1])
-        return jax.tree.map(flip, K.scan_from_heads(fn, jax.tree.map(flip, items), heads))
+        return K.scan_rows(fn, items, rows, reverse)
 
     def member(*xs: Ragged) -> Any:
         require_innermost(op, xs[0], axis)
         offsets, buffers = share_rows(op, xs, rank)
-        count = offsets[-1][-1]
-        items = jax.tree.map(lambda buffer: fill_spares(buffer, count), jax.tree.unflatten(tree, buffers))
-        running = call_guarded(scan, count, items, offsets[-1])
+        count, items, running = offsets[-1][-1], jax.tree.unflatten(tree, buffers), None
+        if axis == rank and _fuse.is_tracing():
+            running = _fuse.scan_in_a_loop(fn, items, offsets[-1], reverse=reverse)
+        if running is None:
+            items = jax.tree.map(lambda buffer: fill_spares(buffer, count), items)
+            running = call_guarded(scan, count, items, offsets[-1])
         return jax.tree.map(lambda _, buffer: nest(offsets, buffer), x, running, is_leaf=is_ragged)
 
     return run_once(op, lambda *xs: map_stack(op, member, *xs), *xs)

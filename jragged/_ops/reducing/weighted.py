@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -105,9 +106,10 @@ def _trapezoid(y: Ragged, x: Any, dx: Any, *, op: str, axis: int) -> Any:
             dx = exact.difference(points[..., 1:], points[..., :-1], wide)
         return nest(offsets, _areas(values[..., :-1], values[..., 1:], dx).sum(-1).astype(dtype))
     follows = K.keep_live(K.positions(offsets[-1], values.shape[0]) > 0, live)
+    earlier = functools.partial(K.shift, old=offsets[-1], new=offsets[-1], capacity=values.shape[0], by=-1)
     if x is not None:
-        dx = K.keep(follows, exact.difference(points, jnp.roll(points, 1, axis=0), wide))
-    areas = _areas(K.keep(follows, jnp.roll(values, 1, axis=0)), K.keep(follows, values), dx)
+        dx = K.keep(follows, exact.difference(points, earlier(points), wide))
+    areas = _areas(earlier(values), K.keep(follows, values), dx)
     return nest(offsets[:-1], K.reduce(areas, offsets[-1], "sum").astype(dtype))
 
 

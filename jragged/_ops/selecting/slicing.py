@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jragged import _kernels as K
+from jragged import _fuse, _kernels as K
 from jragged._array import Ragged, levels, wrap
 from jragged._array.structure import at_axis, has_ragged, map_buffer, map_fields, numbers, require_innermost, with_flat
 from jragged._checks import checks
@@ -138,6 +139,11 @@ def _roll(x: Ragged, shift: Any, *, op: str, axis: int) -> Ragged:
     def inside(level: Ragged, _: Any) -> Ragged:
         begin, end = level.offsets[:-1], level.offsets[1:]
         moved = _modulo(shift, end - begin)
+        if _fuse.is_tracing() and isinstance(level.values, Array):  # Unfused, these steps are slower than one copy.
+            part = functools.partial(K.shift, level.values, level.offsets, level.offsets, level.capacity)
+            is_wrapped = K.positions(level.offsets, level.capacity) < K.expand(moved, level.offsets, level.capacity)
+            values = jnp.where(K.column(is_wrapped, level.values), part(end - begin - moved), part(-moved))
+            return wrap(values, level.offsets)
         starts = jnp.stack([end - moved, begin], axis=1).ravel()
         parts = jnp.append(jnp.stack([begin, begin + moved], axis=1).ravel(), level.offsets[-1])
         return wrap(

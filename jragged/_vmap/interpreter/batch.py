@@ -92,6 +92,7 @@ class Batch:
         has_other_cases: Whether other rows are computed by another jaxpr.
         in_quantile: Whether reading from an empty row gives NaN instead of an error.
         fuses: Whether the program will be fused.
+        fuses_loops: Whether the body of each loop is to be fused on its own. It is then for one CPU.
     """
 
     lengths: dict[str, Array]
@@ -108,6 +109,7 @@ class Batch:
     max_length: int | None = _static(None)
     in_quantile: bool = _static(False)
     fuses: bool = _static(False)
+    fuses_loops: bool = _static(False)
 
     @property
     def active(self) -> Array | None:

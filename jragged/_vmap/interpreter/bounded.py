@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jragged._core.jax_internals import dimensions
@@ -21,6 +24,8 @@ def bound_of(size: Size) -> int | None:
 
 def widened(batch: Batch, x: Value, axis: int, bound: int) -> Value:
     """`x` with `bound` items on `axis`, of which those that it lacks are zero."""
+    if x.is_pairwise and x.data.widened:
+        return x.data.widened(axis, bound)
     grid, index = grid_over(batch, x, replaced(x.shape, axis, bound), [axis])
     return grid.read(x, index)[0]
 
@@ -36,3 +41,54 @@ def narrowed(batch: Batch, x: Value, axis: int, size: Size) -> Value:
         return [lax.dynamic_slice_in_dim(array, position.reshape(()), 1, axis)]
 
     return local(batch, item, [x, positions(batch, shape, axis)], [Type(shape, x.dtype)])[0]
+
+
+def _parts_along(x: Value, axis: int) -> Iterator[tuple[Value, Any]]:
+    """The operands of a value with two length axes, each with its own axis that becomes `axis`, if it has one."""
+    for part, to in zip(x.data.operands, x.data.maps, strict=True):
+        yield part, next((own for own in part.axes if to[own] == axis), None)
+
+
+class Stepwise:
+    """Values that a loop reads one position at a time, along their first axis.
+
+    Read from its buffer inside the loop, an item would have a gradient as large as that buffer in each step.
+
+    Attributes:
+        tables: All that the values store along that axis, as `[steps, slots, ...]`.
+    """
+
+    def __init__(self, batch: Batch, xs: Sequence[Value], steps: int) -> None:
+        self._xs = xs
+        self._dense: dict[tuple[Value, int], Value] = {}
+        queue = [(x, 0) for x in xs if 0 in x.axes]
+        for x, axis in queue:
+            if x.is_pairwise and not x.data.widened:
+                queue += [part for part in _parts_along(x, axis) if part[1] is not None and part not in queue]
+            else:
+                self._dense[x, axis] = widened(batch, x, axis, steps)
+        self.tables = [jnp.moveaxis(x.data, 1 + axis, 0) for (_, axis), x in self._dense.items()]
+
+    def at(self, batch: Batch, entries: Sequence[Array]) -> list[Value]:
+        """The values with size 1 on that axis, given the entry of each table for one position."""
+        done = {
+            (x, axis): Value(jnp.expand_dims(entry, 1 + axis), replaced(x.shape, axis, 1), True, dense.axes)
+            for ((x, axis), dense), entry in zip(self._dense.items(), entries, strict=True)
+        }
+
+        def cut(x: Value, axis: int) -> Value:
+            result = Type(replaced(x.shape, axis, 1), x.dtype)
+            if axis not in x.axes:
+                return Value(x.data, result.shape, x.mapped, x.axes)
+            if (x, axis) not in done:
+                formula, parts = (
+                    x.data,
+                    [part if own is None else cut(part, own) for part, own in _parts_along(x, axis)],
+                )
+                found = local(
+                    batch, lambda *xs: [formula.function(*xs)], parts, [result], formula.maps, linear=formula.linear
+                )
+                done[x, axis] = found[0]
+            return done[x, axis]
+
+        return [cut(x, 0) for x in self._xs]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,9 +14,11 @@ from jax import Array, lax
 from jragged import _kernels as K
 from jragged._core import dtypes
 from jragged._core.keys import moved
+from jragged._core.lowering import varying
 from jragged._vmap.interpreter.batch import Batch, Slots
-from jragged._vmap.interpreter.values import Constant, Value, map_slots, varying
-from jragged._vmap.sizes import Size, replaced, unit, without
+from jragged._vmap.interpreter.gradient_mask import gated
+from jragged._vmap.interpreter.values import Constant, Elementwise, Value, map_slots
+from jragged._vmap.sizes import Size, length_axes, replaced, unit, without
 
 LEFT, RIGHT, SHARED = range(3)
 
@@ -32,13 +35,25 @@ class Block(NamedTuple):
     sides: tuple[int, ...]
 
 
-def _fold(x: Value, sides: Sides, leaf: Callable[..., Any], node: Callable[..., Any], done: dict[Any, Any]) -> Any:
-    """Walk the formula of `x`, visiting each part once for each way round that it is used."""
+def _fold(
+    x: Value,
+    sides: Sides,
+    leaf: Callable[..., Any],
+    node: Callable[..., Any],
+    done: dict[Any, Any],
+    whole: Callable[..., Any] | None = None,
+) -> Any:
+    """Walk the formula of `x`, visiting each part once for each way round that it is used.
+
+    `whole` takes the place of the walk for a part that exists padded.
+    """
     key = x, *(sides[axis] for axis in x.axes)
     if key not in done:
-        if x.is_pairwise:
+        if whole and x.is_pairwise and x.data.padded is not None:
+            done[key] = whole(x, sides)
+        elif x.is_pairwise:
             parts = [
-                _fold(part, {axis: sides[to[axis]] for axis in part.axes}, leaf, node, done)
+                _fold(part, {axis: sides[to[axis]] for axis in part.axes}, leaf, node, done, whole)
                 for part, to in zip(x.data.operands, x.data.maps, strict=True)
             ]
             done[key] = node(x.data, parts)
@@ -62,10 +77,92 @@ def evaluate_at(x: Value, rows: Array, slots: Sequence[Array], live: Array) -> A
     return _fold(x, dict(zip(x.axes, (LEFT, RIGHT), strict=True)), leaf, node, {}).data
 
 
+def _without_unit_axes(function: Elementwise, parts: Sequence[Block]) -> Block:
+    """On a CPU, XLA sums many times more slowly if what leads up to the sum ends in an axis of size 1."""
+    tiles = {side: size for part in parts for side, size in zip(part.sides, part.array.shape, strict=False)}
+    item = jnp.broadcast_shapes(*(part.array.shape[len(part.sides) :] for part in parts))
+    whole = (tiles[LEFT], tiles[RIGHT], *item)
+    kept = [axis for axis, size in enumerate(whole) if size != 1]
+
+    def spread(array: Array, sides: tuple[int, ...]) -> Array:
+        axes = [*sides, *range(len(whole) - array.ndim + len(sides), len(whole))]
+        own = {axis: size for axis, size in zip(axes, array.shape, strict=True) if size != 1}
+        return lax.broadcast_in_dim(array.reshape([*own.values()]), [whole[i] for i in kept], [*map(kept.index, own)])
+
+    found: Any = function(*(spread(*part) if part.array.ndim else part.array for part in parts))
+    return Block(found.reshape(whole), (LEFT, RIGHT))
+
+
 def _on_tiles(function: Callable[..., Array], parts: Sequence[Block]) -> Block:
+    if isinstance(function, Elementwise):
+        return _without_unit_axes(function, parts)
     for side in (RIGHT, LEFT):
         function = jax.vmap(function, [0 if side in part.sides else None for part in parts])
     return Block(function(*(part.array for part in parts)), (LEFT, RIGHT))
+
+
+def _as_closure(formula: Any, parts: Sequence[Callable[..., Block]]) -> Callable[..., Block]:
+    step = formula.function
+
+    def block(arrays: Any, done: dict[Any, Block]) -> Block:
+        if block not in done:
+            done[block] = _on_tiles(step, [part(arrays, done) for part in parts])
+        return done[block]
+
+    return block
+
+
+class Padded(NamedTuple):
+    """How to compute a value on rows that are padded to any widths, up to the longest.
+
+    Attributes:
+        arrays: Each has an entry for each row.
+        on_one_row: `on_one_row(arrays, shape)` takes one row's entries. Past the row's ends it gives anything.
+    """
+
+    arrays: list[Array]
+    on_one_row: Callable[[Sequence[Array], tuple[int, ...]], Array]
+
+
+def on_padded_rows(batch: Batch, x: Value, shape: tuple[int, ...]) -> Padded:
+    """That of `x`, which varies along at most two length axes and fits `shape`."""
+    axes, flags = length_axes(x.shape), batch.slots().differentiable
+    counts, sides = [batch.counts(x.shape[axis]) for axis in axes], dict(zip(axes, (LEFT, RIGHT), strict=False))
+    has_items = functools.reduce(jnp.logical_and, [own > 0 for own in counts], jnp.ones(batch.nrows, bool))
+    arrays = [has_items if flags is None else has_items & flags]
+
+    def reading(array: Array, own: tuple[int, ...]) -> Callable[..., Block]:
+        arrays.append(gated(array, arrays[0]) if dtypes.is_inexact(array.dtype) else array)
+        index = len(arrays) - 1
+        return lambda row, done: Block(row[0][index][tuple(slice(row[1][axes[side]]) for side in own)], own)
+
+    def leaf(part: Value, side: int | None) -> Callable[..., Block]:
+        if isinstance(part.hint, Constant) and not part.mapped:
+            return lambda row, done: Block(jnp.asarray(part.data), ())
+        if not part.mapped:
+            is_smooth = dtypes.is_inexact(part.dtype)
+            return lambda row, done: Block(gated(part.data, row[0][0]) if is_smooth else jnp.asarray(part.data), ())
+        if side is None:
+            return reading(part.data, ())
+        # The padding repeats the first item, so it meets no NaN that the row's own pairs do not.
+        at, starts = K.iota(shape[axes[side]])[None], batch.slots(x.shape[axes[side]]).offsets[:-1, None]
+        index = K.keep(has_items, starts + jnp.where(at < counts[side][:, None], at, 0), -1)
+        return reading(moved(lambda a: K.gather(a, index), part.data), (side,))
+
+    def whole(part: Value, sides: Sides) -> Callable[..., Block]:
+        order = [1 + axis for axis in sorted(part.axes, key=sides.__getitem__)]
+        table = jnp.moveaxis(part.data.padded, order, [1, 2])
+        return reading(table.reshape(*table.shape[:3], *unit(part.shape)), (LEFT, RIGHT))
+
+    root = _fold(x, sides, leaf, _as_closure, {}, whole)
+
+    def on_one_row(entries: Sequence[Array], shape: tuple[int, ...]) -> Array:
+        array, own = root((entries, shape), {})
+        varied = [axes[side] for side in own]
+        array = jnp.squeeze(array, [len(own) + axis for axis in varied])
+        return jnp.broadcast_to(jnp.moveaxis(array, range(len(own)), varied), shape)
+
+    return Padded(arrays, on_one_row)
 
 
 def sweep(
@@ -93,28 +190,19 @@ def sweep(
         index = len(groups[group]) - 1
         return lambda arrays, done: Block(arrays[group][index], () if group == SHARED else (group,))
 
-    def node(formula: Any, parts: Sequence[Callable[..., Block]]) -> Callable[..., Block]:
-        step = formula.function
-
-        def block(arrays: Any, done: dict[Any, Block]) -> Block:
-            if block not in done:
-                done[block] = _on_tiles(step, [part(arrays, done) for part in parts])
-            return done[block]
-
-        return block
-
     visited: dict[Any, Any] = {}
-    roots = [_fold(x, sides, leaf, node, visited) for x, sides in operands]
+    roots = [_fold(x, sides, leaf, _as_closure, visited) for x, sides in operands]
 
     def on_tiles(mine: K.Tile, theirs: K.Tile, *shared: Array) -> Sequence[Array]:
         # A row that does not take the current branch must give shared values no gradient.
         gate = mine.arrays[0][0]
-        gated = [jnp.where(gate, a, jnp.zeros_like(a)) if dtypes.is_inexact(a.dtype) else a for a in shared]
+        sealed = [jnp.where(gate, a, jnp.zeros_like(a)) if dtypes.is_inexact(a.dtype) else a for a in shared]
         done: dict[Any, Block] = {}
-        return function(theirs, *(root((mine.arrays, theirs.arrays, gated), done) for root in roots))
+        return function(theirs, *(root((mine.arrays, theirs.arrays, sealed), done) for root in roots))
 
     arrays = groups[LEFT], slots[LEFT].offsets, groups[RIGHT], slots[RIGHT].offsets, groups[SHARED]
-    return K.reduce_pairs(on_tiles, *arrays, op=op, max_length=batch.longest(left, right))
+    width = max((math.prod(unit(x.shape)) for x, *_ in visited if x.is_pairwise), default=1)
+    return K.reduce_pairs(on_tiles, *arrays, op=op, max_length=batch.longest(left, right), width=width)
 
 
 def _full(block: Block, right: K.Tile) -> Array:

@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import find_top_trace, set_current_trace
 
-from jragged._core import dtypes, lowering
+from jragged._core import dtypes
 from jragged._core.jax_internals.dimensions import Expression
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter.batch import Batch, Slots
@@ -74,13 +74,20 @@ class Deferred(NamedTuple):
 
 
 class Pairwise(NamedTuple):
-    """How to compute one pair of items of a value that is too large to store."""
+    """How to compute one pair of items of a value that is too large to store.
+
+    Attributes:
+        widened: `widened(axis, bound)` gives the value with that axis dense, if there is a faster way than pair by pair.
+        padded: The whole of it for each row, padded to the longest, if that exists already.
+    """
 
     function: Callable[..., Array]
     operands: Sequence[Value]
     maps: Sequence[AxisMap]
     linear: bool
     dtype: Any
+    widened: Callable[[int, int], Value] | None = None
+    padded: Array | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -117,6 +124,10 @@ class Value:
         """Whether `data` is a `Pairwise`."""
         return len(self.axes) == 2
 
+    def knowing(self, **fields: Any) -> Value:
+        """This value, with other fields in its `Pairwise`."""
+        return dataclasses.replace(self, data=self.data._replace(**fields))
+
     def hinted(self, hint: Any) -> Value:
         """This value with `hint`."""
         return dataclasses.replace(self, hint=hint)
@@ -129,12 +140,6 @@ def _flatten(x: Value) -> Any:
 
 
 jax.tree_util.register_pytree_node(Value, _flatten, lambda static, data: Value(*data, *static))  # type: ignore[misc]
-
-
-def varying(tree: Any, like: Any = ()) -> Any:
-    """`tree`, varying over every `shard_map` axis that something in it or in `like` varies over."""
-    leaves, structure = jax.tree.flatten(tree)
-    return jax.tree.unflatten(structure, lowering.vary_together(*leaves, *jax.tree.leaves(like))[: len(leaves)])
 
 
 def slots_of(batch: Batch, x: Value) -> Slots:
@@ -241,7 +246,8 @@ def local(
     if len(axes) > 2:
         raise NoRuleError("its result would have three length axes")
     if len(axes) == 2:
-        parts = [lambda *arrays, i=i: function(*arrays)[i] for i in range(len(results))]
+        parts: list[Any] = [lambda *arrays, i=i: function(*arrays)[i] for i in range(len(results))]
+        parts = [*map(Elementwise, parts)] if isinstance(function, Elementwise) else parts
         found = [Pairwise(part, operands, maps, linear, out.dtype) for part, out in zip(parts, results, strict=True)]
     elif mapped:
         slots = batch.slots(results[0].shape[axes[0]] if axes else None)

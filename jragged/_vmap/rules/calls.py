@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,14 +15,19 @@ from jax.extend.core import InconclusiveDimensionOperation, jaxprs_in_params
 from jragged import _kernels as K
 from jragged._core import dtypes, jax_internals, jaxprs
 from jragged._core.jax_internals import tracing as jax_tracing
+from jragged._core.lowering import varying
+from jragged._core.options import options
+from jragged._dispatch import dataflow
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter.batch import Batch
-from jragged._vmap.interpreter.equations import ELEMENTWISE, Equation
+from jragged._vmap.interpreter.equations import ELEMENTWISE, Equation, uses_length
 from jragged._vmap.interpreter.evaluation import interpret, rule
-from jragged._vmap.interpreter.values import Value, fully_stored, local, slots_of, varying
+from jragged._vmap.interpreter.values import Value, fully_stored, local, slots_of
 from jragged._vmap.sizes import length_axes
 from jragged._vmap.tracing.attempts import trace_later
 from jragged._vmap.tracing.lengths import Undecided
+
+_SOLVERS = ("custom_linear_solve", "linear_solve")  # The second is that of Lineax.
 
 
 def _body(eqn: Equation) -> Any:
@@ -87,6 +93,11 @@ def _merged(base: Sequence[Any], positions: Sequence[int], others: Sequence[Any]
     return [given.get(i, x) for i, x in enumerate(base)]
 
 
+def _has_solver(jaxpr: Any) -> bool:
+    """Whether it solves a system that involves a length, by a function that JAX would not transpose step by step."""
+    return any(own.primitive.name in _SOLVERS and uses_length(own) for own in dataflow.equations(jaxpr.jaxpr))
+
+
 class _Custom:
     """A function with its own derivative. That is traced for one row, like the function, and interpreted."""
 
@@ -118,10 +129,46 @@ class _Custom:
             return results, tangents_out
 
         given = [tangents[1][i] for i in self._moving]
-        found = self._run(batch, row, [self._inputs[i] for i in self._moving], *operands, *given)
-        results, tangents_out = found[: len(self._eqn.results)], found[len(self._eqn.results) :]
+        jaxpr = _traced(batch, row, [*self._inputs, *(self._inputs[i] for i in self._moving)])
+        if _has_solver(jaxpr):
+            results, tangents_out = self._transposable_jvp(batch, operands, given)
+        else:
+            found = [self._settle(batch, x) for x in interpret(batch, jaxpr, [*operands, *given])]
+            results, tangents_out = found[: len(self._eqn.results)], found[len(self._eqn.results) :]
         zeros = jax.tree.map(jax.custom_derivatives.zero_from_primal, results)
         return results, _merged(zeros, self._smooth, tangents_out)
+
+    def _transposable_jvp(self, batch: Batch, operands: Sequence[Value], given: Sequence[Value]) -> Any:
+        """Once a solver is interpreted, JAX no longer knows its transpose. So that too is traced for one row."""
+        moving, count, structures = [self._inputs[i] for i in self._moving], len(self._eqn.results), []
+
+        def linearized(*xs: Array) -> Any:
+            _, function, results = jax.linearize(self._of_moving(xs), *(xs[i] for i in self._moving), has_aux=True)
+            saved, structure = jax.tree.flatten(function)
+            structures.append(structure)
+            return results, saved
+
+        first = _traced(batch, linearized, self._inputs)
+        found, types = interpret(batch, first, operands), first.out_avals[count:]
+
+        def restored(xs: Sequence[Array]) -> Callable[..., Any]:
+            return jax.tree.unflatten(structures[-1], xs[: len(types)])
+
+        def run(row: Callable[..., Any], own: Sequence[Any], known: Any, xs: Sequence[Value]) -> list[Value]:
+            with options(checks=False):  # The same rows and positions have been checked already.
+                jaxpr = _traced(known[0], row, [*types, *own])
+                return [fully_stored(known[0], x) for x in interpret(known[0], jaxpr, [*known[1], *xs])]
+
+        def backward(*xs: Array) -> Any:
+            return jax.linear_transpose(restored(xs), *moving)(list(xs[len(types) :]))
+
+        tangents = K.linear(
+            functools.partial(run, lambda *xs: restored(xs)(*xs[len(types) :]), moving),
+            functools.partial(run, backward, [self._eqn.results[i] for i in self._smooth]),
+            (batch, found[count:]),
+            [fully_stored(batch, x) for x in given],
+        )
+        return [self._settle(batch, x) for x in found[:count]], tangents
 
     def _vjp(self, primals: Sequence[Array]) -> Any:
         return jax.vjp(self._of_moving(primals), *(primals[i] for i in self._moving), has_aux=True)
@@ -187,3 +234,20 @@ def _solve(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
     """It is a function with a derivative of its own, too."""
     body = _traced(batch, jax_tracing.solver(eqn.params), [x.aval for x in eqn.inputs])
     return _call_custom(batch, eqn.with_params(num_consts=0, jaxpr=body), operands, fully_stored)
+
+
+def by_implementation(batch: Batch, eqn: Equation, *operands: Value) -> list[Value] | None:
+    """The results of a library's primitive that is written in JAX, as Lineax's solve is. Its derivative is kept."""
+    primitive, types = eqn.original.primitive, [x.aval for x in eqn.inputs]
+
+    def implementation(*arrays: Array) -> Any:
+        return primitive.impl(*arrays, **eqn.original.params)
+
+    try:
+        body = trace_later(implementation, types, batch.axis_env)
+    except (Exception, Undecided):  # It needs concrete arrays, or more knowledge of the length.
+        return None
+    if any(own.primitive is primitive for own in dataflow.equations(body.jaxpr)):
+        return None
+    call = Equation("custom_jvp_call", {"num_consts": 0, "jaxpr": body}, eqn.inputs, eqn.original)
+    return _call_custom(batch, call, operands, fully_stored)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,18 +11,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jragged import _kernels as K
+from jragged import _fuse, _kernels as K
 from jragged._core import dtypes, jax_internals, lowering
+from jragged._core.lowering import varying
 from jragged._vmap.errors import NeedsBoundError, NoRuleError
 from jragged._vmap.interpreter.batch import Batch
-from jragged._vmap.interpreter.bounded import narrowed
+from jragged._vmap.interpreter.bounded import Stepwise, narrowed
 from jragged._vmap.interpreter.equations import Equation
 from jragged._vmap.interpreter.evaluation import interpret, rule
 from jragged._vmap.interpreter.recurrence import scan_along_rows
-from jragged._vmap.interpreter.values import Constant, Value, compute, fully_stored, slots_of, varying
+from jragged._vmap.interpreter.values import Constant, Value, compute, fully_stored, slots_of
 from jragged._vmap.rules.reductions import reduced
 from jragged._vmap.rules.shapes import reshaped
-from jragged._vmap.rules.slicing import window
 from jragged._vmap.sizes import axis_sizes, is_length
 
 
@@ -92,6 +93,13 @@ def _start(batch: Batch, carry: Sequence[Value], operands: Sequence[Value]) -> l
     return [varying(x, (batch, stored_operands) if x.mapped else shared) for x in carry]
 
 
+def _as_one_body(batch: Batch, function: Callable[[Batch], Any]) -> Any:
+    """`function(batch)` as the body of a loop, into which the fusion of the whole program does not look."""
+    if not batch.fuses_loops:
+        return function(batch)
+    return _fuse.run(lambda: function(dataclasses.replace(batch, fuses=True)))
+
+
 def _anywhere(batch: Batch, flags: Value) -> Value:
     return reduced(batch, flags, range(len(flags.shape)), "max")
 
@@ -104,7 +112,7 @@ def _while(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
     def goes_on(carry: list[Value]) -> Value:
         return interpret(batch, params["cond_jaxpr"], [*operands[:a], *carry])[0]
 
-    def advance(carry: list[Value]) -> list[Value]:
+    def advance(carry: list[Value], batch: Batch = batch) -> list[Value]:
         flag = goes_on(carry)
         own = batch.only(_anywhere(batch, flag).data) if flag.mapped else batch
         after = interpret(own, params["body_jaxpr"], [*operands[a:b], *carry])
@@ -117,7 +125,9 @@ def _while(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
         return jnp.any(batch.only(flag.data).active if flag.mapped else flag.data)  # type: ignore[arg-type]
 
     start = _start(batch, _settled(batch, advance, list(operands[b:])), operands)
-    return lax.while_loop(any_goes_on, lambda carry: _like(batch, advance(carry), carry), start)
+    return lax.while_loop(
+        any_goes_on, lambda carry: _as_one_body(batch, lambda own: _like(own, advance(carry, own), carry)), start
+    )
 
 
 def _scan_in_step(
@@ -127,18 +137,23 @@ def _scan_in_step(
     size, reverse = eqn.params["length"], eqn.params["reverse"]
     if (steps := batch.longest(size)) is None:
         raise NeedsBoundError("f has a scan along the row whose body works on a whole row")
-    counts = batch.counts(size)
+    counts, steps = batch.counts(size), max(steps, 1)
+    inputs = Stepwise(batch, xs, steps)
 
-    @jax.checkpoint  # Otherwise all that the body computes would be saved for each step.
-    def advance(carry: list[Value], position: Array) -> tuple[list[Value], list[Value]]:
+    def step(carry: list[Value], position: Array, items: list[Value], batch: Batch) -> tuple[list[Value], list[Value]]:
         own = batch.only(position < counts)
-        items = [reshaped(own, window(own, x, 0, jnp.full_like(counts, position), 1), x.shape[1:]) for x in xs]
         found = interpret(own, eqn.params["jaxpr"], [_entering(own, x) for x in (*constants, *carry, *items)])
         after = [_select(batch, Value(own.active, (), True), pair) for pair in zip(carry, found, strict=False)]
         return _like(batch, after, carry), [fully_stored(batch, y) for y in found[len(carry) :]]
 
+    @jax.checkpoint  # Otherwise all that the body computes would be saved for each step.
+    def advance(carry: list[Value], now: tuple[Array, list[Array]]) -> tuple[list[Value], list[Value]]:
+        own = batch.only(now[0] < counts)
+        work = functools.partial(step, carry, now[0], [reshaped(own, x, x.shape[1:]) for x in inputs.at(own, now[1])])
+        return _as_one_body(batch, work)
+
     carry = _start(batch, [fully_stored(batch, x).hinted(None) for x in start], [*constants, *xs])
-    carry, ys = lax.scan(advance, carry, K.iota(max(steps, 1)), reverse=reverse)
+    carry, ys = lax.scan(advance, carry, (K.iota(steps), inputs.tables), reverse=reverse)
     stacked = [
         Value(jnp.moveaxis(y.data, 0, 1), (len(y.data), *y.shape), True, tuple(i + 1 for i in y.axes)) for y in ys
     ]

@@ -1,58 +1,99 @@
 """Factorisations and solves along a length axis.
 
-Each row's matrix is padded to the longest with an identity, which leaves its own factors as they are, and JAX's batched
-routine does the rest. So one compilation serves all lengths, at the cost in time of padding.
+Each row's matrix is padded with an identity, which leaves its own factors as they are, and JAX's batched routine does
+the rest. So one compilation serves all lengths. On a CPU the rows are sorted into a few classes of length, and each is
+padded only to the width of its class.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jragged import _kernels as K
+from jragged._core.keys import moved
 from jragged._vmap.errors import NeedsBoundError, NoRuleError
-from jragged._vmap.interpreter import lookup
+from jragged._vmap.interpreter import pairs
 from jragged._vmap.interpreter.batch import Batch
 from jragged._vmap.interpreter.bounded import narrowed
+from jragged._vmap.interpreter.bundles import in_bundles
 from jragged._vmap.interpreter.equations import Equation
-from jragged._vmap.interpreter.evaluation import rule
-from jragged._vmap.interpreter.values import Type, Value, local, positions, stored
+from jragged._vmap.interpreter.evaluation import interpret, rule
+from jragged._vmap.interpreter.values import Type, Value, local, positions
+from jragged._vmap.rules import householder
 from jragged._vmap.rules.others import on_items
-from jragged._vmap.sizes import Shape, is_length, length_axes, unit
+from jragged._vmap.sizes import Shape, Size, is_length, length_axes, unit
+from jragged._vmap.tracing.attempts import trace_later
 
 # Beyond this many padded elements, a trace for each length is the better way.
 _MOST_ELEMENTS = 2**28
 
+_NOT_TALL = "along a length axis it needs a matrix that is known to be tall. Pass min_length="
+_CACHED_ELEMENTS = 2**16
+_LEAST_RATIO, _NARROWEST = 1.6, 8  # Of one class's width to the next, and the last width.
 
-def _padded_shape(batch: Batch, shape: Shape) -> tuple[int, ...]:
+
+def _padded_shape(batch: Batch, shape: Shape, width: int | None = None) -> tuple[int, ...]:
+    """`shape` for the longest row, with no length axis over `width`."""
     if batch.max_length is None:
         raise NeedsBoundError("f factorises or solves with a matrix whose size is a row's length")
-    found = tuple(max(batch.longest(size) or 0, 1) if is_length(size) else size for size in shape)
+    found = tuple(
+        min(max(batch.longest(size) or 0, 1), width or _MOST_ELEMENTS) if is_length(size) else size for size in shape
+    )
     if len(length_axes(shape)) > 2 or batch.nrows * math.prod(found) > _MOST_ELEMENTS:
         raise NoRuleError("its matrices would be too large once they are padded to the longest. Work in batches")
     return found
 
 
-def _padded(batch: Batch, x: Value, *, with_identity: bool = False) -> Array:
-    """`x` for each row, with zeros after its own items, or an identity. A row that does not count has only those."""
-    shape = _padded_shape(batch, x.shape)
-    axes = length_axes(x.shape)
-    grid = (batch.nrows, *(shape[axis] for axis in axes))
-    rows = lax.broadcasted_iota(jnp.int32, grid, 0)
-    index = {axis: lax.broadcasted_iota(jnp.int32, grid, 1 + i) for i, axis in enumerate(axes)}
-    valid = jnp.ones(grid, bool) if batch.active is None else jnp.broadcast_to(K.column(batch.active, rows), grid)
-    for axis in axes:
-        valid &= index[axis] < K.column(batch.counts(x.shape[axis]), rows)
-    items = lookup.read(batch, x if axes else stored(batch, x), rows, index, valid)
-    items, valid = (
-        jnp.moveaxis(array, range(1, len(grid)), [1 + axis for axis in axes])
-        for array in (items, K.column(valid, items))
-    )
-    return jnp.where(valid, items, jnp.eye(shape[-2], shape[-1], dtype=x.dtype)) if with_identity else items
+def _widths(batch: Batch, size: Size) -> list[int]:
+    """Those of the classes: the longest row, and up to two more down to about the mean."""
+    longest, mean = max(batch.longest(size) or 0, 1), max(batch.slots(size).capacity / batch.nrows, _NARROWEST)
+    ratio = max(math.sqrt(longest / mean / _LEAST_RATIO), _LEAST_RATIO)
+    return [longest, *(width for power in (1, 2) if (width := math.ceil(longest / ratio**power)) >= mean)]
+
+
+def _on_padded(batch: Batch, eqn: Equation, operands: Sequence[Value]) -> list[Value]:
+    """The results of `eqn`, with an identity after each row's own part of the first operand, and zeros in the others.
+
+    A row that does not count has only those.
+    """
+    parts = [pairs.on_padded_rows(batch, x, _padded_shape(batch, x.shape)) for x in operands]
+    is_active = jnp.ones(batch.nrows, bool) if batch.active is None else batch.active
+    sizes = list(dict.fromkeys(size for x in operands for size in x.shape if is_length(size)))
+    rows = is_active, [batch.counts(size) for size in sizes], [part.arrays for part in parts]
+
+    def on_one_row(width: int | None, is_active: Array, counts: Sequence[Array], entries: Sequence[Any]) -> list[Array]:
+        arrays: list[Array] = []
+        for x, part, own in zip(operands, parts, entries, strict=True):
+            shape, valid = _padded_shape(batch, x.shape, width), is_active
+            for axis in length_axes(x.shape):
+                valid &= lax.broadcasted_iota(jnp.int32, shape, axis) < counts[sizes.index(x.shape[axis])]
+            other = jnp.zeros((), x.dtype) if arrays else jnp.eye(shape[-2], shape[-1], dtype=x.dtype)
+            arrays.append(jnp.where(valid, part.on_one_row(own, shape), other))
+        found = zip(eqn.bind(*arrays), (_padded_shape(batch, out.shape) for out in eqn.results), strict=True)
+        return [jnp.pad(x, [(0, most - size) for most, size in zip(shape, x.shape, strict=True)]) for x, shape in found]
+
+    def of_class(width: int | None, is_real: Array, own: Any) -> list[Array]:
+        return jax.vmap(functools.partial(on_one_row, width))(is_real & own[0], *own[1:])
+
+    is_cubic = all(len(length_axes(x.shape)) == 2 for x in operands) and len(sizes) == 1
+    widths = _widths(batch, sizes[0]) if is_cubic and batch.fuses_loops and batch.nrows else []
+    if len(widths) > 1:
+        classes = (rows[1][0][:, None] <= np.array(widths[1:])[None]).sum(1, dtype=jnp.int32)
+        branches, most = [functools.partial(of_class, width) for width in widths], _CACHED_ELEMENTS // widths[0] ** 2
+        results = in_bundles(
+            branches, classes, lambda at: jax.tree.map(lambda x: moved(lambda a: K.gather(a, at), x), rows), most
+        )
+    else:
+        results = of_class(None, is_active, rows)
+    return [_cut(batch, padded, out.shape) for padded, out in zip(results, eqn.results, strict=True)]
 
 
 def _cut(batch: Batch, padded: Array, shape: Shape) -> Value:
@@ -68,7 +109,8 @@ def _cut(batch: Batch, padded: Array, shape: Shape) -> Value:
         return [table[tuple(at.reshape(()) for at in index)].reshape(unit(shape))]
 
     index = [Value(K.iota(batch.nrows), (), True), *(positions(batch, shape, axis) for axis in axes)]
-    return local(batch, look_up, [Value(table, table.shape), *index], [Type(shape, padded.dtype)], linear=True)[0]
+    [found] = local(batch, look_up, [Value(table, table.shape), *index], [Type(shape, padded.dtype)], linear=True)
+    return found.knowing(padded=padded)
 
 
 def _is_along_a_length(operands: Sequence[Value]) -> bool:
@@ -82,9 +124,7 @@ def _with_a_square_matrix(batch: Batch, eqn: Equation, a: Value, *others: Value)
         return on_items(batch, eqn, a, *others)
     if a.shape[-2] != a.shape[-1]:
         raise NoRuleError("along a length axis its matrix must be square")
-    operands = [_padded(batch, a, with_identity=True), *(_padded(batch, x) for x in others)]
-    results = jax.vmap(eqn.bind)(*operands)
-    return [_cut(batch, padded, out.shape) for padded, out in zip(results, eqn.results, strict=True)]
+    return _on_padded(batch, eqn, [a, *others])
 
 
 @rule("qr")
@@ -93,11 +133,18 @@ def _qr(batch: Batch, eqn: Equation, a: Value) -> list[Value]:
     if not _is_along_a_length([a]):
         return on_items(batch, eqn, a)
     if is_length(a.shape[-1]) or is_length(eqn.results[1].shape[-2]):
-        raise NoRuleError("along a length axis it needs a matrix that is known to be tall. Pass min_length=")
-    padded = _padded(batch, a)
-    if batch.active is not None:  # A matrix of zeros has no finite gradient.
-        padded = jnp.where(
-            K.column(batch.active, padded), padded, jnp.eye(padded.shape[-2], padded.shape[-1], dtype=a.dtype)
-        )
-    results = jax.vmap(eqn.bind)(padded)
-    return [_cut(batch, own, out.shape) for own, out in zip(results, eqn.results, strict=True)]
+        raise NoRuleError(_NOT_TALL)
+    return _on_padded(batch, eqn, [a])
+
+
+@rule("geqrf", "ormqr")
+def _by_reflections(batch: Batch, eqn: Equation, a: Value, *others: Value) -> list[Value]:
+    """The raw form of QR, by which Lineax solves least squares. It is plain work along the row, and pads nothing."""
+    if not _is_along_a_length([a]):
+        return on_items(batch, eqn, a, *others)
+    if length_axes(a.shape) != [0] or len(a.shape) != 2 or not jnp.issubdtype(a.dtype, jnp.floating):
+        raise NoRuleError("along a length axis it takes one real matrix, with a fixed number of columns")
+    if length_axes((others[0] if others else eqn.results[1]).shape):
+        raise NoRuleError(_NOT_TALL)
+    function = functools.partial(householder.multiplied, **eqn.params) if others else householder.factorised
+    return interpret(batch, trace_later(function, [x.aval for x in eqn.inputs], batch.axis_env), [a, *others])

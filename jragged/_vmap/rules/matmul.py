@@ -18,11 +18,12 @@ from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter import pairs
 from jragged._vmap.interpreter.attention import Labels, Scores
 from jragged._vmap.interpreter.batch import Batch
+from jragged._vmap.interpreter.bounded import widened
 from jragged._vmap.interpreter.equations import Equation
 from jragged._vmap.interpreter.evaluation import rule
 from jragged._vmap.interpreter.values import TIDY, Constant, Type, Value, compute, local, slots_of, stored
 from jragged._vmap.rules.reductions import reduced
-from jragged._vmap.sizes import is_length, unit
+from jragged._vmap.sizes import is_length, length_axes, replaced, unit
 
 
 class _Term(NamedTuple):
@@ -223,10 +224,17 @@ def _itemwise(batch: Batch, a: _Term, b: _Term, out: Labels, result: Type, optio
 
     maps = [{axis: out.index(term.labels[axis]) for axis in term.value.axes} for term in (a, b)]
     [found] = local(batch, product, [a.value, b.value], [result], maps, linear=True)
-    if found.is_pairwise and len(a.varying) == len(b.varying) == 1 and jnp.issubdtype(result.dtype, jnp.floating):
-        if all(sum(map(is_length, term.value.shape)) == 1 for term in (a, b)):
-            return found.hinted(Scores(out, (a.value, b.value), labels, options["precision"]))
-    return found
+    if not found.is_pairwise or not all(len(x.varying) == len(length_axes(x.value.shape)) == 1 for x in (a, b)):
+        return found
+
+    def with_a_dense_axis(axis: int, bound: int) -> Value:
+        own, other = (a, b) if out[axis] in a.varying else (b, a)
+        dense = _Term(widened(batch, own.value, own.value.axes[0], bound), own.labels)
+        with _at_precision(options["precision"]):
+            return _itemwise(batch, other, dense, out, Type(replaced(result.shape, axis, bound), result.dtype), options)
+
+    found, is_real = found.knowing(widened=with_a_dense_axis), jnp.issubdtype(result.dtype, jnp.floating)
+    return found.hinted(Scores(out, (a.value, b.value), labels, options["precision"])) if is_real else found
 
 
 def _contract(batch: Batch, a: _Term, b: _Term, out: Labels, result: Type, options: dict[str, Any]) -> Value:

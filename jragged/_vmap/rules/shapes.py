@@ -8,7 +8,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from jragged._array.capacity import resize
+from jragged._core.keys import moved
 from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter.batch import Batch
 from jragged._vmap.interpreter.equations import Equation
@@ -29,6 +32,11 @@ def transposed(batch: Batch, x: Value, order: Sequence[int]) -> Value:
     return local(batch, lambda array: [array.transpose(order)], [x], [result], [np.argsort(order).tolist()])[0]
 
 
+def _is_led_by_a_length(shape: Shape) -> bool:
+    axes = length_axes(shape)
+    return len(axes) == 1 and math.prod(shape[: axes[0]]) == 1 and 0 not in unit(shape)
+
+
 def reshaped(batch: Batch, x: Value, shape: Shape) -> Value:
     """`x.reshape(shape)`."""
 
@@ -39,6 +47,11 @@ def reshaped(batch: Batch, x: Value, shape: Shape) -> Value:
     if [place(x.shape, axis) for axis in old] == [place(shape, axis) for axis in new]:
         to = dict(zip(old, new, strict=True))
         return local(batch, lambda array: [array.reshape(unit(shape))], [x], [Type(shape, x.dtype)], [to])[0]
+    if x.axes and _is_led_by_a_length(x.shape) and _is_led_by_a_length(shape):
+        # The rows' elements lie end to end either way, as when a row is cut into chunks.
+        whole = (batch.slots(shape[new[0]]).capacity, *unit(shape))
+        data = moved(lambda a: resize(lax.collapse(a, 0, 1 + len(x.shape)), math.prod(whole)), x.data)
+        return Value(data.reshape(whole), shape, True, tuple(new))
     grid, flat, index = Grid(batch, shape), jnp.int32(0), {}
     for axis, size in enumerate(shape):
         flat = flat * grid.size(size) + grid.position(axis)

@@ -266,6 +266,9 @@ def _is_multiple(a: Dimension, b: Dimension) -> bool:
 
 def _quotient(a: Dimension, b: Dimension) -> Dimension:
     """A -1 in a shape divides by a negative number, and negates that. It must give the size that `f` would write."""
+    if isinstance(b, int) and not isinstance(a, int):
+        factor = dimensions.common_factor(a, b)
+        a, b = a // factor, b // factor
     return -(a // -b) if _is_multiple(a, b) and b < 0 else a // b
 
 

@@ -32,7 +32,11 @@ struct Abreast {
 class Worker {
  public:
   Worker(const Call& call, Loop loop, Loop along)
-      : loop_(loop), along_(along), limit_(Integer(call, "limit")), columns_(Integer(call, "columns")) {
+      : loop_(loop),
+        along_(along),
+        limit_(Integer(call, "limit")),
+        columns_(Integer(call, "columns")),
+        idle_(Integer(call, "idle")) {
     const char* roles = Text(call, "roles");
     count_ = int(std::strlen(roles));
     arrays_ = count_ - int(Integer(call, "spills"));
@@ -82,7 +86,6 @@ class Worker {
  private:
   static constexpr int L = kLanes<int32_t>;
   static constexpr int kMostWords = 2;   // In an element. A spill has room for either size.
-  static constexpr int kIdleSteps = 10;  // Sorting pays if the longest row exceeds the mean by more.
   static constexpr int kAlongFrom = 32;  // The mean length of a row's axes.
 
   // Checks the block's offsets, and sums each row's lengths.
@@ -171,7 +174,7 @@ class Worker {
 
   void ByRows(const int32_t* rows, int count, int32_t most) {
     int32_t order[kMostRows];
-    const bool sorts = count < end_ - first_ || int64_t{most} * count - total_ > kIdleSteps * axes_ * count;
+    const bool sorts = count < end_ - first_ || int64_t{most} * count - total_ > idle_ * axes_ * count;
     sorts ? Order(rows, count, most, order) : void(std::memcpy(order, rows, count * sizeof *rows));
     for (int i = count; i % kAbreast; ++i) order[i] = order[count - 1];
     for (int done = 0; done < count; done += kAbreast) {
@@ -296,6 +299,7 @@ class Worker {
   const Loop loop_, along_;  // The second is null if the loop has one form.
   const int64_t limit_;      // The longest row that the caller may bring. Scratch memory is kAbreast times that.
   const int64_t columns_;    // The width of wide items, or 0 if the lanes are rows.
+  const int64_t idle_;       // Sorting pays if the longest row exceeds the mean by more.
   int axes_ = 0, arrays_ = 0, count_ = 0;    // Where the ports of the axes, of the arrays and of the spills end.
   int64_t first_ = 0, end_ = 0, total_ = 0;  // The block's rows, and the sum of their sizes.
   int32_t sizes_[kMostRows], most_ = 0;      // For each row of the block, the sum of its lengths; and a bound on those.

@@ -16,8 +16,12 @@ class TableRows {
       : table_(table),
         ids_(ids),
         bytes_(ItemBytes(table)),
-        distance_(Clamp(32768 / Most<int64_t>(bytes_, 1), 8, 64)),
+        distance_(Clamp(16384 / Most<int64_t>(bytes_, 1), 4, 32)),
         direct_(table.type == kTypeOf<T> ? table.rows - DivideUp(kLanes<T>, table.width) : 0) {}
+
+  // Whether a table of whole vectors can be read by `InPlace`, which keeps more reads under way than `Read` does.
+  bool is_plain() const { return table_.type == kTypeOf<T> && table_.dims[1] % kLanes<T> == 0; }
+  INLINE const T* InPlace(int64_t j) const { return Elements<T>(table_) + Id(j) * table_.width; }
 
   const T* const* Read(int64_t begin, int64_t end) {
     const int64_t width = table_.width;
@@ -86,16 +90,17 @@ void BagOf(const Call& call) {
     LongSum sum(values, !kMax && stop - start > kBagRun, heads * span, 0);
     const int32_t *head = head_of, *column = column_of;
     for (int64_t first = start, size = heads * span; first < stop; first += kBagRun) {
-      const T* const* rows = table.Read(first, Least(first + kBagRun, stop));
       const int64_t end = Least(first + kBagRun, stop);
+      const T* const* rows = table.is_plain() ? nullptr : table.Read(first, end);
       ForColumns<T, kMax ? 4 : 8, 4, 2>(size, [&](auto vectors, int64_t c) LAMBDA {
         constexpr int count = vectors;
         Vec<T> own[count];
         Vec<Bits<T>> where[count];
         UNROLL for (int k = 0; k < count; ++k) own[k] = Load(values + c + k * L), where[k] = Load(slots + c + k * L);
         for (int64_t j = first; j < end; ++j) {
-          const T *item = rows[j - first], *weight = weights + j * heads, *ahead = table.Ahead(j);
-          UNROLL for (int k = 0; k < count * L; k += 64 / sizeof(T)) Fetch(ahead + c + k);
+          const T *item = rows ? rows[j - first] : table.InPlace(j), *weight = weights + j * heads;
+          const T* ahead = table.Ahead(j);
+          UNROLL for (int k = 0; k < count * L; k += 64 / sizeof(T)) __builtin_prefetch(ahead + c + k);
           UNROLL for (int k = 0; k < count; ++k) {
             const Vec<T> x =
                 kHeads ? Load(item + column[c / L + k]) * weight[head[c / L + k]] : Load(item + c + k * L) * *weight;

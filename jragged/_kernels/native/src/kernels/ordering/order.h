@@ -74,7 +74,7 @@ class CoarseKeys {
   const int32_t* Read(const Block& block) {
     const int64_t count = block.items() * values_.width;
     int64_t* const full = full_.Reserve(count + 1);
-    int32_t* const coarse = coarse_.Reserve(count + 1);
+    int32_t* const coarse = coarse_.Reserve(count + kLanes<int32_t> + kShortRow);
     const int64_t* const values = Elements<int64_t>(values_) + block.begin() * values_.width;
     Vec<int64_t> lows = Splat(kHighest<int64_t>), highs = Splat(kLowest<int64_t>);
     ForVectors(values, count, [&, keys = keys_](int64_t k, Vec<int64_t> bits) {
@@ -94,8 +94,12 @@ class CoarseKeys {
   // `order` has the first `kept` positions of each row by the coarse keys. This makes them those by the full keys.
   void Refine(const Block& block, const int32_t* kept, int32_t* order) {
     if (is_exact_) return;
+    // A branch on the length of each short row would cost more than sorting it.
+    const bool is_short = values_.width == 1 && block.items() < 2 * kShortRow * block.rows;
+    const int64_t safe = is_short && !HasTiesNearby(block.items()) ? kShortRow : 0;
     const auto run = [&](auto width) LAMBDA {
       for (int64_t r = 0; r < block.rows; ++r) {
+        if (block.offsets[r + 1] - block.offsets[r] <= safe) continue;
         const int64_t start = (block.offsets[r] - block.begin()) * width, at = (kept[r] - kept[0]) * width;
         const int64_t length = block.offsets[r + 1] - block.offsets[r], wanted = kept[r + 1] - kept[r];
         for (int64_t c = 0; c < width && wanted; ++c) RefineColumn(start + c, length, wanted, width, order + at + c);
@@ -112,6 +116,20 @@ class CoarseKeys {
       return key < other.key || (key == other.key && position < other.position);
     }
   };
+
+  // Whether two equal coarse keys lie so close that they could share a short row.
+  bool HasTiesNearby(int64_t count) {
+    constexpr int L = kLanes<int32_t>;
+    int32_t* const coarse = coarse_;
+    for (int i = 0; i < L + kShortRow; ++i) coarse[count + i] = i;
+    Vec<int32_t> ties = {};
+    for (int64_t k = 0; k < count; k += L) {
+      UNROLL for (int distance = 1; distance < kShortRow; ++distance) {
+        ties |= Load(coarse + k) == Load(coarse + k + distance);
+      }
+    }
+    return LaneBits(ties);
+  }
 
   template <class Width>
   INLINE void RefineColumn(int64_t start, int64_t length, int64_t wanted, Width width, int32_t* order) {

@@ -174,7 +174,13 @@ OUTLINE void CopyChosen(const Call& call, const Block& block, const int32_t* kep
     for (int64_t r = 0; r < block.rows; ++r) {
       const T* row = Elements<T>(call.in[0]) + block.offsets[r] * width;
       if (width == 1) {
-        for (int64_t i = kept[r]; i < kept[r + 1]; ++i) Elements<T>(call.out[0])[i] = row[*order++];
+        T* const out = Elements<T>(call.out[0]) + kept[r];
+        const int64_t count = kept[r + 1] - kept[r];
+        // Four at a time, with the last repeated, so that short rows take no branch on their lengths.
+        for (int64_t i = 0; i < count; i += 4) {
+          UNROLL for (int k = 0; k < 4; ++k) out[Least(i + k, count - 1)] = row[order[Least(i + k, count - 1)]];
+        }
+        order += count;
         continue;
       }
       for (int64_t i = kept[r] * width; i < kept[r + 1] * width; i += width) {

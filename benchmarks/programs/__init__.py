@@ -1,0 +1,1 @@
+"""The users' programs that the groups `fusion` and `models` time."""
