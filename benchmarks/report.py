@@ -10,11 +10,14 @@ from typing import Any
 from benchmarks.groups.ops import SEGMENT_OPS, SELECTION_OPS
 from benchmarks.results import Result, Results, measured_on, milliseconds, number, peers, seconds, speedup, table
 
+IN_FLOAT64 = " in float64"
 TITLES = {
     "ops": "Ops",
+    "ops" + IN_FLOAT64: "Ops in float64",
     "widths": "Other widths",
     "gradients": "Forward and backward",
     "fusion": "Fused jobs",
+    "fusion" + IN_FLOAT64: "Fused jobs in float64",
     "verbs": "Everyday verbs",
     "jobs": "Whole jobs",
     "layers": "Layers and building",
@@ -103,6 +106,33 @@ def _ops(cells: Sequence[Result]) -> Iterator[str]:
     )
 
 
+def _overview(cells: Sequence[Result]) -> Iterator[str]:
+    """The ratios that have an aim, for a group of fused jobs, of models or in float64."""
+
+    def over(name: str, base: str) -> Any:
+        return lambda cell: seconds(cell, name) / seconds(cell, base)
+
+    def building(cell: Result) -> float:
+        mine, theirs = (cell["timings"][name] for name in ("jragged", peers(cell)[0]))
+        return (mine["first"] - mine["best"]) / (theirs["first"] - theirs["best"])
+
+    is_models = all(peers(cell) == ["padded JAX"] for cell in cells)
+    rows = [
+        _summary("Speed-up over the fastest peer", cells, speedup, min),
+        _summary("Time of float64 over float32", cells, over("jragged", "jragged float32"), max),
+        _summary("Time with the gradient over without", cells, over("its gradient", "jragged"), max),
+        _summary("Time fused over unfused", cells, over("jragged", "unfused"), max),
+        _summary("Time to trace and compile, over padding", cells if is_models else [], building, max),
+    ]
+    yield table(["", "geometric mean", "worst cell"], filter(None, rows))
+    if is_models:
+        yield (
+            "Tracing and compiling, over padding: "
+            + "; ".join(f"{c['op']} {number(building(c))}×" for c in cells)
+            + "."
+        )
+
+
 def _others(cell: Result) -> str:
     shown = [*peers(cell), *(name for name, timing in cell["timings"].items() if timing["role"] == "reference")]
     return "; ".join(f"{name} {milliseconds(cell, name)}" for name in shown)
@@ -122,6 +152,7 @@ def tables(results: Results) -> str:
         if group == "ops":
             parts += _ops(result["cells"])
         else:
+            parts += _overview(result["cells"]) if group in ("fusion", "models") or IN_FLOAT64 in group else []
             rows = (
                 [c["op"], c["workload"], milliseconds(c, "jragged"), _verdict(c), _aim(c), _others(c)]
                 for c in result["cells"]

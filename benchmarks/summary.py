@@ -30,6 +30,12 @@ _JOBS = (
     ("The same on a million, with a new cut", "exploration", "another cut", "1,000,000"),
     ("1,000 small eager sums", "latency", "sum", "warm"),
 )
+_MEANS = {
+    "ops in float64": ("cells of ops in float64", "each one's own"),
+    "fusion": ("cells of fused jobs", "Numba"),
+    "fusion in float64": ("such cells in float64", "Numba"),
+    "models": ("models, with gradients", "padded JAX"),
+}
 _HEADLINE_OPS = ("attention", "load", "another sample", "another cut")
 
 
@@ -68,12 +74,12 @@ def narrow_table(results: Results) -> str:
             ['The same, with `kernels="xla"`', "", "each point's own", _mean_speedup(ops, "jragged xla")],
             _row(f"The worst point: `{worst['op']}` on *{worst['workload']}*", worst),
         ]
-    if fused := _cells(results, "fusion"):
-        worst = min(fused, key=speedup)
-        rows += [
-            [f"Geometric mean of {len(fused)} fused jobs", "", "Numba", _mean_speedup(fused)],
-            _row(f"The worst of them: {worst['op']} on {worst['workload']}", worst),
-        ]
+    for group, (what, peer) in _MEANS.items():
+        if cells := _cells(results, group):
+            rows += [
+                [f"Geometric mean of {len(cells)} {what}", "", peer, _mean_speedup(cells)],
+                _row(f"The worst: {(worst := min(cells, key=speedup))['op']}, {worst['workload']}", worst),
+            ]
     rows += [_row(label, cell) for label, cell in _jobs(results)]
     return table(["job", "jragged, ms", "fastest peer", "speed-up"], rows)
 
@@ -95,8 +101,9 @@ def headlines(results: Results) -> str:
             f"The fastest peer in those cells: {', '.join(f'{name} in {count}' for name, count in winners)}",
             f"The worst of them is {_against(min(ops, key=speedup))}",
         ]
-    if fused := _cells(results, "fusion"):
-        lines.append(f"Geometric mean of {len(fused)} fused jobs, against Numba: {_mean_speedup(fused)}")
+    for group, (what, _) in _MEANS.items():
+        if cells := _cells(results, group):
+            lines.append(f"Geometric mean of {len(cells)} {what}: {_mean_speedup(cells)}")
     lines += [_against(cell) for _, cell in _jobs(results) if cell["op"] in _HEADLINE_OPS]
     lines += [f"A peer wins {_against(cell)}" for cell in _losses(results)]
     return "\n".join(["### Headlines for the README", "", measured_on(results), "", *(f"- {line}" for line in lines)])

@@ -20,6 +20,7 @@ from benchmarks.workloads import FLOAT
 
 LENGTHS = {"rows of 1–15": (1, 16), "rows of 40–400": (40, 401)}
 ITEMS = 3_000_000
+LEAST = 0.7  # Of Numba's speed, in any cell.
 
 # Each job's operands, for each of its sets of rows: `n` is normal, `p` is positive and `a` is an angle.
 JOBS = {
@@ -86,7 +87,7 @@ def _cells(name: str, workload: str, scale: float) -> Iterator[Cell]:
         ]
         if FLOAT is np.float64:
             contenders.append(Contender("jragged float32", lambda: jitted(job, *narrow()), "reference", None))
-        return Cell(f"{name.replace('_', ' ')}, {how}", workload, contenders, is_near)
+        return Cell(f"{name.replace('_', ' ')}, {how}", workload, contenders, is_near, LEAST)
 
     def narrow() -> list[jrg.Ragged]:
         return [x.astype(np.float32) for x in operands]

@@ -6,7 +6,7 @@ Lengths are uniform, so padding about doubles the items. Both sides know the lon
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -28,7 +28,7 @@ class _Model(NamedTuple):
     loss: Callable[..., Array]
     nrows: int
     longest: int
-    params: dict[str, tuple[int, ...]]
+    params: Mapping[str, tuple[int, ...]]
     items: tuple[tuple[int, ...] | None, ...]
 
 
@@ -69,7 +69,7 @@ def _cell(model: _Model) -> Cell:
 
     data = [drawn(item) for item in model.items]
     padded = [w.padded for w in data] + [w.mask for w in data[: 1 + is_ctc]]
-    bounds = {"min_length": 1 if is_ctc else SHORTEST, "max_length": model.longest}
+    bounds: dict[str, Any] = {"min_length": 1 if is_ctc else SHORTEST, "max_length": model.longest}
 
     def mine() -> Callable[[], Any]:
         return step(jrg.vmap(model.loss, (None, *[0] * len(data)), **bounds), *(w.x for w in data))

@@ -90,6 +90,7 @@ def cell(op: str, w: Workload, target: float = 1.0) -> Cell:
     ]
     if w.values.dtype == np.float64:
         narrow = w.x.astype(np.float32), *operands[1:]
+        contenders = [c for c in contenders if c.role != "reference"]
         contenders.append(Contender("jragged float32", lambda: jitted(function, *narrow), "reference", None))
     return Cell(op, w.name, contenders, functools.partial(_lazily, functools.cache(lambda: checker(op, w))), target)
 

@@ -98,7 +98,7 @@ def least_squares_fit(params: Any, t: Array, noise: Array, mask: Array | None = 
         return _kept(data[2], curve(p, data[0]) - data[1])
 
     data = t, curve(jnp.exp(params["logs"] / 4), t) + 0.02 * noise, mask
-    solver = optx.LevenbergMarquardt(rtol=1e-4, atol=1e-4)
+    solver: Any = optx.LevenbergMarquardt(rtol=1e-4, atol=1e-4)
     return (optx.least_squares(residuals, solver, jnp.ones(3), data, max_steps=16, throw=False).value ** 2).sum()
 
 

@@ -16,11 +16,12 @@ from jragged._fuse import segments
 
 def scan_in_a_loop(combine: Callable[[Any, Any], Any], items: Any, offsets: Array, *, reverse: bool) -> Any:
     """Each row's running results of `combine` on a pytree of buffers, or None if a loop cannot compute that."""
+    structure: Any
     buffers, structure = jax.tree.flatten(items)
     nrows, capacity, count = offsets.shape[0] - 1, buffers[0].shape[0], len(buffers)
     one = [Spec(x.shape[1:], x.dtype) for x in buffers]
     closed, found = jax.make_jaxpr(combine, return_shape=True)(*[structure.unflatten(one)] * 2)
-    keeps_types = jax.tree.structure(found) == structure and [Spec(x.shape, x.dtype) for x in closed.out_avals] == one
+    keeps_types = structure == jax.tree.structure(found) and [Spec(x.shape, x.dtype) for x in closed.out_avals] == one
     if not nrows or not capacity or not keeps_types or closed.effects:
         return None
     jaxpr, held = closed.jaxpr, len(closed.consts)

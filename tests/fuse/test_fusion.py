@@ -424,3 +424,45 @@ def test_the_persistent_cache_the_instruction_sets_and_no_llvmlite(tmp_path):
     assert run() == ["True", "8.11"]
     assert run(JRAGGED_ISA="baseline") == ["hit", "True", "8.11"]
     assert run("without") == ["False", "8.11"]
+
+
+def decayed(x, rate=0.9, reverse=False):
+    def combine(a, b):
+        return a[0] * b[0], a[1] * b[0] + b[1] + 0 * rate
+
+    return jrg.associative_scan(combine, (rate * jrg.tanh(x), x), 1, reverse=reverse)[1]
+
+
+BY_OPS = {
+    "associative scan": lambda x, rate: decayed(x, rate).sum(1),
+    "associative scan backwards": lambda x, rate: (decayed(x, rate, reverse=True) * x).sum(1),
+    "roll": lambda x, rate: (jrg.roll(x, -1, 1) * x + rate * jrg.roll(x, 5, 1) * x).sum(1),
+    "trapezoid": lambda x, rate: jrg.trapezoid(rate * x, x * x, axis=1),
+}
+
+
+@pytest.mark.parametrize("name", BY_OPS)
+def test_these_ops_are_one_loop_with_the_values_and_gradients_that_they_have_alone(name):
+    def both(job):
+        def loss(values, rate):
+            return job(X.with_values(values), rate) @ jnp.cos(jnp.arange(X.nrows, dtype=float))
+
+        return jax.jit(jax.value_and_grad(loss, (0, 1)))(X.values, 0.9)
+
+    assert loops(jrg.fuse(BY_OPS[name]), X, 0.9) == 1
+    for got, want in zip(*(jax.tree.leaves(both(job)) for job in (jrg.fuse(BY_OPS[name]), BY_OPS[name])), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-3, atol=1e-4)
+
+
+def test_an_associative_scan_keeps_its_digits_on_a_long_row():
+    x = jrg.from_lengths(np.full(300_003, 0.1, np.float32), [3, 300_000])
+    got = jax.jit(jrg.fuse(lambda x: jrg.associative_scan(jnp.add, x, 1)))(x)
+    np.testing.assert_allclose(got.values[np.array([2, -1])], [0.3, 30_000], rtol=1e-5)
+
+
+def test_scalars_beside_wide_items_get_a_loop_of_their_own():
+    def job(x, wide):
+        return spread_by_ops(x), spread_by_ops(wide)
+
+    wide = X.with_values(X.values[:, None] * jnp.arange(20.0)[None])
+    assert_as_unfused(jrg.fuse(lambda x, values: job(x, x.with_values(values))), X, wide.values, count=2)

@@ -11,7 +11,7 @@ from platforms import as_on, text_for
 from row_oracle import Case, assert_close, check, quick_jit, ragged
 
 import jragged as jrg
-from jragged._vmap.interpreter import recurrence
+from jragged._kernels.along import lanes
 
 BRANCHES = re.compile(r"stablehlo\.(?:case|if)\b")
 
@@ -77,7 +77,7 @@ def test_bounded_tiles_match_a_loop():
 
 
 def test_an_accelerator_gets_more_lanes_than_a_cpu(monkeypatch):
-    monkeypatch.setattr(recurrence, "_LANES_ON_CPU", 4)
+    monkeypatch.setattr(lanes, "_LANES_ON_CPU", 4)
     mapped = jax.jit(jrg.vmap(lambda r: lax.scan(lambda c, a: (c / 2 + a, None), 0.0, r)[0]))
     x = jrg.from_lengths(jnp.ones(432), np.full(216, 2))
     assert_close(mapped(x), [1.5] * 216)

@@ -77,7 +77,7 @@ class Pairwise(NamedTuple):
     """How to compute one pair of items of a value that is too large to store.
 
     Attributes:
-        widened: `widened(axis, bound)` gives the value with that axis dense, if there is a faster way than pair by pair.
+        widened: `widened(axis, bound)` gives the value with that axis dense, if that is faster than pair by pair.
         padded: The whole of it for each row, padded to the longest, if that exists already.
     """
 

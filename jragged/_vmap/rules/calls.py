@@ -22,7 +22,8 @@ from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter.batch import Batch
 from jragged._vmap.interpreter.equations import ELEMENTWISE, Equation, uses_length
 from jragged._vmap.interpreter.evaluation import interpret, rule
-from jragged._vmap.interpreter.values import Value, fully_stored, local, slots_of
+from jragged._vmap.interpreter.padding import Packed, packed, unpacked
+from jragged._vmap.interpreter.values import TWO_LENGTHS, Value, local, slots_of
 from jragged._vmap.sizes import length_axes
 from jragged._vmap.tracing.attempts import trace_later
 from jragged._vmap.tracing.lengths import Undecided
@@ -93,6 +94,10 @@ def _merged(base: Sequence[Any], positions: Sequence[int], others: Sequence[Any]
     return [given.get(i, x) for i, x in enumerate(base)]
 
 
+def _as_operands(batch: Batch, xs: Sequence[Value]) -> list[Any]:
+    return [packed(batch, x) if x.is_pairwise else x for x in xs]
+
+
 def _has_solver(jaxpr: Any) -> bool:
     """Whether it solves a system that involves a length, by a function that JAX would not transpose step by step."""
     return any(own.primitive.name in _SOLVERS and uses_length(own) for own in dataflow.equations(jaxpr.jaxpr))
@@ -108,7 +113,7 @@ class _Custom:
 
     def _run(self, batch: Batch, function: Callable[..., Any], types: Sequence[Any], *operands: Value) -> list[Value]:
         jaxpr = _traced(batch, function, [*self._inputs, *types])
-        return [self._settle(batch, x) for x in interpret(batch, jaxpr, operands)]
+        return [self._settle(batch, x) for x in interpret(batch, jaxpr, unpacked(batch, operands))]
 
     def _of_moving(self, primals: Sequence[Array]) -> Callable[..., Any]:
         def function(*moving: Array) -> tuple[list[Array], list[Array]]:
@@ -118,7 +123,7 @@ class _Custom:
         return function
 
     def primal(self, batch: Batch, operands: Sequence[Value]) -> list[Value]:
-        return [self._settle(batch, x) for x in interpret(batch, _body(self._eqn), operands)]
+        return [self._settle(batch, x) for x in interpret(batch, _body(self._eqn), unpacked(batch, operands))]
 
     def jvp(self, primals: Any, tangents: Any) -> tuple[list[Value], list[Value]]:
         (batch, operands), count = primals, len(self._inputs)
@@ -133,7 +138,7 @@ class _Custom:
         if _has_solver(jaxpr):
             results, tangents_out = self._transposable_jvp(batch, operands, given)
         else:
-            found = [self._settle(batch, x) for x in interpret(batch, jaxpr, [*operands, *given])]
+            found = [self._settle(batch, x) for x in interpret(batch, jaxpr, unpacked(batch, [*operands, *given]))]
             results, tangents_out = found[: len(self._eqn.results)], found[len(self._eqn.results) :]
         zeros = jax.tree.map(jax.custom_derivatives.zero_from_primal, results)
         return results, _merged(zeros, self._smooth, tangents_out)
@@ -149,7 +154,7 @@ class _Custom:
             return results, saved
 
         first = _traced(batch, linearized, self._inputs)
-        found, types = interpret(batch, first, operands), first.out_avals[count:]
+        found, types = interpret(batch, first, unpacked(batch, operands)), first.out_avals[count:]
 
         def restored(xs: Sequence[Array]) -> Callable[..., Any]:
             return jax.tree.unflatten(structures[-1], xs[: len(types)])
@@ -157,7 +162,7 @@ class _Custom:
         def run(row: Callable[..., Any], own: Sequence[Any], known: Any, xs: Sequence[Value]) -> list[Value]:
             with options(checks=False):  # The same rows and positions have been checked already.
                 jaxpr = _traced(known[0], row, [*types, *own])
-                return [fully_stored(known[0], x) for x in interpret(known[0], jaxpr, [*known[1], *xs])]
+                return [packed(known[0], x) for x in interpret(known[0], jaxpr, unpacked(known[0], [*known[1], *xs]))]
 
         def backward(*xs: Array) -> Any:
             return jax.linear_transpose(restored(xs), *moving)(list(xs[len(types) :]))
@@ -165,8 +170,8 @@ class _Custom:
         tangents = K.linear(
             functools.partial(run, lambda *xs: restored(xs)(*xs[len(types) :]), moving),
             functools.partial(run, backward, [self._eqn.results[i] for i in self._smooth]),
-            (batch, found[count:]),
-            [fully_stored(batch, x) for x in given],
+            (batch, _as_operands(batch, found[count:])),
+            [x if isinstance(x, Packed) else packed(batch, x) for x in given],
         )
         return [self._settle(batch, x) for x in found[:count]], tangents
 
@@ -184,8 +189,12 @@ class _Custom:
         return None, _merged([None] * count, self._moving, summed)
 
 
-def _summed_like(batch: Batch, cotangent: Value, x: Value) -> Value:
+def _summed_like(batch: Batch, cotangent: Any, x: Any) -> Any:
     """The cotangent of a value that rows or positions share is the sum of theirs."""
+    if isinstance(cotangent, Packed):
+        if not isinstance(x, Packed):
+            raise NoRuleError(TWO_LENGTHS)
+        return cotangent
     data = cotangent.data
     if cotangent.axes and not x.axes:
         data = K.reduce(data, slots_of(batch, cotangent).offsets, "sum")
@@ -208,7 +217,7 @@ def _call_custom(batch: Batch, eqn: Equation, operands: Sequence[Value], settle:
         function = jax.custom_vjp(primal)
         function.defvjp(custom.forward, custom.backward)
     # The rules may run after this trace has ended, so they get the batch as an operand and not by closure.
-    return function(*varying((batch, list(operands))))
+    return unpacked(batch, function(*varying((batch, _as_operands(batch, operands)))))
 
 
 @rule(*jaxprs.CUSTOM_CALLS, always=True)
@@ -226,28 +235,19 @@ def _custom(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
             return [x.data for x in _call_custom(Batch({}, {}), eqn, values, lambda _, x: x)]
 
         return local(batch, on_one_pair, operands, eqn.results)
-    return _call_custom(batch, eqn, operands, fully_stored)
+    return _call_custom(batch, eqn, operands, packed)
 
 
 @rule("custom_linear_solve")
 def _solve(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
     """It is a function with a derivative of its own, too."""
     body = _traced(batch, jax_tracing.solver(eqn.params), [x.aval for x in eqn.inputs])
-    return _call_custom(batch, eqn.with_params(num_consts=0, jaxpr=body), operands, fully_stored)
+    return _call_custom(batch, eqn.with_params(num_consts=0, jaxpr=body), operands, packed)
 
 
-def by_implementation(batch: Batch, eqn: Equation, *operands: Value) -> list[Value] | None:
-    """The results of a library's primitive that is written in JAX, as Lineax's solve is. Its derivative is kept."""
-    primitive, types = eqn.original.primitive, [x.aval for x in eqn.inputs]
-
-    def implementation(*arrays: Array) -> Any:
-        return primitive.impl(*arrays, **eqn.original.params)
-
-    try:
-        body = trace_later(implementation, types, batch.axis_env)
-    except (Exception, Undecided):  # It needs concrete arrays, or more knowledge of the length.
-        return None
-    if any(own.primitive is primitive for own in dataflow.equations(body.jaxpr)):
-        return None
-    call = Equation("custom_jvp_call", {"num_consts": 0, "jaxpr": body}, eqn.inputs, eqn.original)
-    return _call_custom(batch, call, operands, fully_stored)
+@rule("linear_solve")
+def _solve_by_lineax(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
+    """Lineax's primitive is implemented in JAX, and has a derivative of its own."""
+    implementation = functools.partial(eqn.original.primitive.impl, **eqn.params)
+    body = _traced(batch, implementation, [x.aval for x in eqn.inputs])
+    return _call_custom(batch, eqn._replace(params={"num_consts": 0, "jaxpr": body}), operands, packed)

@@ -15,41 +15,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jragged import _kernels as K
 from jragged._core.keys import moved
-from jragged._vmap.errors import NeedsBoundError, NoRuleError
+from jragged._vmap.errors import NoRuleError
 from jragged._vmap.interpreter import pairs
 from jragged._vmap.interpreter.batch import Batch
-from jragged._vmap.interpreter.bounded import narrowed
 from jragged._vmap.interpreter.bundles import in_bundles
 from jragged._vmap.interpreter.equations import Equation
 from jragged._vmap.interpreter.evaluation import interpret, rule
-from jragged._vmap.interpreter.values import Type, Value, local, positions
+from jragged._vmap.interpreter.padding import cut, is_inside, padded_shape
+from jragged._vmap.interpreter.values import Value
 from jragged._vmap.rules import householder
 from jragged._vmap.rules.others import on_items
-from jragged._vmap.sizes import Shape, Size, is_length, length_axes, unit
+from jragged._vmap.sizes import Size, is_length, length_axes
 from jragged._vmap.tracing.attempts import trace_later
-
-# Beyond this many padded elements, a trace for each length is the better way.
-_MOST_ELEMENTS = 2**28
 
 _NOT_TALL = "along a length axis it needs a matrix that is known to be tall. Pass min_length="
 _CACHED_ELEMENTS = 2**16
 _LEAST_RATIO, _NARROWEST = 1.6, 8  # Of one class's width to the next, and the last width.
-
-
-def _padded_shape(batch: Batch, shape: Shape, width: int | None = None) -> tuple[int, ...]:
-    """`shape` for the longest row, with no length axis over `width`."""
-    if batch.max_length is None:
-        raise NeedsBoundError("f factorises or solves with a matrix whose size is a row's length")
-    found = tuple(
-        min(max(batch.longest(size) or 0, 1), width or _MOST_ELEMENTS) if is_length(size) else size for size in shape
-    )
-    if len(length_axes(shape)) > 2 or batch.nrows * math.prod(found) > _MOST_ELEMENTS:
-        raise NoRuleError("its matrices would be too large once they are padded to the longest. Work in batches")
-    return found
 
 
 def _widths(batch: Batch, size: Size) -> list[int]:
@@ -64,7 +49,7 @@ def _on_padded(batch: Batch, eqn: Equation, operands: Sequence[Value]) -> list[V
 
     A row that does not count has only those.
     """
-    parts = [pairs.on_padded_rows(batch, x, _padded_shape(batch, x.shape)) for x in operands]
+    parts = [pairs.on_padded_rows(batch, x, padded_shape(batch, x.shape)) for x in operands]
     is_active = jnp.ones(batch.nrows, bool) if batch.active is None else batch.active
     sizes = list(dict.fromkeys(size for x in operands for size in x.shape if is_length(size)))
     rows = is_active, [batch.counts(size) for size in sizes], [part.arrays for part in parts]
@@ -72,12 +57,11 @@ def _on_padded(batch: Batch, eqn: Equation, operands: Sequence[Value]) -> list[V
     def on_one_row(width: int | None, is_active: Array, counts: Sequence[Array], entries: Sequence[Any]) -> list[Array]:
         arrays: list[Array] = []
         for x, part, own in zip(operands, parts, entries, strict=True):
-            shape, valid = _padded_shape(batch, x.shape, width), is_active
-            for axis in length_axes(x.shape):
-                valid &= lax.broadcasted_iota(jnp.int32, shape, axis) < counts[sizes.index(x.shape[axis])]
+            shape = padded_shape(batch, x.shape, width)
+            ends = {axis: counts[sizes.index(x.shape[axis])] for axis in length_axes(x.shape)}
             other = jnp.zeros((), x.dtype) if arrays else jnp.eye(shape[-2], shape[-1], dtype=x.dtype)
-            arrays.append(jnp.where(valid, part.on_one_row(own, shape), other))
-        found = zip(eqn.bind(*arrays), (_padded_shape(batch, out.shape) for out in eqn.results), strict=True)
+            arrays.append(jnp.where(is_active & is_inside(shape, ends), part.on_one_row(own, shape), other))
+        found = zip(eqn.bind(*arrays), (padded_shape(batch, out.shape) for out in eqn.results), strict=True)
         return [jnp.pad(x, [(0, most - size) for most, size in zip(shape, x.shape, strict=True)]) for x, shape in found]
 
     def of_class(width: int | None, is_real: Array, own: Any) -> list[Array]:
@@ -93,24 +77,7 @@ def _on_padded(batch: Batch, eqn: Equation, operands: Sequence[Value]) -> list[V
         )
     else:
         results = of_class(None, is_active, rows)
-    return [_cut(batch, padded, out.shape) for padded, out in zip(results, eqn.results, strict=True)]
-
-
-def _cut(batch: Batch, padded: Array, shape: Shape) -> Value:
-    """The value of `shape` that `padded` holds for each row."""
-    axes = length_axes(shape)
-    if len(axes) < 2:
-        whole = Value(padded, padded.shape[1:], True)
-        return narrowed(batch, whole, axes[0], shape[axes[0]]) if axes else whole
-    # A value with two length axes is never stored, so each pair of positions looks its item up in one shared table.
-    table = jnp.moveaxis(padded, [1 + axis for axis in axes], [1, 2])
-
-    def look_up(table: Array, *index: Array) -> list[Array]:
-        return [table[tuple(at.reshape(()) for at in index)].reshape(unit(shape))]
-
-    index = [Value(K.iota(batch.nrows), (), True), *(positions(batch, shape, axis) for axis in axes)]
-    [found] = local(batch, look_up, [Value(table, table.shape), *index], [Type(shape, padded.dtype)], linear=True)
-    return found.knowing(padded=padded)
+    return [cut(batch, padded, out.shape) for padded, out in zip(results, eqn.results, strict=True)]
 
 
 def _is_along_a_length(operands: Sequence[Value]) -> bool:
@@ -147,4 +114,6 @@ def _by_reflections(batch: Batch, eqn: Equation, a: Value, *others: Value) -> li
     if length_axes((others[0] if others else eqn.results[1]).shape):
         raise NoRuleError(_NOT_TALL)
     function = functools.partial(householder.multiplied, **eqn.params) if others else householder.factorised
-    return interpret(batch, trace_later(function, [x.aval for x in eqn.inputs], batch.axis_env), [a, *others])
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        jaxpr = trace_later(function, [x.aval for x in eqn.inputs], batch.axis_env)
+    return interpret(batch, jaxpr, [a, *others])

@@ -20,7 +20,6 @@ from jragged._vmap.interpreter.batch import Batch
 from jragged._vmap.interpreter.equations import Equation
 from jragged._vmap.interpreter.evaluation import OTHERS, rule
 from jragged._vmap.interpreter.values import Value, fully_stored, local, slots_of, stored
-from jragged._vmap.rules.calls import by_implementation
 from jragged._vmap.rules.reductions import reduced
 from jragged._vmap.sizes import length_axes, unit
 
@@ -52,18 +51,15 @@ def _is_its_own_batch(eqn: Equation, depth: int) -> bool:
 
 @rule(OTHERS)
 def on_items(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
-    """A primitive that takes the length axes for a batch, or that is made of others."""
+    """A primitive that takes the length axes for a batch."""
     if collectives.uses_axis(batch, eqn):
         raise NoRuleError("over the rows there are only psum, pmean, pmax, pmin and axis_index")
     shapes = [x.shape for x in (*operands, *eqn.results)]
     depth = 1 + max((axis for shape in shapes for axis in length_axes(shape)), default=-1)
     has_one_lead = depth > 0 and len({shape[:depth] for shape in shapes}) == 1
-    if not eqn.original.effects:
-        if has_one_lead and _is_its_own_batch(eqn, depth):
-            return local(batch, eqn.bind, operands, eqn.results)
-        if (found := by_implementation(batch, eqn, *operands)) is not None:
-            return found
-    raise NoRuleError("it works along a length axis, and there is no rule for that")
+    if not has_one_lead or eqn.original.effects or not _is_its_own_batch(eqn, depth):
+        raise NoRuleError("it works along a length axis, and there is no rule for that")
+    return local(batch, eqn.bind, operands, eqn.results)
 
 
 @rule("axis_index")

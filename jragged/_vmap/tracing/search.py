@@ -143,6 +143,12 @@ class Search:
             value = scope.of_sources(question.expression)
             if scope.knows(value, question.relation) is None:
                 return regions.split(region, Question(expression_of(value), question.relation))
+        # Two sizes such as `n // 2` and `n1 // 2` can be shown to be equal only where the lengths are.
+        names = sorted(set(expressions.leaves(unproven.expression, str)))
+        if unproven.relation == "==" and len(names) == 2 and set(names) <= set(region.symbols):
+            is_enough = scope.of_sources(expressions.substituted(unproven.expression, {names[1]: names[0]})) == 0
+            if is_enough and scope.knows(scope.of_sources(("Sub", *names)), "==") is None:
+                raise _MustAgree(failure, Question(("Sub", *names), "=="))
         return None
 
     def _retry(self, failure: Raised) -> list[Outcome]:
