@@ -38,6 +38,12 @@ def _select(batch: Batch, index: Value, cases: Sequence[Value]) -> Value:
     return compute(batch, choose, [index, *cases], cases[0].shape, cases[0].dtype)
 
 
+@rule("select_if_vmap")
+def _select_in_a_loop(batch: Batch, eqn: Equation, flag: Value, new: Value, old: Value) -> Value:
+    """Equinox's loops keep by this the carry of a row that has finished."""
+    return _select(batch, flag, [old, new])
+
+
 def _entering(branch: Batch, x: Value) -> Value:
     """`x` with no gradient from the rows that do not take a branch."""
     if x.is_pairwise:
