@@ -126,11 +126,8 @@ def _overview(cells: Sequence[Result]) -> Iterator[str]:
     ]
     yield table(["", "geometric mean", "worst cell"], filter(None, rows))
     if is_models:
-        yield (
-            "Tracing and compiling, over padding: "
-            + "; ".join(f"{c['op']} {number(building(c))}×" for c in cells)
-            + "."
-        )
+        each = "; ".join(f"{cell['op']} {number(building(cell))}×" for cell in cells)
+        yield f"Tracing and compiling, over padding: {each}."
 
 
 def _others(cell: Result) -> str:

@@ -103,7 +103,15 @@ def _as_one_body(batch: Batch, function: Callable[[Batch], Any]) -> Any:
     """`function(batch)` as the body of a loop, into which the fusion of the whole program does not look."""
     if not batch.fuses_loops:
         return function(batch)
-    return _fuse.run(lambda: function(dataclasses.replace(batch, fuses=True)))
+    own = dataclasses.replace(batch, fuses=True)
+
+    def tidied(x: Value) -> Value:
+        """A fused loop leaves zeros in spare slots. Anything else there would cost another pass."""
+        if not x.axes or not dtypes.is_inexact(x.dtype):
+            return x
+        return Value(K.keep_live(x.data, slots_of(own, x).offsets[-1]), x.shape, True, x.axes)
+
+    return _fuse.run(lambda: jax.tree.map(tidied, function(own), is_leaf=lambda x: isinstance(x, Value)))
 
 
 def _anywhere(batch: Batch, flags: Value) -> Value:
