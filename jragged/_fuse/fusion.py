@@ -115,7 +115,7 @@ class Fusion:
         inside = {x for own in self.equations for x in own.outvars}
         used = dict.fromkeys(x for own in self.equations for x in variables(own.invars))
         self._checks = list(dict.fromkeys(zero for zeros in self._zeros.values() for zero in zeros))
-        self.operands = [x for x in dict.fromkeys([*used, *self._checks]) if x not in inside]
+        self.operands = list(dict.fromkeys([*(x for x in used if x not in inside), *self._checks]))
         spare = _Translation(self._members, self.operands, self._axes, None)
         self._filled = [
             i
