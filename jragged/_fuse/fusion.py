@@ -115,7 +115,8 @@ class Fusion:
         inside = {x for own in self.equations for x in own.outvars}
         used = dict.fromkeys(x for own in self.equations for x in variables(own.invars))
         self._checks = list(dict.fromkeys(zero for zeros in self._zeros.values() for zero in zeros))
-        self.operands = list(dict.fromkeys([*(x for x in used if x not in inside), *self._checks]))
+        # A few offsets are small enough to be computed inside too, as an array that all rows share.
+        self.operands = list(dict.fromkeys([*(x for x in used if x not in inside), *self._axes, *self._checks]))
         spare = _Translation(self._members, self.operands, self._axes, None)
         self._filled = [
             i

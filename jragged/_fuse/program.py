@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -21,12 +20,12 @@ from jragged._fuse.partition import Group, Partition
 
 R = TypeVar("R")
 
-_tracing = contextvars.ContextVar("tracing", default=False)
+_tracing = jax.make_user_context(False)
 
 
 def is_tracing() -> bool:
     """Whether `run` is tracing its function. An op may then take a form that is faster only when it is fused."""
-    return _tracing.get()
+    return _tracing.value
 
 
 def is_available() -> bool:
@@ -94,11 +93,8 @@ def run(function: Callable[[], R]) -> R:
         structures.append(structure)
         return [x for x in found if isinstance(x, jax.core.Tracer)]
 
-    token = _tracing.set(True)
-    try:
+    with _tracing(True):
         jaxpr, operands = flatten.traced(arrays)
-    finally:
-        _tracing.reset(token)
     supply = iter(_fused(jaxpr, operands) or jaxprs.eval_jaxpr(jaxpr, operands))
     results = [jnp.asarray(next(supply)) if isinstance(x, jax.core.Tracer) else x for x in leaves]
     return jax.tree.unflatten(structures[0], results)

@@ -449,7 +449,7 @@ def test_these_ops_are_one_loop_with_the_values_and_gradients_that_they_have_alo
 
         return jax.jit(jax.value_and_grad(loss, (0, 1)))(X.values, 0.9)
 
-    assert loops(jrg.fuse(BY_OPS[name]), X, 0.9) == 1
+    assert [loops(job, X, 0.9) for job in (BY_OPS[name], jrg.fuse(BY_OPS[name]))] == [0, 1]
     for got, want in zip(*(jax.tree.leaves(both(job)) for job in (jrg.fuse(BY_OPS[name]), BY_OPS[name])), strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-3, atol=1e-4)
 

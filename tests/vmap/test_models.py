@@ -29,8 +29,8 @@ def chunked(p, r, v):
 
 
 def aligned(p, r, other):
-    """A scan whose items have two length axes, and are partly a product."""
-    costs = jnp.tanh(r @ other.T) + p["s"] * r[:, :1] * other[:, 0]
+    """A scan whose items have two length axes, are partly a product, and are infinite for items of zero."""
+    costs = jnp.log((r @ other.T) ** 2) + p["s"] * other[:, 0] / r[:, :1]
     return lax.scan(lambda best, cost: (jnp.logaddexp(best, best.cumsum() / 4) + cost, None), other[:, 1], costs)[0]
 
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jragged._core.jax_internals import dimensions
 from jragged._vmap.interpreter.batch import Batch
 from jragged._vmap.interpreter.lookup import grid_over
-from jragged._vmap.interpreter.values import Type, Value, local, positions
+from jragged._vmap.interpreter.values import Type, Value, local, positions, slots_of
 from jragged._vmap.sizes import Size, is_length, replaced
 
 
@@ -76,19 +76,18 @@ class Stepwise:
             for ((x, axis), dense), entry in zip(self._dense.items(), entries, strict=True)
         }
 
+        def gated(x: Value) -> Value:
+            """A row that has ended is given zeros, and no NaN from those may reach a gradient."""
+            return Value(slots_of(batch, x).gated(x.data), x.shape, True, x.axes) if x.mapped else x
+
         def cut(x: Value, axis: int) -> Value:
             result = Type(replaced(x.shape, axis, 1), x.dtype)
             if axis not in x.axes:
                 return Value(x.data, result.shape, x.mapped, x.axes)
             if (x, axis) not in done:
-                formula, parts = (
-                    x.data,
-                    [part if own is None else cut(part, own) for part, own in _parts_along(x, axis)],
-                )
-                found = local(
-                    batch, lambda *xs: [formula.function(*xs)], parts, [result], formula.maps, linear=formula.linear
-                )
-                done[x, axis] = found[0]
+                function, _, maps, linear, *_ = x.data
+                parts = [gated(part if own is None else cut(part, own)) for part, own in _parts_along(x, axis)]
+                [done[x, axis]] = local(batch, lambda *xs: [function(*xs)], parts, [result], maps, linear=linear)
             return done[x, axis]
 
         return [cut(x, 0) for x in self._xs]
