@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jragged import _kernels as K
+from jragged import _fuse, _kernels as K
 from jragged._array import Axis, Ragged, is_ragged, levels, stack_ndim
 from jragged._array.structure import axis_index, numbers, require_innermost, require_ragged
 from jragged._core import dtypes
@@ -106,10 +105,15 @@ def _trapezoid(y: Ragged, x: Any, dx: Any, *, op: str, axis: int) -> Any:
             dx = exact.difference(points[..., 1:], points[..., :-1], wide)
         return nest(offsets, _areas(values[..., :-1], values[..., 1:], dx).sum(-1).astype(dtype))
     follows = K.keep_live(K.positions(offsets[-1], values.shape[0]) > 0, live)
-    earlier = functools.partial(K.shift, old=offsets[-1], new=offsets[-1], capacity=values.shape[0], by=-1)
+
+    def earlier(array: Array) -> Array:
+        if _fuse.is_tracing():  # A loop can only move items inside their rows, which XLA would not fuse.
+            return K.shift(array, offsets[-1], offsets[-1], array.shape[0], -1)
+        return jnp.roll(array, 1, axis=0)
+
     if x is not None:
         dx = K.keep(follows, exact.difference(points, earlier(points), wide))
-    areas = _areas(earlier(values), K.keep(follows, values), dx)
+    areas = _areas(K.keep(follows, earlier(values)), K.keep(follows, values), dx)
     return nest(offsets[:-1], K.reduce(areas, offsets[-1], "sum").astype(dtype))
 
 
