@@ -26,6 +26,11 @@ def _first_difference(a: Array, b: Array) -> list[Array]:
     return checks.at_first(a[1:] != b[1:], jnp.diff(a), jnp.diff(b))
 
 
+def require_equal(a: Array, b: Array, message: str) -> Array | int:
+    """A check that two arrays of offsets are equal. `message` takes the first row that differs, and its two lengths."""
+    return checks.require(K.any_true(a != b), ValueError, message, a, b, explain=_first_difference)
+
+
 @compiled
 def _equal_offsets(a: Array, b: Array, *, op: str) -> Array:
     """`compiled`, so that concrete offsets under traced values are compared at once and stay concrete."""
@@ -33,7 +38,7 @@ def _equal_offsets(a: Array, b: Array, *, op: str) -> Array:
         f"jragged.{op}: the operands have different row lengths: row {{0}} has {{1}} items in one and {{2}} in the "
         "other. Select the same items from both."
     )
-    return a + checks.require(K.any_true(a != b), ValueError, message, a, b, explain=_first_difference)
+    return a + require_equal(a, b, message)
 
 
 def same_offsets(op: str, a: Array, b: Array) -> Array:

@@ -5,6 +5,7 @@
 | `program.py` | Traces a function, and runs it with its fusions replaced |
 | `flatten.py` | Inlines calls, and merges equations that are equal |
 | `filters.py` | Turns reductions of filtered rows into masked reductions |
+| `products.py` | Finds the Cartesian products that need no buffer |
 | `associative.py` | Gives `associative_scan` a form that a loop can do |
 | `offsets.py` | Finds which arrays of offsets are the same rows |
 | `partition.py` | Decides which equations make a fusion |

@@ -7,21 +7,19 @@ them. Work that must go from one position to the next has no such form.
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
-from jragged._core.jaxprs import Equation
 from jragged._fuse import assembly, dense, graph, segments
 from jragged._fuse.assembly import Carried, Walk
-from jragged._fuse.dense import Nodes
 from jragged._fuse.functions import beats
-from jragged._fuse.graph import BOOL, DTYPES, INT, Buffer, Elsewhere, Node, UnfusibleError, where
+from jragged._fuse.graph import BOOL, DTYPES, INT, Buffer, Node, Sums, UnfusibleError, where
 from jragged._fuse.instructions import INTS, LANES, LoopScope, label, stored, suffix, vector
 
 _WIDEST = 4  # Parting the elements of a wider item costs as much as a transposition.
 _AHEAD = 1024
 _CACHE_LINE = 64
+_INSIDE = graph.node("inside", BOOL, depth=1)
 
 
 def _merged(nodes: list[Node], merge: Callable[..., list[Node]]) -> list[Node]:
@@ -52,39 +50,34 @@ class Rules(segments.Rules):
         merge = dense.COMBINE[segments.on_kind(op, x.kind)]
         return _merged([super()._total(axis, x, op)], lambda a, b: [merge(a, b)])[0]
 
-    def _winner(self, axis: int, x: Node, op: str) -> list[Node]:
+    def _winner(self, axis: int, x: Node, op: str, depth: int = 1) -> list[Node]:
         def merge(a: Node, i: Node, b: Node, j: Node) -> list[Node]:
             wins = (j >= 0) & ((i < 0) | beats(op, b, a) | (~beats(op, a, b) & (j < i)))
             return [where(wins, b, a), where(wins, j, i)]
 
         return _merged(super()._winner(axis, x, op), merge)
 
-    def _pair_members(self, equation: Equation, axes: Sequence[int], arrays: Sequence[Nodes]) -> list[Nodes]:
-        (old, new), [items] = axes, arrays
+    def _member_reads(self, old: int, new: int, known: list[Node]) -> list[tuple[int, list[Node]]]:
         if self.sources.setdefault(new, old) != old:
             self._refuse()
-
-        def member(which: int, x: Node) -> Node:
-            return graph.elsewhere(Elsewhere(x, old, new, stride=which), _member(which))
-
-        return [dense.each(functools.partial(member, which), items) for which in (0, 1)]
+        return [(which, [_member(which)]) for which in (0, 1)]
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
         raise UnfusibleError("it needs a lane for each row")
 
-    _scan = _scan_back = _hold = _hold_back = _recurrence = _pairs = _refuse
+    _scan = _scan_back = _hold = _hold_back = _recurrence = _pairs = on_product = _refuse
 
 
 @dataclasses.dataclass
 class _RowScope(LoopScope):
     """Outside the passes, where memory holds a scalar for all lanes."""
 
-    def _element(self, kind: str, port: int, index: int, position: str) -> str:
+    def element(self, kind: str, port: int, index: int, position: str) -> str:
         entry = self(f"getelementptr [{self.function.widths[port]} x {stored(kind)}], ptr %data{port}, i64 {position}")
         return self(f"getelementptr {stored(kind)}, ptr {entry}, i64 {index}")
 
     def scalar(self, kind: str, port: int, index: int, position: str) -> str:
-        return self(f"load {stored(kind)}, ptr {self._element(kind, port, index, position)}")
+        return self(f"load {stored(kind)}, ptr {self.element(kind, port, index, position)}")
 
     def load(self, kind: str, port: int, index: int, position: str) -> str:
         return self.from_memory(self.splat(stored(kind), self.scalar(kind, port, index, position)), kind)
@@ -92,7 +85,7 @@ class _RowScope(LoopScope):
     def store(self, kind: str, values: Sequence[str], port: int) -> None:
         for index, value in enumerate(values):
             first = self(f"extractelement {vector(stored(kind))} {self.to_memory(value, kind)}, i32 0")
-            self.lines.append(f"store {stored(kind)} {first}, ptr {self._element(kind, port, index, '0')}")
+            self.lines.append(f"store {stored(kind)} {first}, ptr {self.element(kind, port, index, '0')}")
 
 
 @dataclasses.dataclass
@@ -110,9 +103,9 @@ class _PassScope(_RowScope):
 
     def load(self, kind: str, port: int, index: int, position: str) -> str:
         width = self.function.widths[port]
-        whole = self(f"load {vector(stored(kind), width)}, ptr {self._element(kind, port, 0, position)}, align 4")
+        whole = self(f"load {vector(stored(kind), width)}, ptr {self.element(kind, port, 0, position)}, align 4")
         for line in range(0, LANES, _CACHE_LINE // DTYPES[stored(kind)].itemsize) if port in self.fetched else ():
-            ahead = self._element(kind, port, _AHEAD + LANES * index + line, position)
+            ahead = self.element(kind, port, _AHEAD + LANES * index + line, position)
             self.call("void", "llvm.prefetch.p0", ("ptr", ahead), ("i32", "0"), ("i32", "2"), ("i32", "1"))
         return self.from_memory(self.shuffle(stored(kind), width, whole, range(index, width * LANES, width)), kind)
 
@@ -124,7 +117,7 @@ class _PassScope(_RowScope):
             picks = [i + len(lanes) * (i % width == index) for i in range(len(lanes))]
             joined = self.shuffle(own, width, joined, picks, other)
         # Only some processors store under a mask quickly, so a full vector has its own branch.
-        address, (full, partial, done) = self._element(kind, port, 0, self.position), self.function.names(3)
+        address, (full, partial, done) = self.element(kind, port, 0, self.position), self.function.names(3)
         is_full = self(f"icmp eq i64 {self.count}, {LANES}")
         self.lines += [f"br i1 {is_full}, label {full}, label {partial}", label(full)]
         self.lines += [f"store {whole} {joined}, ptr {address}, align 4", f"br label {done}", label(partial)]
@@ -161,6 +154,16 @@ class Writer(assembly.Writer):
         found = (_PassScope if read.stride else _RowScope).load(scope, x.kind, *self._place(read.source), at)
         return scope.shuffle(x.kind, 1, found, range(last, -1, -1)) if read.stride < 0 else found
 
+    def _add(self, x: Node, term: Sums.Term) -> None:
+        scope: Any = self._scopes[-1]
+        value, at = self._value(where(_INSIDE, term.value, 0)), scope.lane(self._value(term.at[0]), 0)
+        address = scope.element(x.kind, self.spills[x], 0, scope.bounded(at, "slt", self._length(x.data().axis)))
+        if term.stride:
+            scope.add_to(vector(x.kind), address, value)
+        else:
+            [total] = _merged([where(_INSIDE, term.value, 0)], lambda a, b: [a + b])
+            scope.add_to(x.kind, address, scope(f"extractelement {vector(x.kind)} {self._value(total)}, i32 0"))
+
     def _walk(self, axis: int, depth: int, reverse: bool) -> Walk:
         row, length, (counter, at) = self._scopes[0], self._length(axis), self._function.names(2)
         body = _PassScope(self._function, at, fetched=self._ports.values())
@@ -171,10 +174,10 @@ class Writer(assembly.Writer):
         else:
             steps, carried = row(f"udiv i64 {row(f'add i64 {length}, {LANES - 1}')}, {LANES}"), []
         carried.append(Carried.moving("i64", "0", at, body(f"add i64 {at}, {body.count if carried else LANES}")))
-        lanes, is_inside = f"<{', '.join(f'i32 {lane}' for lane in range(LANES))}>", graph.node("inside", BOOL, depth=1)
+        lanes = f"<{', '.join(f'i32 {lane}' for lane in range(LANES))}>"
         body.inside = body(f"icmp slt {INTS} {lanes}, {body.repeated(body.count)}")
-        body.values |= {graph.position(axis): body(f"add {INTS} {lanes}, {body.repeated(at)}"), is_inside: body.inside}
-        return Walk(body, is_inside, counter, row.bounded(steps, "sgt", "1"), 1, carried)
+        body.values |= {graph.position(axis): body(f"add {INTS} {lanes}, {body.repeated(at)}"), _INSIDE: body.inside}
+        return Walk(body, _INSIDE, counter, row.bounded(steps, "sgt", "1"), 1, carried)
 
     def _through_runs(self, length: str, body: _PassScope) -> tuple[str, list[Carried]]:
         """A step takes only combinations that have one first member. Their second members are then neighbours."""

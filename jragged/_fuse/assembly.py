@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from jragged._fuse import graph
 from jragged._fuse.functions import maximum
-from jragged._fuse.graph import COSTLY, INT, Buffer, Node, State
+from jragged._fuse.graph import COSTLY, INT, Buffer, Node, State, Sums
 from jragged._fuse.instructions import INTS, LANES, Function, LoopScope, label, literal, vector
 
 _BLOCK = 128  # Steps that are summed in sequence.
@@ -22,11 +22,18 @@ AXIS_FIELDS = ("start", "length", "total")
 
 @dataclasses.dataclass
 class _Pass:
-    """One loop: what it carries, what it keeps for reads from `elsewhere`, and the ports of its results."""
+    """One loop: what it carries, what it keeps for reads from `elsewhere`, and the ports of its results.
+
+    Attributes:
+        zeroed: The results of the `Sums` that it starts.
+        summed: Those that it adds to.
+    """
 
     carries: list[Node] = dataclasses.field(default_factory=list)
     kept: list[Node] = dataclasses.field(default_factory=list)
     stores: list[int] = dataclasses.field(default_factory=list)
+    zeroed: list[Node] = dataclasses.field(default_factory=list)
+    summed: list[Node] = dataclasses.field(default_factory=list)
 
 
 class Carried(NamedTuple):
@@ -63,6 +70,8 @@ def _needs(x: Node) -> Sequence[Node]:
     if x.op in ("carry", "final"):
         state, i = _state_of(x)
         return [state.carries[i], state.starts[i], state.nexts[i], *(state.folds or ())[i : i + 1]]
+    if x.op == "summed":
+        return x.data().inputs
     return [x.data.source, *x.args] if x.op == "elsewhere" else x.args
 
 
@@ -111,10 +120,13 @@ class Writer:
         if x.op == "load":
             return self._ports[x.data[0]], x.data[1]
         if x not in self.spills:
-            self.spills[x] = len(self._function.widths)
-            self._function.widths.append(1)
-            self._homes[x].store(x.kind, [self._homes[x].values[x]], self.spills[x])
+            self._spill(x, self._homes[x], self._homes[x].values[x])
         return self.spills[x], 0
+
+    def _spill(self, x: Node, scope: LoopScope, value: str) -> None:
+        self.spills[x] = len(self._function.widths)
+        self._function.widths.append(1)
+        scope.store(x.kind, [value], self.spills[x])
 
     def _steps(self, axis: int) -> str:
         """The number of positions that a pass takes, which is at least 1."""
@@ -135,11 +147,16 @@ class Writer:
         at = scope.bounded(scope.bounded(at, "sgt", "0"), "slt", scope(f"sub i64 {self._steps(x.data.axis)}, 1"))
         return scope.load(x.kind, *self._place(x.data.source), at)
 
+    def _add(self, x: Node, term: Sums.Term) -> None:
+        """One term of the sum `x`."""
+        value, at, lengths = map(self._value, (term.value, *term.at))
+        self._scopes[-1].add_at(x.kind, self.spills[x], at, lengths, value)
+
     def _instruction(self, x: Node, scope: LoopScope, args: Sequence[str]) -> str:
         match x.op:
             case "start" | "length" | "total":
                 return scope.load(INT, x.data, AXIS_FIELDS.index(x.op), "0")
-            case "load":
+            case "load" | "summed":
                 return scope.load(x.kind, *self._place(x), scope.position)
             case "elsewhere":
                 return self._elsewhere(x, scope, args)
@@ -193,6 +210,11 @@ class Writer:
         for x in own.kept:
             self._value(x)
             self._place(x)
+        for x in own.zeroed:
+            self._spill(x, walk.body, literal(0, x.kind))
+        for x in own.summed:
+            for term in x.data().terms:
+                self._add(x, term)
         for port in own.stores:
             self._store(port)
 
@@ -217,6 +239,9 @@ class Writer:
             passes[state.step, state.axis].carries += self._carried[state]
         for read in (x.data for x in self._live if x.op == "elsewhere" and x.data.source.op != "load"):
             passes[read.source.step, read.axis].kept.append(read.source)
+        for x in (x for x in self._live if x.op == "summed"):
+            passes[-1, x.data().axis].zeroed.append(x)
+            passes[x.step - 1, x.data().along].summed.append(x)
         items = [(max(x.step for x in xs), role, port) for port, (role, xs) in self._results.items() if role != "r"]
         for step, role, port in sorted(items, reverse=True):
             able = [key for key in passes if key[1] == int(role) and key[0] >= step]
@@ -226,7 +251,7 @@ class Writer:
     def write(self) -> tuple[Function, LoopScope]:
         """The function and its body."""
         for (step, axis), own in sorted(self._passes().items()):
-            self._loop(axis, own, reverse=bool(step % 2))
+            self._loop(axis, own, reverse=step > 0 and step % 2 == 1)
         for port in (port for port, (role, _) in self._results.items() if role == "r"):
             self._store(port)
         return self._function, self._scopes[0]

@@ -227,6 +227,8 @@ def _exp2(high: Node, low: Node, kind: str) -> Node:
 
 def power(x: Node, y: Node) -> Node:
     """`x ** y`. Infinities and NaN go to the library."""
+    if x.number is not None and _format(x).tiny <= x.number < np.inf and x.number != 1:
+        return _exp2(*_scaled_log2(x, y), x.kind)  # Such a base has no special case.
     at_zero = where(y > 0, 0, where(y < 0, constant(np.inf, x.kind), 1))
     size = where(_abs(x) < _format(x).tiny, at_zero, _exp2(*_scaled_log2(_abs(x), y), x.kind))
     is_whole, is_even = (intrinsic("floor", own).equals(own) for own in (y, y * 0.5))

@@ -14,7 +14,7 @@ from jragged._core import dtypes, jaxprs, primitives
 from jragged._core.jaxprs import AnyJaxpr, Equation, Jaxpr
 from jragged._fuse import dense, segments
 
-_PURE = ("prefix", "ranks", "compress", "zero_spares")
+_PURE = ("prefix", "ranks", "compress", "zero_spares", "partners")
 
 
 def traced(function: Callable[[], Sequence[Any]]) -> tuple[Jaxpr, list[Any]]:
@@ -94,6 +94,12 @@ def _identity(operand: Any) -> Hashable:
     return jax.typeof(operand), np.asarray(operand).tobytes()
 
 
+def _as_literal(operand: Any) -> Any:
+    """A loop can make use of a known integer, such as how far a row is rolled, only if it is a literal."""
+    is_known = not isinstance(operand, jax.core.Tracer) and not (own := jax.typeof(operand)).weak_type
+    return np.asarray(operand)[()] if is_known and (own.shape, own.dtype) == ((), np.int32) else operand
+
+
 def flattened(jaxpr: Jaxpr, operands: Sequence[Any]) -> tuple[Jaxpr, list[Any]]:
     """A jaxpr with the same results, and its operands."""
-    return traced(lambda: _Flattener().run(jaxpr, operands))
+    return traced(lambda: _Flattener().run(jaxpr, [*map(_as_literal, operands)]))

@@ -81,7 +81,7 @@ def _shift(op: str, a: Node, b: Node) -> Node:
     return where((b >= 0) & (b <= last), node(op, a.kind, a, b & last), a >> last if op == "ashr" else 0)
 
 
-def _dividing(op: str, a: Node, b: Node) -> Node:
+def dividing(op: str, a: Node, b: Node) -> Node:
     """The quotient or the remainder. An integer division that would trap is not made."""
     if a.is_float:
         return a / b if op == "div" else elementary.remainder(a, b)
@@ -143,7 +143,7 @@ EXACT: dict[str, Callable[..., Node]] = {
 
 _ROUNDED: dict[str, Callable[..., Node]] = {
     **{name: getattr(operator, name) for name in ("sub", "mul")},
-    **{name: functools.partial(_dividing, name) for name in ("div", "rem")},
+    **{name: functools.partial(dividing, name) for name in ("div", "rem")},
     **elementary.BY_NAME,
     "add": _add,
     "add_any": _add,

@@ -24,6 +24,7 @@ from jragged._fuse.dense import Nodes
 from jragged._fuse.graph import INT, KINDS, Buffer, Node, UnfusibleError
 from jragged._fuse.offsets import Origins
 from jragged._fuse.partition import ROWS, SHARED, Group, Member, variables
+from jragged._fuse.products import Pairs
 from jragged._kernels.kernel import jvp_of
 
 LONGEST = 2**14
@@ -72,6 +73,8 @@ class _Translation:
         ]
         arrays = [self.read(x, own) for x, own in zip(equation.invars, member.operands, strict=True) if own is not None]
         if member.is_kernel:
+            if self._rules and (use := member.use) and use.signature:
+                return self._rules.on_product(equation, axes, use.pairs.outer, use.signature, arrays)
             if self._rules:
                 return self._rules.apply(equation, axes, arrays)
             numbers = zip(shapes, segments.in_spare_slots(equation), equation.outvars, strict=True)
@@ -101,13 +104,14 @@ class Fusion:
         self._fuse, self._contexts, self.results = fuse, list(group.results.values()), list(group.results)
         self.types = [Spec(x.aval.shape, x.aval.dtype) for x in self.results]
         self._axes = list(dict.fromkeys(axis for member in group.members for axis in member.axes))
-        self._zeros: dict[Any, dict[Any, None]] = {axis: {} for axis in self._axes}
+        self._zeros: dict[Any, dict[Any, None]] = {}
         renamed: dict[int, Equation] = {}
         for member in (member for member in group.members if member.axes):
             atoms = list(member.equation.invars)
             for i in (i for i, context in enumerate(member.operands) if context is None):
-                atoms[i], zeros = origins[atoms[i]]
-                self._zeros[atoms[i]].update(dict.fromkeys(zeros))
+                root, zeros = origins[atoms[i]]
+                atoms[i] = root
+                self._zeros.setdefault(root, {}).update(dict.fromkeys(zeros))
             renamed[id(member.equation)] = member.equation.replace(invars=atoms)
         self._members = [own._replace(equation=renamed.get(id(own.equation), own.equation)) for own in group.members]
         self.equations = list({id(member.equation): member.equation for member in self._members}.values())
@@ -167,7 +171,8 @@ class Fusion:
         waits = [Buffer(self.operands.index(x), SHARED, x.aval.size) for x in self._checks]
         reads = list(dict.fromkeys([*assembly.reads_of(results), *waits]))
         writers = [assembly.Writer(len(self._axes), reads, results, has_strides=bool(columns))]
-        limit = _LONGEST_SEQUENTIAL if self._has(*_SEQUENTIAL) else LONGEST
+        has_products = any(member.use for member in self._members)
+        limit = _LONGEST_SEQUENTIAL if has_products or self._has(*_SEQUENTIAL) else LONGEST
         if any(getattr(own.params.get("scan"), "in_parallel", None) for own in self.equations):
             limit = LONGEST  # In order, a longer row would also lose more digits than it does unfused.
         if not columns:
@@ -179,7 +184,7 @@ class Fusion:
         roles = "o" * len(self._axes) + "".join(buffer.role for buffer in (*reads, *results)) + "t" * spills
         if len(roles) > _MOST_ARRAYS:
             raise UnfusibleError("it has too many arrays")
-        capacity = max(shape[0] for shape, context in arrays if context not in (ROWS, SHARED))
+        capacity = max(shape[0] for shape, context in arrays if not isinstance(context, (str, Pairs)))
         return K.Loop(
             hashlib.sha256(text.encode()).hexdigest(),
             functools.partial(machine.MachineCode, text),

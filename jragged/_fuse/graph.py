@@ -1,8 +1,8 @@
 """The language of a loop: the scalars of one row, as a graph in which equal expressions are one node.
 
 A node of depth 0 is the same for a whole row, one of depth 1 has a value at each position, and one of depth 2 at each
-pair of positions. Two things relate positions: a `State`, which is carried from one to the next, and a read from
-`elsewhere`.
+pair of positions. Three things relate positions: a `State`, which is carried from one to the next, a read from
+`elsewhere`, and `Sums`, which add to elsewhere.
 """
 
 from __future__ import annotations
@@ -274,3 +274,30 @@ class State:
             node(op, x.kind, data=(weakref.ref(self), i), depth=depth, step=step, cost=COSTLY)
             for i, x in enumerate(self.starts)
         ]
+
+
+@dataclasses.dataclass(eq=False)
+class Sums:
+    """For each position on `axis`, the sum of what a pass `along` another axis has added there."""
+
+    class Term(NamedTuple):
+        """What each position of that pass adds, and where: the `stride` and `at` of a read from `elsewhere`."""
+
+        value: Node
+        stride: int
+        at: list[Node]
+
+    axis: int
+    along: int
+    terms: list[Term]
+
+    @property
+    def inputs(self) -> list[Node]:
+        """The nodes of the terms."""
+        return [x for term in self.terms for x in (term.value, *term.at)]
+
+    @property
+    def result(self) -> Node:
+        """The sum, which is known after that pass."""
+        step = max(x.step for x in self.inputs) + 1
+        return node("summed", self.terms[0].value.kind, data=weakref.ref(self), depth=1, step=step)

@@ -163,24 +163,31 @@ class LoopScope:
             value, address = self.to_memory(value, kind), self._address(kind, port, index, self.position)
             self.lines.append(f"store {vector(stored(kind))} {value}, ptr {address}, align 4")
 
-    def gather(self, kind: str, port: int, index: int, positions: str, count: str) -> str:
-        """A load from another position in each lane. Those that are not below `count` read the first."""
-        is_inside = self(f"icmp ult {INTS} {positions}, {self.repeated(count)}")
-        positions = self(f"select {FLAGS} {is_inside}, {INTS} {positions}, {INTS} zeroinitializer")
+    def _pointers(self, kind: str, port: int, index: int, positions: str) -> tuple[str, str]:
+        """Each lane's own entry at its position, as an operand."""
         entries = self(f"mul {INTS} {positions}, {literal(LANES * self.function.widths[port], INT)}")
         lanes = ", ".join(f"i32 {LANES * index + lane}" for lane in range(LANES))
         places = self(f"add {INTS} {entries}, <{lanes}>")
-        pointers = vector("ptr"), self(f"getelementptr {stored(kind)}, ptr %data{port}, {INTS} {places}")
-        own = vector(stored(kind))
-        others = ("i32", "4"), (FLAGS, literal(True, BOOL)), (own, "poison")
-        found = self.call(own, f"llvm.masked.gather.{suffix(stored(kind))}.v{LANES}p0", pointers, *others)
-        return self.from_memory(found, kind)
+        return vector("ptr"), self(f"getelementptr {stored(kind)}, ptr %data{port}, {INTS} {places}")
+
+    def _gathered(self, kind: str, pointers: tuple[str, str]) -> str:
+        others = ("i32", "4"), (FLAGS, literal(True, BOOL)), (vector(kind), "poison")
+        return self.call(vector(kind), f"llvm.masked.gather.{suffix(kind)}.v{LANES}p0", pointers, *others)
+
+    def _below(self, positions: str, bounds: str) -> tuple[str, str]:
+        """Flags for the positions within their bounds, and the positions with 0 for the others."""
+        is_inside = self(f"icmp ult {INTS} {positions}, {bounds}")
+        return is_inside, self(f"select {FLAGS} {is_inside}, {INTS} {positions}, {INTS} zeroinitializer")
+
+    def gather(self, kind: str, port: int, index: int, positions: str, count: str) -> str:
+        """A load from another position in each lane. Those that are not below `count` read the first."""
+        pointers = self._pointers(kind, port, index, self._below(positions, self.repeated(count))[1])
+        return self.from_memory(self._gathered(stored(kind), pointers), kind)
 
     def _only_position(self, positions: str, lengths: str) -> tuple[str, str]:
         """Whether all the positions that lie within their `lengths` are the same, and the greatest of them."""
         if (key := (positions, lengths)) not in self._agreed:
-            is_inside = self(f"icmp ult {INTS} {positions}, {lengths}")
-            inside = self(f"select {FLAGS} {is_inside}, {INTS} {positions}, {INTS} zeroinitializer")
+            is_inside, inside = self._below(positions, lengths)
             last = self.call(INT, f"llvm.vector.reduce.smax.v{LANES}i32", (INTS, inside))
             differs = self(f"and {FLAGS} {is_inside}, {self(f'icmp ne {INTS} {positions}, {self.splat(INT, last)}')}")
             self._agreed[key] = self(f"icmp eq i{LANES} {self(f'bitcast {FLAGS} {differs} to i{LANES}')}, 0"), last
@@ -200,6 +207,25 @@ class LoopScope:
         gathered = self.gather(kind, port, index, positions, count)
         self.lines += [f"br label {done}", label(done)]
         return self(f"phi {vector(kind)} [{loaded}, {one}], [{gathered}, {several}]")
+
+    def add_to(self, type: str, address: str, value: str) -> None:
+        """Add floats to memory."""
+        total = self(f"fadd {type} {self(f'load {type}, ptr {address}, align 4')}, {value}")
+        self.lines.append(f"store {type} {total}, ptr {address}, align 4")
+
+    def add_at(self, kind: str, port: int, positions: str, lengths: str, value: str) -> None:
+        """Add floats at the positions that lie within their `lengths`."""
+        own, (is_inside, inside) = vector(kind), self._below(positions, lengths)
+        value = self(f"select {FLAGS} {is_inside}, {own} {value}, {own} zeroinitializer")
+        (is_one, last), (one, several, done) = self._only_position(positions, lengths), self.function.names(3)
+        self.lines += [f"br i1 {is_one}, label {one}, label {several}", label(one)]
+        self.add_to(own, self._address(kind, port, 0, self(f"zext i32 {last} to i64")), value)
+        self.lines += [f"br label {done}", label(several)]
+        pointers = self._pointers(kind, port, 0, inside)
+        total = own, self(f"fadd {own} {self._gathered(kind, pointers)}, {value}")
+        name = f"llvm.masked.scatter.{suffix(kind)}.v{LANES}p0"
+        self.call("void", name, total, pointers, ("i32", "4"), (FLAGS, literal(True, BOOL)))
+        self.lines += [f"br label {done}", label(done)]
 
     def _lane_by_lane(self, name: str, kind: str, flags: str, *operands: str) -> str:
         """A loop that calls a function of C's, and is skipped if no lane is flagged."""

@@ -17,11 +17,12 @@ from jax.extend.core import Literal
 
 from jragged._checks import checks
 from jragged._core.jaxprs import Equation, Jaxpr
-from jragged._fuse import dense, segments
+from jragged._fuse import dense, products, segments
 from jragged._fuse.offsets import Origins
+from jragged._fuse.products import Pairs
 
 ROWS, SHARED = "r", "s"
-"""The *context* of an array says what its first axis is: one of these, or else the offsets of its items."""
+"""The *context* of an array says what its first axis is: one of these, `Pairs`, or else the offsets of its items."""
 
 
 class Member(NamedTuple):
@@ -29,12 +30,14 @@ class Member(NamedTuple):
 
     Attributes:
         axes: The offsets that it uses, if it is a kernel or reads them.
+        use: How it uses the pairs of a product, if it is a kernel on those.
     """
 
     equation: Equation
     operands: Sequence[Any]
     results: Sequence[Any]
     axes: Sequence[Any] = ()
+    use: products.Use | None = None
 
     @property
     def is_kernel(self) -> bool:
@@ -59,17 +62,20 @@ class Group:
     """The equations of a fusion.
 
     Attributes:
-        own: Those that only it can compute.
-        members: Those, and the plain ones that it takes in, in order.
+        members: Those that only it can compute, and the plain ones that it takes in, in order.
         results: Its variables that are needed elsewhere, with their contexts.
     """
 
     stage: int
     nrows: int
     columns: int
-    own: list[Equation] = dataclasses.field(default_factory=list)
     members: list[Member] = dataclasses.field(default_factory=list)
     results: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def equations(self) -> list[Equation]:
+        """Each of the members' equations, once."""
+        return list({id(member.equation): member.equation for member in self.members}.values())
 
 
 Asker = tuple[Group, Any]
@@ -91,6 +97,14 @@ def _dense_member(equation: Equation, context: Any) -> Member | None:
         return None
     operands = [context if flag else SHARED for flag in flags] + [None] * (len(equation.invars) - len(flags))
     return Member(equation, operands, [context] * len(equation.outvars))
+
+
+def _on_pairs(equation: Equation, use: products.Use) -> Member | None:
+    if use.signature is None:
+        return _dense_member(equation, use.pairs)
+    contexts = {ROWS: ROWS, "o": None, "p": use.pairs, "0": use.pairs.axes[0], "1": use.pairs.axes[1]}
+    operands, results = ([contexts[role] for role in own] for own in use.signature)
+    return Member(equation, operands, results, use.pairs.axes, use)
 
 
 def _in_order(equations: Sequence[Equation], kernels: dict[int, Any]) -> list[Equation]:
@@ -115,6 +129,7 @@ class Partition:
         self._kernels = {id(own): found for own in jaxpr.eqns if (found := segments.signature(own))}
         self._equations = _in_order(jaxpr.eqns, self._kernels)
         self.origins = Origins(jaxpr.invars, self._equations)
+        self._uses = products.uses(jaxpr, self.origins)
         self.groups: dict[tuple[int, int, int], Group] = {}
         self.breaks: list[Equation] = []
         self.of_other_width: set[int] = set()
@@ -135,6 +150,9 @@ class Partition:
             yield from (group for group in self.groups.values() if group.stage == stage)
 
     def _kernel(self, equation: Equation) -> Member | None:
+        if use := self._uses.get(id(equation)):
+            is_right = use.signature is not None and use.signature.results == "1"
+            return _on_pairs(equation, use._replace(pairs=use.pairs._replace(outer=int(is_right))))
         if (signature := self._kernels.get(id(equation))) is None:
             return None
         roles = zip(equation.invars, signature.operands, strict=True)
@@ -157,10 +175,12 @@ class Partition:
         read = [place for place in fresh if place[0] < len(dense.operands_of(equation))]
         if kernel is None and read:
             member = _dense_member(equation, read[0][2])
-        nrows = kernel.axes[0].aval.size - 1 if kernel else read[0][1].nrows if read else 0
+        use = self._uses.get(id(equation))
+        axes = use.pairs.axes if use else kernel.axes if kernel else ()
+        nrows = axes[0].aval.size - 1 if axes else read[0][1].nrows if read else 0
 
         def fits(i: int, group: Group, context: Any) -> bool:
-            is_unread = kernel is None and i >= len(dense.operands_of(equation))
+            is_unread = not (member and member.is_kernel) and i >= len(dense.operands_of(equation))
             return member is not None and group.nrows == nrows and (is_unread or member.operands[i] == context)
 
         all_fit = all(fits(*place) for place in fresh)
@@ -176,14 +196,17 @@ class Partition:
         if member is None:
             self._plain[stage].append(equation)
             return
+        if use and not use.is_sink:  # Each group that needs it will take it in.
+            return
         group = self.groups.setdefault((stage, nrows, member.columns), Group(stage, nrows, member.columns))
-        group.own.append(equation)
         self._axes.update(member.axes)
         self._members[id(equation)] = group, member
         self._places.update({x: (group, context) for x, context in zip(equation.outvars, member.results, strict=True)})
 
     def _as_member(self, equation: Equation, group: Group, context: Any) -> Member | None:
         """A plain equation as a member. The rows' starts, their ends and their total are read from their axis."""
+        if use := self._uses.get(id(equation)):
+            return _on_pairs(equation, use._replace(pairs=context))
         if equation.primitive.name == "slice" and variables(roots := [self.origins[equation.invars[0]].root]):
             params, count = equation.params, group.nrows
             bounds = [(0, count), (1, count + 1)] if context == ROWS else [(count, count + 1)] * (context == SHARED)
@@ -217,7 +240,9 @@ class Partition:
                 is_needed |= not outside.isdisjoint(equation.outvars)
                 # XLA rounds otherwise than a loop. Were two to compute a float, it might not equal its own maximum.
                 if taken and is_needed + len({group for group, _ in taken}) > 1 and not dense.is_exact(equation):
-                    taken, is_needed = [], True
+                    taken = [(group, member) for group, member in taken if isinstance(member.results[0], Pairs)]
+                    is_needed = True
+                is_needed &= id(equation) not in self._uses
                 outside.update(variables(equation.invars) if is_needed else ())
             for group, member in taken:
                 group.members.insert(0, member)

@@ -13,7 +13,7 @@ from jragged import _kernels as K
 from jragged._core import jax_internals, jaxprs, kernel_sets
 from jragged._core.jaxprs import Jaxpr
 from jragged._core.options import current
-from jragged._fuse import causes, dense, filters, flatten, machine, segments
+from jragged._fuse import causes, dense, filters, flatten, machine, products, segments
 from jragged._fuse.fusion import Fusion
 from jragged._fuse.graph import UnfusibleError
 from jragged._fuse.partition import Group, Partition
@@ -63,7 +63,7 @@ def _fused(jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any] | None:
     if jaxpr.effects or any(not hasattr(x, "sharding") or not x.sharding.mesh.empty for x in types):
         _explain("A function with a side effect or a sharded array is not fused.")
         return None
-    jaxpr, operands = filters.without_moves(*flatten.flattened(jaxpr, operands))
+    jaxpr, operands = products.prepared(*filters.without_moves(*flatten.flattened(jaxpr, operands)))
     partition = Partition(jaxpr)
     fusions = {group: _fusion(group, partition) for group in partition.groups.values()}
     for sentence in causes.causes(jaxpr, partition) if current().explain else ():
@@ -75,7 +75,7 @@ def _fused(jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any] | None:
         if isinstance(step, Group) and (fusion := fusions[step]):
             known.update(zip(fusion.results, _call(fusion, known), strict=True))
         else:
-            jaxprs.eval_equations(step.own if isinstance(step, Group) else [step], known)
+            jaxprs.eval_equations(step.equations if isinstance(step, Group) else [step], known)
     return jaxprs.read(known, jaxpr.outvars)
 
 

@@ -17,7 +17,7 @@ from jragged._core.jaxprs import AnyJaxpr, Equation
 from jragged._core.kernel_sets import Spec
 from jragged._fuse import conversions, dense, elementary, functions, graph
 from jragged._fuse.dense import Nodes, each
-from jragged._fuse.graph import BOOL, DTYPES, INT, KINDS, Elsewhere, Node, State, UnfusibleError, constant, where
+from jragged._fuse.graph import BOOL, DTYPES, INT, KINDS, Elsewhere, Node, State, Sums, UnfusibleError, constant, where
 from jragged._kernels.layers.pairs import LEFT, RIGHT, SHARED, Band
 
 
@@ -45,15 +45,18 @@ SIGNATURES = {
     "softmax": Signature("0o", "0"),
     "softmax_jvp": Signature("00o", "0"),
     "shift": Signature("0oor", "1"),
+    "roll": Signature("0or", "0"),
     "pick": Signature("0or", "r"),
     "place": Signature("ror", "0"),
     "diff": Signature("0oo", "1"),
     "pair_members": Signature("0oo", "11"),
+    "pair_sums": Signature("11oo", "0"),
     "matmul": Signature("0ro", "0"),
     "outer": Signature("00o", "r"),
 }
-_MOVES = ("expand", "hold", "shift", "pick", "place", "pair_members", "recurrence")  # They round nothing themselves.
-_ON_WHOLE_ITEMS = ("pair_members", "matmul", "outer")
+# These round nothing themselves.
+_MOVES = ("expand", "hold", "shift", "roll", "pick", "place", "pair_members", "partners", "recurrence")
+_ON_WHOLE_ITEMS = ("pair_members", "pair_sums", "matmul", "outer")
 
 
 def name_of(equation: Equation) -> str:
@@ -127,8 +130,11 @@ def signature(equation: Equation) -> Signature | None:
 
 def in_spare_slots(equation: Equation) -> list[Any]:
     """The number that a kernel leaves in the spare slots of each result."""
-    op = equation.params["job"].op if name_of(equation) == "pairs" else "sum"
-    return [dtypes.identity(op, x.aval.dtype) for x in equation.outvars]
+    name, params = name_of(equation), equation.params
+    op = params["job"].op if name == "pairs" else params["op"] if name == "reduce" else "sum"
+    if name == "argreduce":  # In a product, the result of each run of pairs is an item.
+        return [-1]
+    return [dtypes.identity("sum" if op == "count" else op, x.aval.dtype) for x in equation.outvars]
 
 
 def on_kind(op: str, kind: str) -> str:
@@ -141,11 +147,11 @@ class Rules:
     """Each method named for a kernel takes its axes, then its other operands and its parameters.
 
     Attributes:
-        states: All that have been made. Nodes do not keep them alive.
+        states: All states and sums that have been made. Nodes do not keep them alive.
         _members: By their two axes, the states that count through pairs. All fields of a record share one.
     """
 
-    states: list[State] = dataclasses.field(default_factory=list)
+    states: list[State | Sums] = dataclasses.field(default_factory=list)
     _members: dict[tuple[int, ...], State] = dataclasses.field(default_factory=dict)
 
     def apply(self, equation: Equation, axes: Sequence[int], arrays: Sequence[Nodes]) -> Sequence[Nodes]:
@@ -163,9 +169,18 @@ class Rules:
             equation, results, conversions.saturated if op in ("max", "min") else conversions.narrowed
         )
 
+    def on_product(
+        self, equation: Equation, axes: Sequence[int], outer: int, roles: Signature, arrays: Sequence[Nodes]
+    ) -> Sequence[Nodes]:
+        """The results of a kernel on the pairs of two axes, of which `axes[outer]` is in the outer loop."""
+        inner, given = axes[1 - outer], zip(arrays, roles.operands, strict=False)
+        arrays = [_in_inner_loop(x, inner) if role == str(1 - outer) else x for x, role in given]
+        rules = _InInnerLoop(self.states, also=axes[outer] if roles.results == "r" else None)
+        return rules.apply(equation, [inner], arrays)
+
     def _state(self, *arguments: Any) -> State:
-        self.states.append(State.after(*arguments))
-        return self.states[-1]
+        self.states.append(state := State.after(*arguments))
+        return state
 
     def _running(self, axis: int, x: Node, op: str, reverse: bool | None, depth: int = 1) -> tuple[Node, Node]:
         """The result up to each position, and that of the row."""
@@ -195,12 +210,12 @@ class Rules:
         x = conversions.converted(x, KINDS[dtype]) if op in ("sum", "prod") else x
         return conversions.converted(self._total(axis, x, op), KINDS[dtype])
 
-    def _winner(self, axis: int, x: Node, op: str) -> list[Node]:
+    def _winner(self, axis: int, x: Node, op: str, depth: int = 1) -> list[Node]:
         """The row's first extreme, and its position or -1."""
-        state = self._state([x], axis, [constant(0, x.kind), constant(-1, INT)], False)
+        state = self._state([x], axis, [constant(0, x.kind), constant(-1, INT)], False if depth == 1 else None, depth)
         best, at = state.carries
         wins = functions.beats(op, x, best) | (at < 0)
-        state.nexts = [where(wins, x, best), where(wins, graph.position(axis), at)]
+        state.nexts = [where(wins, x, best), where(wins, graph.position(axis, depth), at)]
         return state.finals
 
     def _argreduce(self, axis: int, x: Node, *, op: str, **_: Any) -> Node:
@@ -253,9 +268,19 @@ class Rules:
         is_inside = (at < length - by) & (at >= -by if by.number < 0 else True)
         return where(is_inside, graph.elsewhere(Elsewhere(x, old, new, by=int(by.number))), 0)
 
+    def _roll(self, axis: int, x: Node, by: Node, *, step: int, **_: Any) -> Node:
+        at, length = graph.position(axis), graph.of_axis("length", axis)
+        if by.number in (1, -1):  # Only one item comes from the other end.
+            forwards, ends = step * int(by.number), (constant(0, INT), length - 1)
+            place, source = ends[::forwards]
+            neighbour = graph.elsewhere(Elsewhere(x, axis, axis, by=-forwards))
+            return where(at.equals(place), _item(axis, x, source), neighbour)
+        rest = functions.dividing("rem", by, functions.maximum(length, constant(1, INT))) * step
+        moved = where(rest < 0, rest + length, rest)
+        return where(at < moved, *(self._shift(axis, axis, x, own, step=1) for own in (length - moved, -moved)))
+
     def _pick(self, axis: int, x: Node, at: Node, **_: Any) -> Node:
-        is_inside = (at >= 0) & (at < graph.of_axis("length", axis))
-        return where(is_inside, graph.elsewhere(Elsewhere(x, axis, axis, depth=0, stride=0), at), 0)
+        return where((at >= 0) & (at < graph.of_axis("length", axis)), _item(axis, x, at), 0)
 
     def _place(self, axis: int, x: Node, at: Node, **_: Any) -> Node:
         return where(graph.position(axis).equals(at), x, 0)
@@ -272,16 +297,36 @@ class Rules:
         left, right = arrays
         return [each(lambda a, b: self._total(axes[0], a * b, "sum"), left[..., None], right[:, :, None])]
 
-    def _pair_members(self, equation: Equation, axes: Sequence[int], arrays: Sequence[Nodes]) -> list[Nodes]:
-        (old, new), [items] = axes, arrays
+    def _member_reads(self, old: int, new: int, known: list[Node]) -> list[tuple[int, list[Node]]]:
+        """For the first and the second member of a combination: the stride and the arguments of a read of it."""
+        length = graph.of_axis("length", old)
         if (state := self._members.get((old, new))) is None:
-            # The two positions are counted up once the items are known, in the pass that reads them.
-            known = [graph.elsewhere(Elsewhere(x, old, new)) for x in items.flat]
+            # The two positions are counted up once the items are `known`, in the pass that reads them.
             state = self._members[old, new] = self._state(known, new, [constant(0, INT), constant(1, INT)], False)
             i, j = state.carries
-            is_last = j + 1 >= graph.of_axis("length", old)
-            state.nexts = [where(is_last, i + 1, i), where(is_last, i + 2, j + 1)]
-        return [each(lambda x, at=at: graph.elsewhere(Elsewhere(x, old, new), at), items) for at in state.carries]
+            state.nexts = [where(j + 1 >= length, i + 1, i), where(j + 1 >= length, i + 2, j + 1)]
+        is_inside = graph.position(new) < graph.of_axis("length", new)
+        return [(1, [at, where(is_inside, length, 0)]) for at in state.carries]
+
+    def _pair_members(self, equation: Equation, axes: Sequence[int], arrays: Sequence[Nodes]) -> list[Nodes]:
+        (old, new), [items] = axes, arrays
+
+        def member(stride: int, at: list[Node]) -> Nodes:
+            return each(lambda x: graph.elsewhere(Elsewhere(x, old, new, stride=stride), *at), items)
+
+        known = [graph.elsewhere(Elsewhere(x, old, new)) for x in items.flat]
+        return [member(*read) for read in self._member_reads(old, new, known)]
+
+    def _pair_sums(self, equation: Equation, axes: Sequence[int], arrays: Sequence[Nodes]) -> list[Nodes]:
+        old, new = axes
+        reads = self._member_reads(old, new, _flat(arrays))
+
+        def summed(*shares: Node) -> Node:
+            terms = [Sums.Term(x, *read) for x, read in zip(shares, reads, strict=True)]
+            self.states.append(sums := Sums(old, new, terms))
+            return sums.result
+
+        return [each(summed, *arrays)]
 
     def _recurrence(self, equation: Equation, axes: Sequence[int], arrays: Sequence[Nodes]) -> list[Nodes]:
         scan = equation.params["scan"]
@@ -303,15 +348,46 @@ class Rules:
                 at, length = graph.position(axes[side], 1 + (side != own)), graph.of_axis("length", axes[side])
                 operands += [np.array(x, object) for x in ([at], [constant(True, BOOL)], None, length)]
             for x, side in zip(arrays, job.operands, strict=True):
-                operands.append(
-                    each(lambda x: graph.elsewhere(Elsewhere(x, inner, inner, depth=2)), x) if side == 1 - own else x
-                )
+                operands.append(_in_inner_loop(x, inner) if side == 1 - own else x)
             return dense.evaluate(function, [x for x, flag in zip(operands, needed, strict=True) if flag])
 
         return [
             each(lambda x, side=side: self._running(axes[1 - side], x, job.op, None, 2)[1], shares(side)[i])
             for i, (side, _) in enumerate(job.results)
         ]
+
+
+@dataclasses.dataclass
+class _InInnerLoop(Rules):
+    """The kernels on the pairs of a product, whose axis is that of the inner loop.
+
+    Attributes:
+        also: The outer axis, if a reduction is over that too.
+    """
+
+    also: int | None = None
+
+    def _total(self, axis: int, x: Node, op: str) -> Node:
+        x = self._running(axis, x, op, None, 2)[1]
+        return x if self.also is None else super()._total(self.also, x, op)
+
+    def _winner(self, axis: int, x: Node, op: str, depth: int = 2) -> list[Node]:
+        return super()._winner(axis, x, op, depth)
+
+    def _partner_sums(self, axis: int, x: Node, **_: Any) -> Node:
+        return self._total(axis, x, "sum")
+
+    _partners = Rules._expand
+
+
+def _item(axis: int, x: Node, at: Node) -> Node:
+    """`x` at one position of each row, which is unspecified outside it."""
+    read = Elsewhere(x, axis, axis, depth=0, stride=0)
+    return graph.elsewhere(read, at) if at.number is None else graph.elsewhere(read._replace(by=int(at.number)))
+
+
+def _in_inner_loop(items: Nodes, axis: int) -> Nodes:
+    return each(lambda x: graph.elsewhere(Elsewhere(x, axis, axis, depth=2)), items)
 
 
 def _flat(arrays: Sequence[Nodes]) -> list[Node]:

@@ -34,6 +34,7 @@ from jragged._kernels.moving.copy import (
     copy_ranges as copy_ranges,
     diff as diff,
     pad as pad,
+    roll as roll,
     shift as shift,
     zero_spares as zero_spares,
 )
@@ -52,6 +53,7 @@ from jragged._kernels.moving.rows import (
     join as join,
     longest as longest,
     pair_members as pair_members,
+    partners as partners,
     ranks as ranks,
 )
 from jragged._kernels.native import flushing_subnormals as flushing_subnormals

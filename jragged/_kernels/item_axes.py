@@ -29,9 +29,9 @@ that lacks a name is a sum over that axis."""
 
 _BY_ELEMENT = frozenset([
     "add_ranges", "argreduce", "argsort", "centered", "compress", "diff", "expand", "gather", "hold", "hold_back",
-    "join", "mean", "overlay_sum", "pad", "pair_members", "pair_sums", "pick", "place", "ranges", "reduce",
-    "rolling_std", "scan", "scan_back", "scatter_add", "shift", "softmax", "softmax_jvp", "sort", "sort_at", "tie_jvp",
-    "top", "with_row", "zero_spares",
+    "join", "mean", "overlay_sum", "pad", "pair_members", "pair_sums", "partner_sums", "partners", "pick", "place",
+    "ranges", "reduce", "roll", "rolling_std", "scan", "scan_back", "scatter_add", "shift", "softmax", "softmax_jvp",
+    "sort", "sort_at", "tie_jvp", "top", "with_row", "zero_spares",
 ])  # fmt: skip
 """The kernels that treat each element of an item apart. Their other operands, such as offsets, have no item axes."""
 

@@ -23,6 +23,7 @@ from jragged._core import dtypes
 from jragged._core.jax_internals.dimensions import Expression, expression_of
 from jragged._core.keys import moved
 from jragged._dispatch import dataflow
+from jragged._dispatch.broadcast import require_equal
 from jragged._dispatch.compiling import compiled
 from jragged._dispatch.stacks import map_stack
 from jragged._vmap import by_length, results
@@ -95,8 +96,8 @@ def _require_length(lengths: Array, bad: Array, problem: str) -> Array | int:
     return checks.require(bad.any(), ValueError, message, bad, lengths, explain=checks.at_first)
 
 
-def _require_none(batch: Batch, rows: Refused, only: Array | None) -> Array | int:
-    """A check that no row is among those that `f` fails on."""
+def _require_none(batch: Batch, rows: Refused, only: Array | None, equal: set[frozenset[str]]) -> Array | int:
+    """A check that no row is among those that `f` fails on. `equal` gathers the symbols that must agree in all rows."""
     if rows.unequal:
         bad = _rows_in(dataclasses.replace(batch, kept=only), rows.region)
         lengths = [batch.lengths[name] for name in sorted(rows.unequal)]
@@ -104,6 +105,11 @@ def _require_none(batch: Batch, rows: Refused, only: Array | None) -> Array | in
             "jragged.vmap: f needs two arguments to have the same row lengths, but row {0} has {1} items in one and "
             f"{{2}} in the other. Where they differ, {rows.reason}."
         )
+        facts = {(frozenset(question.equated or ()), holds) for question, holds in rows.region.facts}
+        if only is None and facts - {(pair, True) for pair in equal} == {(frozenset(rows.unequal), False)}:
+            equal.add(frozenset(rows.unequal))
+            a, b = (batch.offsets[name] for name in sorted(rows.unequal))
+            return require_equal(a, b, message)
     else:
         bad = _rows_in(batch, rows.region)
         bad = bad & (by_length.matches(batch, rows.unless) < 0) if rows.unless else bad
@@ -140,7 +146,8 @@ def _whole_batch(
         fuses=plan.fuses,
         fuses_loops=plan.fuses_loops,
     )
-    zeros = [_require_none(batch, rows, only) for rows in plan.row.refused]
+    equal: set[frozenset[str]] = set()
+    zeros = [_require_none(batch, rows, only, equal) for rows in plan.row.refused]
     for own, least in bounds:
         if least and not plan.skips:
             problem = f"min_length is {least}. Pass fill_value= to skip such rows."

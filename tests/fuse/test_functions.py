@@ -100,6 +100,15 @@ def test_functions_of_two_floats(name):
     np.testing.assert_allclose(in_a_loop(getattr(lax, name), a, b), getattr(lax, name)(a, b), rtol=1e-6, atol=1e-37)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("base", [10.0, 0.99, 1.0, 0.0, -2.0])
+def test_powers_of_a_known_base(base, dtype):
+    y, info = floats().astype(dtype), np.finfo(dtype)
+    with jax.enable_x64(dtype == np.float64), np.errstate(all="ignore"):
+        want = np.power(np.float64(dtype(base)), np.float64(y)).astype(dtype)
+        np.testing.assert_allclose(in_a_loop(lambda y: base**y, y), want, rtol=5 * info.eps, atol=2 * info.tiny)
+
+
 def test_functions_of_two_ordinary_floats_and_the_tail_of_the_normal_distribution():
     a, b = floats(), np.random.default_rng(1).permutation(floats())
     near_one = 1 + np.tanh(a) * np.float32(1e-3)

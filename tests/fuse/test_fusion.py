@@ -86,6 +86,7 @@ JOBS = {
     "matrices": kalman,
     "one item": lambda r: (lambda own: ((own - own[0]) ** 2).sum() + (own * own).cumsum()[-1])(jnp.append(r, 1.0)),
     "rolled and reversed": lambda r: (r * jnp.roll(r, 1) - r[::-1] * r).sum(),
+    "rolled further": lambda r: (jnp.roll(r * r, -1) * jnp.roll(r, 7) * r).sum(),
     "accumulated": lambda r: (jnp.logaddexp.accumulate(r) - r).sum(),
     "filtered": lambda r: jnp.log(r[r > 0]).sum() + r[r < 0].cumsum().min(initial=0),
     "softmax over pairs": lambda r: (jax.nn.softmax(r[:, None] * r[None]) * r[None]).sum(1),
@@ -309,18 +310,6 @@ def test_the_gradient_of_a_recurrence_runs_by_its_definition_too(monkeypatch):
     assert_as_unfused(gradient, np.float32(0.6), x.values, x)
 
 
-def test_combinations_are_never_written_out():
-    @jrg.fuse
-    def gaps(x):
-        a, b = jrg.combinations(jrg.zip({"v": jrg.sin(x), "up": x > 0}), 2, capacity=3000)
-        found = jrg.where(a["up"], a["v"] - b["v"], b["v"])
-        return found - found.mean(1, keepdims=True, fill_value=0), abs(found).argmin(1)
-
-    x = ragged([5, 0, 16, 17, 1, 18, 2, 33, 50])
-    assert_as_unfused(gaps, x, count=1)
-    assert_as_unfused(jax.grad(lambda values, x: (gaps(x.with_values(values))[0] ** 2).sum()), x.values, x)
-
-
 def test_offsets_that_a_fusion_has_computed():
     @jrg.fuse
     def regrouped(x):
@@ -437,6 +426,7 @@ BY_OPS = {
     "associative scan": lambda x, rate: decayed(x, rate).sum(1),
     "associative scan backwards": lambda x, rate: (decayed(x, rate, reverse=True) * x).sum(1),
     "roll": lambda x, rate: (jrg.roll(x, -1, 1) * x + rate * jrg.roll(x, 5, 1) * x).sum(1),
+    "roll back": lambda x, rate: (jrg.roll(rate * x * x, 1, 1) * jrg.roll(x, -2 * jnp.arange(x.nrows), 1)).sum(1),
     "trapezoid": lambda x, rate: jrg.trapezoid(rate * x, x * x, axis=1),
 }
 

@@ -15,7 +15,6 @@ import pytest
 
 import jragged as jrg
 
-SEEDS = range(14)
 EXTREMES = [-(2**31), -1, 0, 1, 699, 700, 701, 2**14, 2**31 - 1]
 
 
@@ -26,12 +25,27 @@ def damaged(offsets, rng):
     return bad, np.sort(bad), full, np.where(np.arange(len(bad)) > places[0], 700, 0).astype(np.int32)
 
 
+def on_pairs(seed):
+    """Combinations and products, whose rows may be longer than their buffers once no check runs."""
+
+    @jrg.fuse
+    def loss(x):
+        a, b = jrg.combinations(x, 2, capacity=5000)
+        c, d = jrg.cartesian(x, x, nested=seed % 2, capacity=5000)
+        return (jrg.sin(a - b).sum(1) + (jrg.roll(x, 1, 1) * x).sum(1)).sum() + jrg.sin(c - d).sum(-1).sum()
+
+    return lambda *xs: jax.grad(lambda values: loss(xs[-1].with_values(values)))(xs[-1].values["x"])
+
+
+PROGRAMS = [(seed, fuse_grammar.program) for seed in range(14)] + [(seed, on_pairs) for seed in range(2)]
+
+
 def main():
     calls, rng = 0, np.random.default_rng(0)
-    for seed in SEEDS:
+    for seed, program in PROGRAMS:
         *others, records = fuse_grammar.arguments(seed)
         with fuse_grammar.fusing(True), jrg.options(checks=False):
-            compiled = jax.jit(fuse_grammar.program(seed)).lower(*others, records).compile()
+            compiled = jax.jit(program(seed)).lower(*others, records).compile()
         (offsets, *fields), structure = jax.tree.flatten(records)
         for bad in (own for _ in range(10) for own in damaged(offsets, rng)):
             # A copy is made by XLA, and so lies between guards.
@@ -53,7 +67,7 @@ def test_garbage_offsets_between_guard_pages(side, tmp_path):
     environment = {**os.environ, "LD_PRELOAD": str(guards), side: "1"}
     run = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
-    assert int(run.stdout) == 40 * len(SEEDS)
+    assert int(run.stdout) == 40 * len(PROGRAMS)
 
 
 if __name__ == "__main__":

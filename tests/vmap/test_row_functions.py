@@ -121,6 +121,12 @@ CASES = {
     "reorder": Case(lambda p, r: r[jnp.argsort(r @ p["b"])], vanishes=True),
     "quantiles": Case(lambda p, r: (jnp.median(r * p["b"], 0), jnp.quantile(r, jnp.array([0.2, 0.9]))), least=1),
     "top_k": Case(lambda p, r: lax.top_k(r.T * p["s"], 2), least=2),
+    "cut and joined": Case(
+        lambda p, r: [
+            jnp.concatenate([f(r[r.shape[0] // 3 :]), r[: r.shape[0] // 3]]) for f in (lambda x: x, lax.stop_gradient)
+        ],
+        vanishes=True,
+    ),
     "flip and roll": Case(lambda p, r: (jnp.flip(r), r[::-1] * p["b"], jnp.roll(r, 2, 0)), vanishes=True),
     "diff": Case(lambda p, r: (jnp.diff(r * p["s"]), jnp.diff(r, prepend=0.0)), "v"),
     "second diff": Case(lambda p, r: jnp.diff(r * p["s"], 2), "v", least=3),

@@ -32,6 +32,7 @@ _pad = Kernel(
     "pad", lambda values, offsets, width, left: Spec(((offsets.shape[0] - 1) * width, *values.shape[1:]), values.dtype)
 )
 _shift = Kernel("shift", lambda values, *_, capacity, step: Spec((capacity, *values.shape[1:]), values.dtype))
+_roll = Kernel("roll", lambda values, *_, step: values)
 _diff = Kernel("diff", lambda values, old, new: values)
 _zero_spares = Kernel("zero_spares", lambda values, count: values)
 _compress = Kernel("compress", lambda values, mask: values)
@@ -70,6 +71,11 @@ def shift(values: Array, old: Array, new: Array, capacity: int, by: Array | int,
     return _shift(values, old, new, starts, capacity=capacity, step=step)
 
 
+def roll(values: Array, offsets: Array, by: Array | int) -> Array:
+    """Each row with its items `by` places later, and its last ones first. `by` is one int32, or one for each row."""
+    return _roll(values, offsets, jnp.broadcast_to(jnp.asarray(by, jnp.int32), (offsets.shape[0] - 1,)), step=1)
+
+
 def diff(values: Array, old: Array, new: Array) -> Array:
     """The differences of neighbours, in the rows `new`, each of which is one shorter than that of `old`, or empty."""
     return _diff(values, old, new)
@@ -90,6 +96,8 @@ def compress(values: Array, mask: Array) -> Array:
 _shift.deflinear(0)
 _diff.deflinear(0)
 _pad.deflinear(0)
+_roll.deflinear(0)
+_roll.deftranspose(lambda cotangents, values, *where, step: {0: _roll(cotangents[0], *where, step=-step)})
 
 
 @_shift.deftranspose

@@ -32,6 +32,8 @@ _any = Kernel("any", lambda _: Spec((1,), bool))
 _join = Kernel("join", lambda joined, values, *_, capacity: _items(values, capacity))
 _pairs = Kernel("pair_members", lambda values, *_, capacity: [_items(values, capacity)] * 2)
 _pair_sums = Kernel("pair_sums", lambda firsts, *_, size: _items(firsts, size))
+_partners = Kernel("partners", lambda values, *_, capacity: _items(values, capacity))
+_partner_sums = Kernel("partner_sums", lambda values, *_, size: _items(values, size))
 
 
 def choose_rows(offsets: Array, index: Array) -> tuple[Array, Array]:
@@ -63,6 +65,21 @@ def join(sources: Sequence[Array], offsets: Sequence[Array], joined: Array, capa
 def pair_members(values: Array, offsets: Array, paired: Array, capacity: int) -> list[Array]:
     """The first and the second members of `itertools.combinations(row, 2)`, in the rows `paired`, and then zeros."""
     return _pairs.bind(values, offsets, paired, capacity=capacity)
+
+
+def partners(values: Array, left: Array, right: Array, runs: Array, rows: Array, capacity: int) -> Array:
+    """The second members of a Cartesian product: for each item of the rows `left`, that row of `values` and `right`.
+
+    The pairs of each such item lie between two of `runs`. The product's own offsets are `rows`: either `runs`, or
+    those that start a row.
+    """
+    return _partners(values, left, right, runs, rows, capacity=capacity)
+
+
+_partners.deflinear(0)
+_partner_sums.deflinear(0)
+_partners.deftranspose(lambda given, x, *rows, **_: {0: _partner_sums(given[0], *rows, size=len(x))})
+_partner_sums.deftranspose(lambda given, x, *rows, **_: {0: _partners(given[0], *rows, capacity=len(x))})
 
 
 @_pairs.defjvp

@@ -90,7 +90,7 @@ def _add_ranges(starts: Spec, counts: Spec, offsets: Spec, values: Spec, **_: An
 
 
 def _draw(logits: Spec, offsets: Spec, key: Spec) -> bool:
-    return logits.dtype.name in (*_HALF, "float32") and _width(logits) < 2**30 and key.ndim == 1
+    return _is_float(logits) and _width(logits) < 2**30 and key.ndim == 1
 
 
 def _row_ids_by_expanding(offsets: Array, *, capacity: int) -> Array:

@@ -69,6 +69,15 @@ def pair_sums(firsts: Array, seconds: Array, offsets: Array, paired: Array, *, s
     return jax.linear_transpose(members, items)((firsts, seconds))[0]
 
 
+def partners(values: Array, left: Array, right: Array, runs: Array, _: Array, *, capacity: int) -> Array:
+    return copy_ranges([values], expand(right[:-1], left, runs.shape[0] - 1), runs, capacity)
+
+
+def partner_sums(values: Array, *offsets: Array, size: int) -> Array:
+    items = jax.ShapeDtypeStruct((size, *values.shape[1:]), values.dtype)
+    return jax.linear_transpose(lambda x: partners(x, *offsets, capacity=len(values)), items)(values)[0]
+
+
 def _source_slots(starts: Array, counts: Array, offsets: Array, capacity: int, step: int) -> Array:
     """For each slot of the copy, the slot that it comes from, or -1."""
     slot, row = slots.iota(capacity), row_ids(offsets, capacity)
@@ -91,6 +100,15 @@ def shift(values: Array, old: Array, new: Array, starts: Array, *, capacity: int
     first = old[:-1] + skipped if step > 0 else old[1:] - 1 - skipped
     counts = jnp.minimum(sizes - skipped, lengths - blank)
     return copy_ranges([values], first, new + jnp.pad(blank, (0, 1)), capacity, counts=counts, step=step)
+
+
+def roll(values: Array, offsets: Array, by: Array, *, step: int) -> Array:
+    begin, end = offsets[:-1], offsets[1:]
+    moved = by % jnp.maximum(end - begin, 1)
+    moved = moved if step > 0 else end - begin - moved
+    starts = jnp.stack([end - moved, begin], axis=1).ravel()
+    parts = jnp.append(jnp.stack([begin, begin + moved], axis=1).ravel(), offsets[-1])
+    return copy_ranges([values], starts, parts, values.shape[0])
 
 
 def _slots_at(offsets: Array, index: Array) -> Array:

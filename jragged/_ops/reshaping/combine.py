@@ -91,10 +91,10 @@ def _cartesian(data: tuple[Ragged, Ragged], *, room: SizeResolver, axis: int, ne
         raise ValueError(f"jragged.{room.op}: a has {a.nrows} rows and b has {b.nrows}. They must agree.")
     runs = K.prefix(K.expand(jnp.diff(b.offsets), a.offsets, a.capacity))
     runs, capacity = room.fit(runs, axis + nested, "the pairs are")
-    starts = K.expand(b.offsets[:-1], a.offsets, a.capacity)
-    [left] = move_items(a.values, lambda array: [K.expand(array, runs, capacity)], room, axis + nested)
-    [right] = move_items(b.values, lambda array: [K.copy_ranges([array], starts, runs, capacity)], room, axis + nested)
     offsets = [*outer, a.offsets, runs] if nested else [*outer, K.gather(runs, a.offsets)]
+    rows = a.offsets, b.offsets, runs, offsets[-1]
+    [left] = move_items(a.values, lambda array: [K.expand(array, runs, capacity)], room, axis + nested)
+    [right] = move_items(b.values, lambda array: [K.partners(array, *rows, capacity)], room, axis + nested)
     return nest(offsets, left), nest(offsets, right)
 
 

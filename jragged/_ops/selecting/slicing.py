@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jragged import _fuse, _kernels as K
+from jragged import _kernels as K
 from jragged._array import Ragged, levels, wrap
 from jragged._array.structure import at_axis, has_ragged, map_buffer, map_fields, numbers, require_innermost, with_flat
 from jragged._checks import checks
@@ -19,7 +18,7 @@ from jragged._dispatch.broadcast import for_each_row
 from jragged._dispatch.sizing import SizeResolver, sized
 from jragged._dispatch.stacks import rowwise
 from jragged._ops.arguments import as_index
-from jragged._ops.items import copy_items, take_rows
+from jragged._ops.items import copy_items, move_items, take_rows
 
 
 def _step(key: slice) -> int:
@@ -137,19 +136,11 @@ def _roll(x: Ragged, shift: Any, *, op: str, axis: int) -> Ragged:
         return with_flat(x, jnp.roll(x.flat_values, _modulo(shift, x.shape[axis]), axis - len(levels(x))))
 
     def inside(level: Ragged, _: Any) -> Ragged:
-        begin, end = level.offsets[:-1], level.offsets[1:]
-        moved = _modulo(shift, end - begin)
-        if _fuse.is_tracing() and isinstance(level.values, Array):  # Unfused, these steps are slower than one copy.
-            part = functools.partial(K.shift, level.values, level.offsets, level.offsets, level.capacity)
-            is_wrapped = K.positions(level.offsets, level.capacity) < K.expand(moved, level.offsets, level.capacity)
-            values = jnp.where(K.column(is_wrapped, level.values), part(end - begin - moved), part(-moved))
-            return wrap(values, level.offsets)
-        starts = jnp.stack([end - moved, begin], axis=1).ravel()
-        parts = jnp.append(jnp.stack([begin, begin + moved], axis=1).ravel(), level.offsets[-1])
-        return wrap(
-            copy_items([level.values], starts, parts, level.capacity, SizeResolver(op), axis, within=True),
-            level.offsets,
+        by = shift if np.can_cast(shift.dtype, np.int32) else _modulo(shift, jnp.diff(level.offsets))
+        [values] = move_items(
+            level.values, lambda array: [K.roll(array, level.offsets, by)], SizeResolver(op), axis, within=True
         )
+        return wrap(values, level.offsets)
 
     return at_axis(x, axis, inside)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +21,14 @@ from jragged._vmap.interpreter.evaluation import rule
 from jragged._vmap.interpreter.lookup import grid_over
 from jragged._vmap.interpreter.values import Sorted, Type, Value, compute, local, positions, stored
 from jragged._vmap.sizes import Shape, Size, is_length, length_axes, replaced, unit
+
+
+class _Run(NamedTuple):
+    """The hint of a value whose `data` is a slice of `source` from `start` on."""
+
+    data: Array
+    source: Value
+    start: Expression
 
 
 def changed_axes(old: Shape, new: Shape) -> list[int]:
@@ -87,8 +95,10 @@ def run_from(batch: Batch, x: Value, axis: int, start: Expression, size: Size, s
         return narrowed(batch, window(batch, first, axis, batch.value(by), most, stride), axis, size)
     is_shift = stride == 1 and x.axes == (axis,) and is_length(size)
     if by is not None and is_shift and _fits_empty(by, size, x.shape[axis]):
-        return shifted(batch, x, by, size)
-    return window(batch, x, axis, batch.value(start if by is None else by), size, stride)
+        found = shifted(batch, x, by, size)
+    else:
+        found = window(batch, x, axis, batch.value(start if by is None else by), size, stride)
+    return found.hinted(_Run(found.data, x, start)) if is_shift else found
 
 
 def is_corner(x: Value, shape: Shape) -> bool:
@@ -217,12 +227,27 @@ def _joined_in_a_loop(batch: Batch, xs: Sequence[Value], axis: int, size: Size) 
     return found
 
 
+def _rolled(batch: Batch, xs: Sequence[Value], axis: int, total: Size) -> Value | None:
+    """The join of `xs`, if they are the end of a row and then its start, as in `jnp.roll`."""
+    runs = [x.hint for x in xs if isinstance(x.hint, _Run) and x.hint.data is x.data and x.axes == (axis,)]
+    if len(runs) != 2 or len(xs) != 2 or (x := runs[0].source) is not runs[1].source:
+        return None
+    size, start = expression_of(x.shape[axis]), runs[0].start
+    if (start, 0, size) != (expression_of(xs[1].shape[axis]), runs[1].start, expression_of(total)):
+        return None
+    is_periodic = isinstance(start, tuple) and start[0] == "mod" and start[2] == size  # The kernel wraps round itself.
+    by = -batch.value(start[1] if is_periodic else start)  # type: ignore[index]
+    return Value(moved(lambda a: K.roll(a, batch.slots(total).offsets, by), x.data), x.shape, True, x.axes)
+
+
 @rule("concatenate")
 def _concatenate(batch: Batch, eqn: Equation, *xs: Value) -> Value | list[Value]:
     axis = eqn.params["dimension"]
     parts, total = [x.shape[axis] for x in xs], eqn.shape[axis]
     if not any(map(is_length, parts)):
         return local(batch, eqn.bind, xs, eqn.results)
+    if found := _rolled(batch, xs, axis, total):
+        return found
     is_few = sum(map(is_length, parts)) <= 2 and sum(size for size in parts if not is_length(size)) <= 4
     if batch.fuses and is_few and length_axes(eqn.shape) == [axis]:
         return _joined_in_a_loop(batch, xs, axis, total)

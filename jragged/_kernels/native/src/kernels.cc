@@ -4,11 +4,11 @@
 // The AVX-512 copy holds only the kernels that arithmetic or shuffling bounds. The rest load rows at any address, where
 // every 64-byte vector straddles two cache lines and short rows fill few lanes, so their AVX2 copy is faster.
 #include "kernels/attention.h"
+#include "kernels/bag.h"
 #include "kernels/draws.h"
 #include "generated.h"
 #include "kernels/matmul.h"
 #ifndef __AVX512F__
-#include "kernels/bag.h"
 #include "kernels/copy.h"
 #include "kernels/gather.h"
 #include "kernels/offsets.h"
@@ -28,6 +28,7 @@ bool jragged::JRAGGED_ENTRY(const Call& call) {
     const char* name;
     void (*run)(const Call&);
   } kKernels[] = {
+      {"bag_sum", Bag<false>},
       {"draw", Draw},
       {"fused", Generated},
       {"matmul", RowMatmul},
@@ -67,7 +68,6 @@ bool jragged::JRAGGED_ENTRY(const Call& call) {
       {"argsort", ArgSort},
       {"top", Top},
       {"search", Search},
-      {"bag_sum", Bag<false>},
       {"bag_max", Bag<true>},
       {"bag_dots", BagDots},
 #endif

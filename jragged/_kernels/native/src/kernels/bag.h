@@ -16,7 +16,7 @@ class TableRows {
       : table_(table),
         ids_(ids),
         bytes_(ItemBytes(table)),
-        distance_(Clamp(16384 / Most<int64_t>(bytes_, 1), 4, 32)),
+        distance_(Clamp(32768 / Most<int64_t>(bytes_, 1), 4, 64)),
         direct_(table.type == kTypeOf<T> ? table.rows - DivideUp(kLanes<T>, table.width) : 0) {}
 
   // Whether a table of whole vectors can be read by `InPlace`, which keeps more reads under way than `Read` does.
@@ -100,7 +100,7 @@ void BagOf(const Call& call) {
         for (int64_t j = first; j < end; ++j) {
           const T *item = rows ? rows[j - first] : table.InPlace(j), *weight = weights + j * heads;
           const T* ahead = table.Ahead(j);
-          UNROLL for (int k = 0; k < count * L; k += 64 / sizeof(T)) __builtin_prefetch(ahead + c + k);
+          UNROLL for (int k = 0; k < count * L; k += 64 / sizeof(T)) Fetch(ahead + c + k);
           UNROLL for (int k = 0; k < count; ++k) {
             const Vec<T> x =
                 kHeads ? Load(item + column[c / L + k]) * weight[head[c / L + k]] : Load(item + c + k * L) * *weight;
@@ -158,7 +158,7 @@ void BagDotsOf(const Call& call) {
   Zero(call, call.out[0], Elements<int32_t>(call.in[3])[call.in[3].rows - 1], call.out[0].rows);
 }
 
-void BagDots(const Call& call) {
+[[maybe_unused]] void BagDots(const Call& call) {
   WithFloat(call.in[0].type, [&](auto zero) { BagDotsOf<decltype(zero)>(call); });
 }
 

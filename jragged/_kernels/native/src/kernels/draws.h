@@ -38,7 +38,33 @@ INLINE Vec<float> Log(Vec<float> x) {
   return t - 0.5f * square + small + e * 0.693359375f;
 }
 
+// With s = f / (2 + f), the logarithm of 1 + f is 2 atanh(s). AVX2 can neither shift nor convert a signed 64-bit integer.
+INLINE Vec<double> Log(Vec<double> x) {
+  using M = Vec<uint64_t>;
+  constexpr uint64_t kRootOfHalf = 0x3fe6a09e667f3bcd, kOne = 0x3ff0000000000000, kWhole = 0x4330000000000000;
+  const M biased = (M(x) + (kOne - kRootOfHalf)) >> 52;
+  const Vec<double> e = Vec<double>(biased | kWhole) - (0x1p52 + 1023), f = Vec<double>(M(x) + kOne - (biased << 52)) - 1;
+  const Vec<double> s = f / (f + 2), square = s * s, fourth = square * square;
+  Vec<double> even = Splat(2. / 19), odd = Splat(2. / 21);
+  UNROLL for (int k = 15; k > 0; k -= 4) even = even * fourth + 2. / k, odd = odd * fourth + 2. / (k + 2);
+  return e * 0.6931471805599453 + (s * (even * square + odd * fourth - f) + f);
+}
+
+// Floats from 1 to 2, whose digits are those of `as_uniform` in draws.py.
+INLINE void StoreDigits(float* to, Words high, Words low) { Store(to, (high ^ low) >> 9 | 0x3f800000); }
+
+template <int kHalf>
+struct Interleaved {  // The lower or the upper half of a and b in turn.
+  static constexpr int From(int i, int lanes) { return (kHalf * lanes + i) / 2 + i % 2 * lanes; }
+};
+INLINE void StoreDigits(double* to, Words high, Words low) {
+  Words first = high << 20 | low >> 12, second = high >> 12 | 0x3ff00000;
+  Exchange<Interleaved<0>, Interleaved<1>>(first, second);
+  Store(to, first), Store(to + kLanes<double>, second);
+}
+
 // Reads runs of logits with their noise added.
+template <class T>
 class NoisyReader {
  public:
   NoisyReader(const Array& logits, const Array& key)
@@ -46,9 +72,9 @@ class NoisyReader {
 
   template <class F>
   void With(int64_t begin, int64_t end, F f) {
-    constexpr int L = kLanes<float>;
+    constexpr int L = kLanes<uint32_t>;
     const int64_t count = (end - begin) * width_;
-    float* noise = noise_.Reserve(count + 1);
+    T* noise = noise_.Reserve(count + kChains * L);
     Lookahead ahead(array_, begin);
     // An element's counters are its place in its item, and its slot.
     const uint32_t width = width_, schedule[] = {key_[0], key_[1], key_[0] ^ key_[1] ^ 0x1BD11BDA};
@@ -63,12 +89,10 @@ class NoisyReader {
       }
       ahead.Advance(kChains * L);
       Threefry(schedule, a, b);
-      UNROLL for (int k = 0; k < kChains; ++k) {
-        const Vec<float> unit = __builtin_convertvector(Vec<int32_t>((a[k] ^ b[k]) >> 9), Vec<float>) * 0x1p-23f;
-        Store(noise + i + k * L, Most(unit, Splat(std::numeric_limits<float>::min())));
-      }
+      UNROLL for (int k = 0; k < kChains; ++k) StoreDigits(noise + i + k * L, a[k], b[k]);
     }
-    Each(count, noise, [=](int64_t i) { return -Log(Load(noise + i)); });
+    const Vec<T> tiny = Splat(std::numeric_limits<T>::min());
+    Each(count, noise, [=](int64_t i) { return -Log(Most(Load(noise + i) - 1, tiny)); });
     logits_.With(begin, end, [=](const auto* v) {
       Each(count, noise, [=](int64_t i) { return Load(v + i) - Log(Load(noise + i)); });
     });
@@ -77,14 +101,17 @@ class NoisyReader {
 
  private:
   const Array& array_;
-  Reader<float> logits_;
+  Reader<T> logits_;
   int64_t width_;
   const uint32_t* key_;
-  Buffer<float> noise_;
+  Buffer<T> noise_;
 };
 
 void Draw(const Call& call) {
-  FindRows<Max, float>(call, [&] { return NoisyReader(call.in[0], call.in[2]); });
+  WithFloat(call.in[0].type, [&](auto zero) {
+    using T = decltype(zero);
+    FindRows<Max, T>(call, [&] { return NoisyReader<T>(call.in[0], call.in[2]); });
+  });
 }
 
 }  // namespace
