@@ -145,11 +145,15 @@ OUTLINE void Fold(const Block& block, int64_t width, const Stored* v, const T* c
   const int64_t rows = block.rows, begin = block.begin();
   if (width == 1) {
     auto center_of = [=](int64_t r) { return Map::kCentered ? Splat(centers[r]) : Vec<T>{}; };
-    return ForScalarRows<T>(
+    constexpr int kParts = sizeof(T) / 4;  // So a short row has as many items in either width.
+    return ForScalarRows<T, kParts * L>(
         block, v + block.items(),
         [=](int64_t first, const int32_t* starts, const Bits<T>* lengths) LAMBDA {
           auto row = [=](int64_t i) LAMBDA {
-            return Below(lengths[i], Map::Apply(Load(v + starts[i]), center_of(first + i)), kIdentity);
+            auto part = [=](int at) LAMBDA {
+              return Below(lengths[i] - at, Map::Apply(Load(v + starts[i] + at), center_of(first + i)), kIdentity);
+            };
+            return kParts == 1 ? part(0) : Op::Apply(part(0), part(L));
           };
           // Every other sum starts from 0.0, so one of a whole vector of -0.0 must too.
           const Vec<T> folded = FoldEach<Op, L>(row, 0);
