@@ -20,6 +20,6 @@
 """
 
 from jragged._fuse.associative import scan_in_a_loop as scan_in_a_loop
-from jragged._fuse.dense import NARROW as NARROW
+from jragged._fuse.dense import NARROW as NARROW, has_rule as has_rule
 from jragged._fuse.program import is_available as is_available, is_tracing as is_tracing, run as run
 from jragged._fuse.segments import is_small_function as is_small_function

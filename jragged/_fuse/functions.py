@@ -75,6 +75,14 @@ def beats(op: str, x: Node, best: Node) -> Node:
     return (x > best if op == "max" else x < best) | (x.differs(x) & best.equals(best))
 
 
+def _in_total_order(compare: Callable[[Node, Node], Node], *xs: Node) -> Node:
+    """A comparison as sorts make it. The bits of a negative float rise as it falls, so they are turned round."""
+    keys = [
+        where((bits := bits_of(x)) < 0, bits ^ np.iinfo(DTYPES[bits.kind]).max, bits) if x.is_float else x for x in xs
+    ]
+    return compare(*keys)
+
+
 def _shift(op: str, a: Node, b: Node) -> Node:
     """A shift by the width or more, or by a negative number, moves all bits out."""
     last = 8 * DTYPES[a.kind].itemsize - 1
@@ -123,6 +131,7 @@ IDENTITIES = ("copy", "name", "stop_gradient", "jragged_gate", "jragged_poison",
 EXACT: dict[str, Callable[..., Node]] = {
     **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "neg", "xor")},
     **{name: functools.partial(intrinsic, name) for name in ("floor", "ceil")},
+    **{f"{name}_to": functools.partial(_in_total_order, getattr(operator, name)) for name in ("lt", "le")},
     "eq": Node.equals,
     "ne": Node.differs,
     "and": operator.and_,

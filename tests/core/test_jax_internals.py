@@ -84,12 +84,15 @@ def test_errors_about_dimensions_are_told_by_their_text():
     assert [dimensions.mixes_scopes(caught.value) for caught in (uneven, mixed)] == [False, True]
 
 
-def test_the_sizes_that_scan_refuses_are_read_and_a_common_factor_is_found():
+def test_the_sizes_that_scan_and_stack_refuse_are_read_and_a_common_factor_is_found():
     n, m = jax.export.symbolic_shape("n, m")
     types = [jax.ShapeDtypeStruct((size,), jnp.float32) for size in (n, n, jax.core.min_dim(m, 3))]
     with pytest.raises(ValueError, match="scan") as caught:
         jax.eval_shape(lambda *xs: jax.lax.scan(lambda c, _: (c, c), 0, xs), *types)
-    assert dimensions.unequal_scanned_sizes(caught.value) == ["n", dimensions.expression_of(types[2].shape[0])]
+    assert dimensions.unequal_sizes(caught.value) == ["n", dimensions.expression_of(types[2].shape[0])]
+    with pytest.raises((ValueError, TypeError), match="shape") as caught:
+        jax.eval_shape(lambda *xs: jnp.stack(xs), *(jax.ShapeDtypeStruct((2, size), jnp.float32) for size in (n, m)))
+    assert dimensions.unequal_sizes(caught.value) == ["n", "m"]
     assert dimensions.common_factor(6 * n + 9 * m, 48) == 3
 
 

@@ -88,6 +88,10 @@ JOBS = {
     "rolled and reversed": lambda r: (r * jnp.roll(r, 1) - r[::-1] * r).sum(),
     "rolled further": lambda r: (jnp.roll(r * r, -1) * jnp.roll(r, 7) * r).sum(),
     "accumulated": lambda r: (jnp.logaddexp.accumulate(r) - r).sum(),
+    "running logsumexp": lambda r: (lax.cumlogsumexp(r) * lax.cumlogsumexp(-r, reverse=True)).sum() / 99,
+    "a few rounds": lambda r: lax.fori_loop(0, 3, lambda _, m: jnp.tanh(r - m).sum() / 99, 0.0),
+    "moving sum": lambda r: (lax.reduce_window(r * r, 0.0, lax.add, (3,), (1,), "SAME") * r).sum(),
+    "bins": lambda r: jnp.bincount((r * 2).astype(int) + 2, r * r, length=5),
     "filtered": lambda r: jnp.log(r[r > 0]).sum() + r[r < 0].cumsum().min(initial=0),
     "softmax over pairs": lambda r: (jax.nn.softmax(r[:, None] * r[None]) * r[None]).sum(1),
     "pairs": lambda r: jnp.exp(-((r[:, None] - r[None]) ** 2)).sum(1) / 99,
@@ -104,6 +108,23 @@ def test_a_job_is_one_loop_and_so_is_its_gradient(name):
 
     assert_as_unfused(mapped, X, count=1)
     assert_as_unfused(pulled, X, count=1)
+
+
+def test_a_search_in_a_small_table_is_fused():
+    def job(row):
+        table = jnp.array([-jnp.inf, -1, -0.0, 0.5, 0.5, 2, jnp.nan])
+        odd = jnp.where(row > 2, jnp.nan, jnp.round(2 * row) / 2)
+        found = [jnp.searchsorted(table, odd, side).sum() for side in ("left", "right")]
+        return found, jnp.interp(row, table[1:4], jnp.array([3.0, 1, 4])).sum()
+
+    assert "while" not in jax.jit(jrg.vmap(job)).lower(X).as_text()
+    assert_as_unfused(jrg.vmap(job), X, count=1)
+
+
+def test_the_body_of_a_long_loop_is_fused():
+    mapped = jrg.vmap(lambda r: lax.fori_loop(0, 40, lambda _, m: jnp.tanh(r - m).sum() / 999, 0.0))
+    assert_as_unfused(mapped, X, count=1)
+    assert_as_unfused(jax.grad(lambda values, x: mapped(x.with_values(values)).sum()), X.values, X)
 
 
 def test_a_filter_that_is_only_reduced_moves_no_item_and_its_gradient_sees_no_other():

@@ -45,6 +45,7 @@ def kernel(p, r):
 CASES = {
     "chunks": Case(chunked, "mv", 1),
     "two scanned arguments": Case(lambda p, v, w: lax.scan(lambda c, x: (c * x[0] + x[1],) * 2, p["s"], (v, w)), "vv"),
+    "two stacked arguments": Case(lambda p, v, w: jnp.stack([v, w, v * w], 1) @ p["b"][:3], "vv"),
     "trapezoid": Case(lambda p, v, w: jnp.trapezoid(v * p["s"], w), "vv"),
     "aligned": Case(aligned, "mo", 1, needs_bound=True),
     "solve": Case(lambda p, r: jnp.linalg.solve(kernel(p, r) + r[:, :1] / 9, r), least=1, needs_bound=True),

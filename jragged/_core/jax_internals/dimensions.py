@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import math
+import re
 from typing import Any, TypeAlias
 
 from jax._src import core, dtypes
@@ -79,13 +80,23 @@ def is_uneven_reshape(error: Exception) -> bool:
     return "Cannot divide evenly" in str(error)
 
 
-def unequal_scanned_sizes(error: Exception) -> list[Expression]:
-    """The sizes that `lax.scan` has refused in `error`. It puts them in a set, and so never compares them."""
-    _, found, sizes = str(error).partition("scan got values with different leading axis sizes: ")
-    if not found or not sizes.splitlines()[0].endswith("."):
+_UNEQUAL = re.compile(
+    r"^(?:scan got values with different leading axis sizes: |All input arrays must have the same shape\. Got )"
+    r"([\w ,()+*^-]+)\.$",
+    re.MULTILINE,
+)
+
+
+def unequal_sizes(error: Exception) -> list[Expression]:
+    """The sizes that `lax.scan` or `lax.stack` has refused in `error`. Both use a set, and so never compare them."""
+    found = _UNEQUAL.search(str(error))
+    if not found:
         return []
-    # They are parted by commas, like the operands of a call.
-    return list(dict.fromkeys(_parse(f"sizes({sizes.splitlines()[0][:-1]})")[1:]))  # type: ignore[index]
+    # They are parted by commas, like the operands of a call. Those of `stack` are whole shapes.
+    listed = ast.parse(f"[{found[1]}]", mode="eval").body.elts  # type: ignore[attr-defined]
+    axes = zip(*(getattr(own, "elts", [own]) for own in listed), strict=False)
+    distinct = (list(dict.fromkeys(_parse(ast.unparse(size)) for size in axis)) for axis in axes)
+    return next((sizes for sizes in distinct if len(sizes) > 1), [])
 
 
 def mixes_scopes(error: Exception) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jragged import _kernels as K
+from jragged import _fuse, _kernels as K
 from jragged._checks import checks
 from jragged._core import dtypes
 from jragged._core.keys import moved
@@ -168,6 +168,11 @@ class Grid:
         items, _ = self.read(x, self.checked(x, index))
         return dataclasses.replace(items, recipe=Deferred(clamped)) if length_axes(x.shape) else items
 
+    def _tallied(self, items: Array, places: Array, bins: int) -> Array:
+        """The sums of the items in each row's few bins, by steps that can be fused."""
+        hits = lax.expand_dims(places[:, None] == K.iota(bins)[None], range(2, items.ndim + 1))
+        return K.reduce(jnp.where(hits, items[:, None], jnp.zeros((), items.dtype)), self._slots.offsets, "sum")
+
     def write(self, x: Value, index: Index, updates: Value, how: str, where: Any = True) -> Value:
         """`x.at[index].<how>(updates)`. Updates out of range, or not flagged `where`, are dropped."""
         valid, x = self._valid(x, index, where), fully_stored(self._batch, x)
@@ -176,7 +181,11 @@ class Grid:
         items = stored(self._batch, updates, *self._axes).data
         items = items.transpose(0, *(1 + axis for axis in [*self._indexed, *self._whole]))
         items, entries = items.reshape(valid.size, *table.shape[1:]), jnp.where(valid, entries, len(table)).ravel()
-        if how == "add":
+        is_small = not x.axes and 0 < table.size <= _fuse.NARROW * self._batch.nrows
+        if how == "add" and self._batch.fuses and is_small and self._axes and valid.size == len(valid):
+            places = jnp.where(valid, _table(x.data, x.shape, jnp.int32(0), index)[1], -1)
+            table = table + self._tallied(items, places.ravel(), len(table) // len(x.data)).reshape(table.shape)
+        elif how == "add":
             table = table + K.scatter_add(items, entries, len(table))
         elif len(table):
             table = getattr(table.at[entries], how)(K.keep(valid.ravel(), items), mode="drop")

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jragged import _fuse, _kernels as K
-from jragged._core import dtypes, jax_internals, lowering
+from jragged._core import dtypes, jax_internals, jaxprs, lowering
 from jragged._core.lowering import varying
 from jragged._vmap.errors import NeedsBoundError, NoRuleError
 from jragged._vmap.interpreter.batch import Batch
@@ -23,7 +23,9 @@ from jragged._vmap.interpreter.recurrence import scan_along_rows
 from jragged._vmap.interpreter.values import Constant, Value, compute, fully_stored, slots_of
 from jragged._vmap.rules.reductions import reduced
 from jragged._vmap.rules.shapes import reshaped
-from jragged._vmap.sizes import axis_sizes, is_length
+from jragged._vmap.sizes import axis_sizes, is_length, length_axes
+
+_UNROLLED_STEPS, _UNROLLED_EQUATIONS = 32, 512
 
 
 def _select(batch: Batch, index: Value, cases: Sequence[Value]) -> Value:
@@ -174,6 +176,14 @@ def _scan_in_step(
     return carry + [narrowed(batch, y, 0, size) for y in stacked]
 
 
+def _is_short_and_plain(eqn: Equation) -> bool:
+    """Whether a loop, such as a binary search, is best unrolled to join the fusion around it."""
+    body, steps = list(jaxprs.inlined_equations(eqn.params["jaxpr"])), eqn.params["length"]
+    shapes = (getattr(x.aval, "shape", ()) for own in body for x in (*own.invars, *own.outvars))
+    is_plain = all(map(_fuse.has_rule, body)) and all(len(length_axes(shape)) < 2 for shape in shapes)
+    return is_plain and steps <= _UNROLLED_STEPS and steps * len(body) <= _UNROLLED_EQUATIONS
+
+
 @rule("scan", always=True)
 def _scan(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
     params, (a, count) = eqn.params, jax_internals.scan_counts(eqn.params)
@@ -185,12 +195,19 @@ def _scan(batch: Batch, eqn: Equation, *operands: Value) -> list[Value]:
     if any(x.is_pairwise for x in xs):
         raise NoRuleError("it cannot loop over a value with two length axes")
 
-    def body(carry: list[Value], items: list[Value]) -> list[Value]:
+    def body(carry: list[Value], items: list[Value], batch: Batch = batch) -> list[Value]:
         return interpret(batch, params["jaxpr"], [*constants, *carry, *items])
 
     def advance(carry: list[Value], items: list[Value]) -> tuple[list[Value], list[Value]]:
-        found = body(carry, items)
-        return _like(batch, found[:count], carry), found[count:]
+        def work(batch: Batch) -> tuple[list[Value], list[Value]]:
+            found = body(carry, items, batch)
+            return _like(batch, found[:count], carry), found[count:]
+
+        return _as_one_body(batch, work) if is_on_items else work(batch)
+
+    is_on_items = any(x.axes for x in operands)
+    if is_on_items and batch.fuses and not xs and len(eqn.results) == count and _is_short_and_plain(eqn):
+        return functools.reduce(lambda carry, _: body(carry, []), range(params["length"]), carry)
 
     steps = [
         Value(jnp.moveaxis(x.data, int(x.mapped), 0), x.shape[1:], x.mapped, tuple(i - 1 for i in x.axes)) for x in xs

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from jragged import _kernels as K
+from jragged import _fuse, _kernels as K
 from jragged._core import dtypes
 from jragged._vmap.interpreter.batch import Batch
 from jragged._vmap.interpreter.equations import Equation
@@ -34,4 +34,6 @@ def _cumulative(batch: Batch, eqn: Equation, x: Value) -> Value | list[Value]:
         scan = functools.partial(K.scan_sharing_ties, op=op, longest=longest)
     elif op != "logsumexp":
         return Value(K.scan(*arrays, op, reverse=reverse), x.shape, True, (axis,))
+    elif batch.fuses and (found := _fuse.scan_in_a_loop(jnp.logaddexp, *arrays, reverse=reverse)) is not None:
+        return Value(found, x.shape, True, (axis,))
     return Value(K.mirrored(scan, *arrays) if reverse else scan(*arrays), x.shape, True, (axis,))

@@ -86,4 +86,11 @@ def _pool(batch: Batch, eqn: Equation, x: Value) -> list[Value]:
     items, found = _windows(batch, x, axis, count, size, stride, low, spacing, dilation)
     windows = filled(batch, items, found, dtypes.identity(op, x.dtype))
     one = _on_one_window(eqn, axis, *names)
-    return local(batch, lambda window: one.bind(window[0]), [windows], eqn.results, [{0: axis}])
+    others = [replaced(one.params[name], axis, 1) for name in (*names, "window_dimensions")]
+    is_a_plain_sum = op == "sum" and {1} == set().union(*others) and not any(map(any, one.params["padding"]))
+
+    def pool(window: Array) -> list[Array]:
+        """A plain sum can be fused. A maximum would share its gradient among ties, which pooling does not."""
+        return [window[0].sum(axis, x.dtype, keepdims=True)] if is_a_plain_sum else one.bind(window[0])
+
+    return local(batch, pool, [windows], eqn.results, [{0: axis}])

@@ -139,8 +139,8 @@ def _require_known_first(notes: Notes, needed: Sequence[dimensions.Expression]) 
 
 
 def _unproven(error: Exception, notes: Notes) -> Question | None:
-    if notes.scope is not None and len(scanned := dimensions.unequal_scanned_sizes(error)) > 1:
-        return Question(expression_of(notes.scope.of_sources(("Sub", *scanned[:2]))), "==")
+    if notes.scope is not None and (sizes := dimensions.unequal_sizes(error)):
+        return Question(expression_of(notes.scope.of_sources(("Sub", *sizes[:2]))), "==")
     is_about_shapes = isinstance(error, InconclusiveDimensionOperation) or not refusals.is_about_a_symbol(error)
     return notes.unproven if is_about_shapes and not refusals.needs_values(error) else None
 
