@@ -88,7 +88,7 @@ def main() -> None:
     if unknown := set(arguments.groups) - {*GROUPS, "none"}:
         parser.error(f"there is no group {unknown.pop()!r}")
     is_timed = not arguments.accelerator and not arguments.device
-    if jax.config.jax_enable_x64 and is_timed and not {*arguments.groups} <= {"ops", "fusion", "none"}:
+    if jax.config.read("jax_enable_x64") and is_timed and not {*arguments.groups} <= {"ops", "fusion", "none"}:
         parser.error("only the groups ops and fusion run in float64")
     warnings.simplefilter("ignore")
     if arguments.accelerator and arguments.write_docs and arguments.cells:
@@ -98,7 +98,7 @@ def main() -> None:
     results = json.loads(arguments.results.read_text()) if arguments.results and arguments.results.exists() else {}
     for group in (group for group in GROUPS if group in arguments.groups):
         if (found := _run(group, arguments)) is not None:
-            results[group + report.IN_FLOAT64 * jax.config.jax_enable_x64] = found
+            results[group + report.IN_FLOAT64 * jax.config.read("jax_enable_x64")] = found
             if arguments.results:
                 arguments.results.write_text(json.dumps(results))
     results = {group: results[group] for group in report.TITLES if group in results}

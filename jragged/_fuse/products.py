@@ -45,7 +45,7 @@ class Use(NamedTuple):
 
 def _rows(jaxpr: Jaxpr, origins: Origins) -> dict[Any, tuple[Pairs, str]]:
     """For each array of offsets that groups pairs: their product, and what each group belongs to, an item or a row."""
-    found = {}
+    found: dict[Any, tuple[Pairs, str]] = {}
     for own in jaxpr.eqns:
         if name_of(own) in _OF_PARTNERS and not own.params["batch"]:
             left, right, runs, rows = roots = [origins[x].root for x in own.invars[1:]]

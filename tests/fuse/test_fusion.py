@@ -91,7 +91,7 @@ JOBS = {
     "running logsumexp": lambda r: (lax.cumlogsumexp(r) * lax.cumlogsumexp(-r, reverse=True)).sum() / 99,
     "a few rounds": lambda r: lax.fori_loop(0, 3, lambda _, m: jnp.tanh(r - m).sum() / 99, 0.0),
     "moving sum": lambda r: (lax.reduce_window(r * r, 0.0, lax.add, (3,), (1,), "SAME") * r).sum(),
-    "bins": lambda r: jnp.bincount((r * 2).astype(int) + 2, r * r, length=5),
+    "bins": lambda r: jnp.bincount((r * 2).astype(int) + 2, r * r, length=5) @ jnp.arange(5.0),
     "filtered": lambda r: jnp.log(r[r > 0]).sum() + r[r < 0].cumsum().min(initial=0),
     "softmax over pairs": lambda r: (jax.nn.softmax(r[:, None] * r[None]) * r[None]).sum(1),
     "pairs": lambda r: jnp.exp(-((r[:, None] - r[None]) ** 2)).sum(1) / 99,
