@@ -38,12 +38,13 @@ INLINE Vec<float> Log(Vec<float> x) {
   return t - 0.5f * square + small + e * 0.693359375f;
 }
 
-// With s = f / (2 + f), the logarithm of 1 + f is 2 atanh(s). AVX2 can neither shift nor convert a signed 64-bit integer.
+// With s = f / (2 + f), the logarithm of 1 + f is 2 atanh(s). AVX2 cannot shift or convert a signed int64.
 INLINE Vec<double> Log(Vec<double> x) {
   using M = Vec<uint64_t>;
   constexpr uint64_t kRootOfHalf = 0x3fe6a09e667f3bcd, kOne = 0x3ff0000000000000, kWhole = 0x4330000000000000;
   const M biased = (M(x) + (kOne - kRootOfHalf)) >> 52;
-  const Vec<double> e = Vec<double>(biased | kWhole) - (0x1p52 + 1023), f = Vec<double>(M(x) + kOne - (biased << 52)) - 1;
+  const Vec<double> e = Vec<double>(biased | kWhole) - (0x1p52 + 1023);
+  const Vec<double> f = Vec<double>(M(x) + kOne - (biased << 52)) - 1;
   const Vec<double> s = f / (f + 2), square = s * s, fourth = square * square;
   Vec<double> even = Splat(2. / 19), odd = Splat(2. / 21);
   UNROLL for (int k = 15; k > 0; k -= 4) even = even * fourth + 2. / k, odd = odd * fourth + 2. / (k + 2);
