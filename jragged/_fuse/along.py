@@ -156,12 +156,13 @@ class Writer(assembly.Writer):
 
     def _add(self, x: Node, term: Sums.Term) -> None:
         scope: Any = self._scopes[-1]
-        value, at = self._value(where(_INSIDE, term.value, 0)), scope.lane(self._value(term.at[0]), 0)
+        share = where(_INSIDE, term.value, 0)
+        value, at = self._value(share), scope.lane(self._value(term.at[0]), 0)
         address = scope.element(x.kind, self.spills[x], 0, scope.bounded(at, "slt", self._length(x.data().axis)))
         if term.stride:
             scope.add_to(vector(x.kind), address, value)
         else:
-            [total] = _merged([where(_INSIDE, term.value, 0)], lambda a, b: [a + b])
+            [total] = _merged([share], lambda a, b: [a + b])
             scope.add_to(x.kind, address, scope(f"extractelement {vector(x.kind)} {self._value(total)}, i32 0"))
 
     def _walk(self, axis: int, depth: int, reverse: bool) -> Walk:

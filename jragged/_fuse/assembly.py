@@ -240,7 +240,7 @@ class Writer:
         for read in (x.data for x in self._live if x.op == "elsewhere" and x.data.source.op != "load"):
             passes[read.source.step, read.axis].kept.append(read.source)
         for x in (x for x in self._live if x.op == "summed"):
-            passes[-1, x.data().axis].zeroed.append(x)
+            passes[-2, x.data().axis].zeroed.append(x)  # Forwards, and before any other pass.
             passes[x.step - 1, x.data().along].summed.append(x)
         items = [(max(x.step for x in xs), role, port) for port, (role, xs) in self._results.items() if role != "r"]
         for step, role, port in sorted(items, reverse=True):
@@ -251,7 +251,7 @@ class Writer:
     def write(self) -> tuple[Function, LoopScope]:
         """The function and its body."""
         for (step, axis), own in sorted(self._passes().items()):
-            self._loop(axis, own, reverse=step > 0 and step % 2 == 1)
+            self._loop(axis, own, reverse=bool(step % 2))
         for port in (port for port, (role, _) in self._results.items() if role == "r"):
             self._store(port)
         return self._function, self._scopes[0]

@@ -103,7 +103,7 @@ def uses(jaxpr: Jaxpr, origins: Origins) -> dict[int, Use]:
 
 def _with_masks_as_sources(jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any]:
     """The results of `jaxpr`. A loop knows no pair's slot, so the flags of the live ones are spread from their rows."""
-    origins, known = Origins(jaxpr.invars, jaxpr.eqns), dict(zip(jaxpr.invars, operands, strict=True))
+    origins = Origins(jaxpr.invars, jaxpr.eqns)
     rows, totals, slots = _rows(jaxpr, origins), dict[Any, Any](), set[Any]()
 
     def apply(own: Equation, operands: list[Any]) -> list[Any]:
@@ -120,8 +120,7 @@ def _with_masks_as_sources(jaxpr: Jaxpr, operands: Sequence[Any]) -> list[Any]:
             return [flags if name == "lt" else K.keep(flags, operands[0])]
         return jaxprs.bind(own, operands)
 
-    jaxprs.eval_equations(jaxpr.eqns, known, apply)
-    return jaxprs.read(known, jaxpr.outvars)
+    return jaxprs.eval_jaxpr(jaxpr, operands, apply)
 
 
 def prepared(jaxpr: Jaxpr, operands: Sequence[Any]) -> tuple[Jaxpr, Sequence[Any]]:

@@ -16,7 +16,7 @@ B = ragged([2, 3, 0, 1, 130, 4, 1, 20, 2, *[1, 2] * 20], seed=1)
 
 
 def compared(job, *xs):
-    """The lowered texts of the fused job and of its gradient."""
+    """The compiled texts of the fused job and of its gradient."""
 
     def loss(job, values, xs):
         results = jax.tree.leaves(job(*(x.with_values(own) for x, own in zip(xs, values, strict=True))))
@@ -87,7 +87,7 @@ def test_a_product_is_checked_though_it_needs_no_room():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_combinations_are_never_written_out(dtype):
+def test_combinations_that_are_only_reduced_need_no_buffer(dtype):
     def gaps(x):
         a, b = jrg.combinations(jrg.zip({"v": jrg.sin(x), "up": x > 0}), 2, capacity=12_345)
         found = jrg.where(a["up"], a["v"] - b["v"], b["v"])

@@ -331,6 +331,18 @@ def test_the_gradient_of_a_recurrence_runs_by_its_definition_too(monkeypatch):
     assert_as_unfused(gradient, np.float32(0.6), x.values, x)
 
 
+def test_combinations_are_never_written_out():
+    @jrg.fuse
+    def gaps(x):
+        a, b = jrg.combinations(jrg.zip({"v": jrg.sin(x), "up": x > 0}), 2, capacity=3000)
+        found = jrg.where(a["up"], a["v"] - b["v"], b["v"])
+        return found - found.mean(1, keepdims=True, fill_value=0), abs(found).argmin(1)
+
+    x = ragged([5, 0, 16, 17, 1, 18, 2, 33, 50])
+    assert_as_unfused(gaps, x, count=1)
+    assert_as_unfused(jax.grad(lambda values, x: (gaps(x.with_values(values))[0] ** 2).sum()), x.values, x)
+
+
 def test_offsets_that_a_fusion_has_computed():
     @jrg.fuse
     def regrouped(x):

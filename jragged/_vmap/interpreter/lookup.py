@@ -170,7 +170,7 @@ class Grid:
 
     def _tallied(self, items: Array, places: Array, bins: int) -> Array:
         """The sums of the items in each row's few bins, by steps that can be fused."""
-        hits = lax.expand_dims(places[:, None] == K.iota(bins)[None], range(2, items.ndim + 1))
+        hits = K.column(places[:, None] == K.iota(bins)[None], items[:, None])
         return K.reduce(jnp.where(hits, items[:, None], jnp.zeros((), items.dtype)), self._slots.offsets, "sum")
 
     def write(self, x: Value, index: Index, updates: Value, how: str, where: Any = True) -> Value:
